@@ -1,0 +1,135 @@
+"""Typed settings from YAML files and `key=value` overrides, with errors that name the key."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from looped_common.bundled import find_config
+from looped_common.errors import UserError, suggest
+from looped_common.yaml_files import parse_yaml, read_yaml
+
+Tree = dict[str, Any]
+
+
+class Settings(BaseModel):
+    """The base of every settings class: frozen, and with no unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_bool_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError("takes a value, not true or false")
+        return value
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def load_settings(kind: type[SettingsT], name: str | Path, overrides: Iterable[str] = ()) -> SettingsT:
+    """Read a file or a built-in config, apply `key=value` overrides and validate the result."""
+    return validate(kind, merge(read_tree(find_config(name)), parse_overrides(overrides)), str(name))
+
+
+def read_tree(path: Path, _children: tuple[Path, ...] = ()) -> Tree:
+    """A YAML file laid over the config that its `extends` key names."""
+    if path.resolve() in _children:
+        raise UserError(f"{path}: 'extends' leads back to this file")
+    tree = read_yaml(path)
+    parent = tree.pop("extends", None)
+    if parent is None:
+        return merge({}, tree)
+    return merge(read_tree(find_config(str(parent), beside=path), (*_children, path.resolve())), tree)
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
+    """`base` with `changes` laid over it. A dotted key reaches into a section."""
+    merged = dict(base)
+    for dotted, value in changes.items():
+        key, _, rest = str(dotted).partition(".")
+        change = {rest: value} if rest else value
+        if isinstance(change, Mapping):
+            change = merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, change)
+        merged[key] = change
+    return merged
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
+    """The leaves of `tree` under dotted keys."""
+    flat: Tree = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def parse_overrides(overrides: Iterable[str]) -> Tree:
+    parsed: Tree = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise UserError(f"'{override}' is not an override; write key=value, such as train.seed=1")
+        parsed[key] = _parse_value(text, override)
+    return parsed
+
+
+def _parse_value(text: str, source: str) -> Any:
+    if text.startswith(("[", "{", '"', "'")):
+        return parse_yaml(text, source)
+    # A path may hold '#' or ': ', which YAML would take for a comment or a mapping.
+    is_word = all(character.isalnum() or character in "+-._~" for character in text)
+    return parse_yaml(text, source) if is_word and text.strip("-.") else text
+
+
+def validate(kind: type[SettingsT], tree: Mapping[str, Any], source: str) -> SettingsT:
+    try:
+        return kind.model_validate(tree)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing, and the misspelling is the news.
+        problem = min(error.errors(), key=lambda found: found["type"] not in _UNKNOWN_KEY)
+        raise UserError(f"{source}: {_describe(kind, problem)}") from error
+
+
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+
+
+def _describe(kind: type, problem: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] in _UNKNOWN_KEY:
+        return f"unknown key '{key}'; {_suggest_key(key, list(_keys(kind)))}"
+    if problem["type"] == "missing":
+        return f"{key} is missing; add it"
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+        return message if not key or message.startswith(f"{key}.") else f"{key}: {message}"
+    if problem["type"] in ("model_type", "dataclass_type"):
+        return f"{key} is a section and takes keys of its own, not {problem['input']!r}"
+    return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r}"
+
+
+def _suggest_key(key: str, known: list[str]) -> str:
+    section, _, name = key.rpartition(".")
+    for other in known:
+        if other.rpartition(".")[2] == name:
+            return f"did you mean '{other}'?"
+    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
+    return suggest(name, siblings or known)
+
+
+def _keys(kind: Any, prefix: str = "") -> Iterable[str]:
+    """Every dotted key that a settings class or a dataclass accepts."""
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        fields = {name: field.annotation for name, field in kind.model_fields.items()}
+    elif dataclasses.is_dataclass(kind):
+        fields = {field.name: field.type for field in dataclasses.fields(kind)}
+    else:
+        fields = {}
+        for member in get_args(kind):
+            yield from _keys(member, prefix)
+    for name, annotation in fields.items():
+        yield prefix + name
+        yield from _keys(annotation, f"{prefix}{name}.")

@@ -1,0 +1,21 @@
+"""Looped: pretraining and evaluation of looped language models.
+
+The names exported here are the public Python interface. Every module below is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.model import LoopedLM, ModelConfig, load_model
+
+__all__ = ["LoopedLM", "ModelConfig", "load_model"]
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {"LoopedLM": "pipeline.model", "ModelConfig": "pipeline.model", "load_model": "pipeline.model"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipeline' has no attribute '{name}'")
+    return getattr(import_module(_HOMES[name]), name)

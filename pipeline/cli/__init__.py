@@ -1,0 +1,1 @@
+"""The `looped` command: parse, call, print. Heavy imports happen inside the commands."""

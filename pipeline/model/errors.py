@@ -1,0 +1,15 @@
+"""The model package's own error, since it may import nothing from the rest of the project."""
+
+import difflib
+from collections.abc import Collection
+
+
+class ModelError(ValueError):
+    """A bad model config, model folder or argument. The message is one line meant for the user."""
+
+
+def check_choice(key: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
+        hint = f" (did you mean '{nearest[0]}'?)" if nearest else ""
+        raise ModelError(f"{key}: {value!r} is unknown{hint}; choose from {', '.join(choices)}")

@@ -1,0 +1,51 @@
+"""`p+sxK+c`: p prelude layers, s core layers run K times, c coda layers."""
+
+import operator
+import re
+from dataclasses import dataclass
+
+from .errors import ModelError
+
+MAX_LOOPS = 1024
+MAX_LAYERS = 1024
+
+_PATTERN = re.compile(r"(?:(\d+)\+)?(\d+)[x×](\d+)(?:\+(\d+))?", re.ASCII | re.IGNORECASE)
+
+
+def check_loops(loops: int, key: str = "loops") -> int:
+    if isinstance(loops, bool) or not hasattr(loops, "__index__") or not 1 <= loops <= MAX_LOOPS:
+        raise ModelError(f"{key}: a loop count is a whole number from 1 to {MAX_LOOPS}, not {loops!r}")
+    return operator.index(loops)
+
+
+@dataclass(frozen=True)
+class Layout:
+    prelude: int
+    core: int
+    loops: int
+    coda: int
+
+    @classmethod
+    def parse(cls, text: str, key: str = "model.layout") -> "Layout":
+        match = _PATTERN.fullmatch(re.sub(r"\s*([+xX×])\s*", r"\1", str(text).strip()))
+        if not match or (match[1] is None) != (match[4] is None):
+            raise ModelError(f"{key}: {text!r} is malformed; write p+sxK+c, such as 1+2x9+1, or sxK, such as 4x7")
+        layout = cls(*(int(number or 0) for number in match.groups()))
+        if layout.core < 1 or layout.physical_depth > MAX_LAYERS:
+            raise ModelError(f"{key}: {text!r} must have at least one core layer, and at most {MAX_LAYERS} layers")
+        check_loops(layout.loops, key)
+        return layout
+
+    @property
+    def physical_depth(self) -> int:
+        return self.prelude + self.core + self.coda
+
+    def executed_depth(self, loops: int | None = None) -> int:
+        """Blocks run at `loops` loops, by default the training count."""
+        return self.prelude + self.core * (self.loops if loops is None else loops) + self.coda
+
+    def regime(self, loops: int) -> str:
+        return "under-unrolling" if loops < self.loops else "horizon" if loops == self.loops else "extrapolation"
+
+    def __str__(self) -> str:
+        return f"{self.prelude}+{self.core}x{self.loops}+{self.coda}"

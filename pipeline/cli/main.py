@@ -6,7 +6,7 @@ import sys
 import typer
 
 from looped_common.progress import note
-from pipeline.cli import data
+from pipeline.cli import analyze, data, evaluate, serve, train
 
 app = typer.Typer(
     help="Pretrain looped language models, and evaluate them at any depth.",
@@ -15,6 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(data.app, name="data")
+for _commands in (train, evaluate, analyze, serve):
+    app.add_typer(_commands.app)
 
 
 def main() -> None:

@@ -78,7 +78,9 @@ def assemble(config: ModelConfig, weights: Mapping[str, Tensor], source: object 
         if expected.get(name) != found.get(name):
             wanted, held = expected.get(name, "no such tensor"), found.get(name, "missing")
             raise ModelError(f"{source}: {name} is {held}, but the config calls for {wanted}")
-    model.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, strict=False, assign=True)
+    # Copies are aligned in memory as a mapped file is not, and alignment changes the last bits of a product.
+    copies = {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
+    model.load_state_dict(copies, strict=False, assign=True)
     model.tie_head()
     return model
 

@@ -1,0 +1,5 @@
+"""`looped analyze`."""
+
+import typer
+
+app = typer.Typer()

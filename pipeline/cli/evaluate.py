@@ -1,0 +1,5 @@
+"""`looped eval`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`looped generate, export, import and latency`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`looped train`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,5 +1,138 @@
 """`looped data`."""
 
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from looped_common.errors import UserError
+
+if TYPE_CHECKING:
+    from data_prep import Manifest, Recipe
+
 app = typer.Typer(help="Turn text into token shards.", no_args_is_help=True)
+
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[RECIPE] [KEY=VALUE]...",
+        help="A recipe file or a built-in one (data/fineweb-edu-llama, data/fineweb-edu-qwen), then overrides.",
+    ),
+]
+Input = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", metavar="GLOB", help="A Parquet, JSONL or text file, a folder or a quoted glob. Repeatable."
+    ),
+]
+Tokenizer = Annotated[
+    str | None, typer.Option(metavar="NAME_OR_PATH", help="A Hub name, a tokenizer.json or a folder that holds one.")
+]
+EosToken = Annotated[str | None, typer.Option(metavar="TEXT", help="The token after each document, if not obvious.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The data folder to make.")]
+SeqLen = Annotated[int | None, typer.Option(metavar="N", help="Tokens in a sequence.", show_default="2048")]
+ValFraction = Annotated[
+    float | None, typer.Option(metavar="F", help="Share of documents held out.", show_default="0.02")
+]
+Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="Processes.", show_default="one a core")]
+
+
+@app.command()
+def prepare(
+    arguments: Arguments = None,
+    inputs: Input = None,
+    tokenizer: Tokenizer = None,
+    eos_token: EosToken = None,
+    out: Out = None,
+    seq_len: SeqLen = None,
+    val_fraction: ValFraction = None,
+    workers: Workers = None,
+    part: Annotated[str | None, typer.Option(metavar="I/N", help="Tokenize only share I of N, from 0.")] = None,
+    finish: Annotated[bool, typer.Option("--finish", help="Write the shards after all parts have run.")] = False,
+) -> None:
+    """Tokenize text into shards. Run it again to go on after an interruption."""
+    import data_prep
+
+    recipe = _recipe(
+        arguments, inputs, tokenizer=tokenizer, eos_token=eos_token, out=out, seq_len=seq_len, val_fraction=val_fraction
+    )
+    if part is None:
+        print(_summary(recipe.out, (data_prep.finish if finish else data_prep.prepare)(recipe, workers)))
+        return
+    if finish:
+        raise UserError("--part and --finish are separate steps; run --finish once, after all the parts")
+    if not (numbers := re.fullmatch(r"(\d+)/(\d+)", part.strip())):
+        raise UserError(f"--part takes I/N, such as 0/16, not '{part}'")
+    data_prep.prepare_part(recipe, int(numbers[1]), int(numbers[2]), workers)
+    print(f"{recipe.out}: part {part} is done; run --finish once all parts are")
+
+
+@app.command()
+def fetch(
+    arguments: Arguments = None,
+    inputs: Input = None,
+    tokenizer: Tokenizer = None,
+    eos_token: EosToken = None,
+    out: Out = None,
+    seq_len: SeqLen = None,
+    val_fraction: ValFraction = None,
+) -> None:
+    """Download what a recipe needs, so that `prepare` can run without internet."""
+    import data_prep
+
+    recipe = _recipe(
+        arguments, inputs, tokenizer=tokenizer, eos_token=eos_token, out=out, seq_len=seq_len, val_fraction=val_fraction
+    )
+    data_prep.fetch(recipe)
+    print(f"{recipe.out}: fetched; `looped data prepare` with the same recipe now needs no internet")
+
+
+@app.command()
+def verify(folder: Annotated[Path, typer.Argument(metavar="DIR")], workers: Workers = None) -> None:
+    """Check every byte of a data folder, and show a decoded sample."""
+    import data_prep
+
+    manifest, sample = data_prep.verify(folder, workers)
+    print(_summary(folder, manifest))
+    print(f"  sample       {sample!r}\nAll checks passed.")
+
+
+def _recipe(arguments: list[str] | None, inputs: list[str] | None, **options: Any) -> "Recipe":
+    from data_prep import Recipe
+    from data_prep.inputs import format_of
+    from looped_common.bundled import find_config
+    from looped_common.settings import merge, parse_overrides, read_tree, validate
+
+    overrides = list(arguments or [])
+    if stray := next((word for word in overrides if format_of(word) and Path(word).is_file() and inputs), None):
+        raise UserError(f"{stray}: looks like an input; quote the glob after --input, or repeat --input for each file")
+    name = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file()) else None
+    changes = parse_overrides(overrides) | {key: value for key, value in options.items() if value is not None}
+    changes |= {"input": inputs} if inputs else {}
+    # A source given on the command line replaces the recipe's, whichever kind that is.
+    for given, other in (("input", "dataset"), ("dataset", "input")):
+        if changes.get(given):
+            changes.setdefault(other, None)
+    tree = merge(read_tree(find_config(name)) if name else {}, changes)
+    if name is None:
+        needed = {"--input": tree.get("input") or tree.get("dataset"), "--tokenizer": tree.get("tokenizer")}
+        if missing := [option for option, value in (needed | {"--out": tree.get("out")}).items() if not value]:
+            raise UserError(f"give a recipe, such as data/fineweb-edu-qwen, or else {' and '.join(missing)}")
+    return validate(Recipe, tree, name or "the command line")
+
+
+def _summary(folder: Path, manifest: "Manifest") -> str:
+    documents, encoder = manifest.documents, manifest.encoder
+    lines = {"documents": f"{documents.kept:,} kept ({documents.repaired:,} repaired), {documents.empty:,} empty"}
+    for name in ("train", "val"):
+        split = manifest.split(name)
+        lines[name] = (
+            f"{split.sequences:,} sequences of {manifest.seq_len} = {split.sequences * manifest.seq_len:,} tokens"
+            f" in {len(split.shards):,} shard(s); {split.dropped_tokens:,} dropped at the tail"
+        )
+    if manifest.revision:
+        lines["source"] = f"{len(manifest.source.files)} file(s) of {manifest.source.dataset} at {manifest.revision}"
+    lines["tokenizer"] = f"{manifest.vocab_size:,} ids, separator {manifest.eos_token}, run by {encoder.name}"
+    lines["fingerprint"] = manifest.fingerprint
+    return "\n".join([str(folder), *(f"  {label:<12} {text}" for label, text in lines.items())])

@@ -1,0 +1,165 @@
+"""Deciding whether a folder is this recipe's. One that belongs to another is never written to."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import NoReturn
+
+from tokenizers import Tokenizer
+
+from data_prep.inputs import find_files, has_same_content, is_untouched, seeded_order
+from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, Manifest, Source, TokenizerRecord, read_manifest
+from data_prep.plan import Plan, choose_task_bytes
+from data_prep.recipe import Recipe
+from data_prep.shards import size_problem
+from data_prep.tokenizer import is_hub_name, load_tokenizer, resolve_tokenizer, tokenizer_hash
+from data_prep.workspace import Workspace
+from looped_common.errors import UserError
+from looped_common.files import write_text
+from looped_common.progress import note
+
+
+class Claim:
+    """A recipe held against its `out` folder. What the folder has pinned is never asked of the Hub again."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.folder, self.workspace = recipe, recipe.out, Workspace(recipe.out)
+        self._found: tuple[Tokenizer, TokenizerRecord] | None = None
+        if self.folder.exists() and not self.folder.is_dir():
+            raise UserError(f"{self.folder}: is a file; --out takes a folder")
+
+    def complete(self) -> Manifest | None:
+        """The manifest, if the folder already holds all that the recipe asks for."""
+        manifest = self._manifest()
+        if manifest is None or not (self.folder / TOKENIZER).exists():
+            return None
+        shards = (shard for split in SPLITS for shard in manifest.split(split).shards)
+        return None if any(size_problem(self.folder, shard) for shard in shards) else manifest
+
+    def saved_plan(self) -> Plan | None:
+        """The folder's plan, unless it has none or the input files have changed under it."""
+        plan = self.workspace.load("plan", Plan)
+        if plan is None:
+            return None
+        self._check(plan)
+        if self.recipe.dataset:
+            return plan
+        if plan.candidates == self._local_files and all(map(is_untouched, plan.source.files)):
+            return plan
+        if plan.patterns != self._patterns and (difference := self._input_difference(plan.source, False)):
+            self._refuse(difference)
+        return None
+
+    def new_plan(self) -> Plan:
+        """A plan with no files taken yet. Tasks whose input is unchanged keep their receipts from an earlier one."""
+        recipe, damaged = self.recipe, self._manifest()
+        if damaged:
+            note(f"{self.folder}: a file is missing or cut short, so the data is made again")
+        elif not self.workspace.load("plan", Plan):
+            self._check_vacant()
+        if damaged and (self.folder / TOKENIZER).exists():
+            tokenizer, record = self.tokenizer(damaged.tokenizer), damaged.tokenizer
+        else:
+            tokenizer, record = self._resolve()
+        source, size = Source(), None
+        if recipe.dataset:
+            from data_prep.hub import list_dataset
+
+            revision, names = list_dataset(recipe, (damaged and damaged.revision) or recipe.revision)
+            source = Source(dataset=recipe.dataset, requested_revision=recipe.revision, revision=revision)
+            names = self._in_order(names)
+        else:
+            names = self._local_files
+            size = sum(Path(name).stat().st_size for name in names if Path(name).exists())
+        plan = Plan(
+            settings=recipe.defining_settings(),
+            tokenizer=record,
+            source=source,
+            patterns=self._patterns,
+            candidates=names,
+            task_bytes=choose_task_bytes(recipe, size),
+        )
+        write_text(self.folder / TOKENIZER, tokenizer.to_str())
+        self.workspace.save("plan", plan)
+        (self.folder / MANIFEST).unlink(missing_ok=True)
+        return plan
+
+    def tokenizer(self, record: TokenizerRecord) -> Tokenizer:
+        if self._found is None and (self.folder / TOKENIZER).exists():
+            if tokenizer_hash(self.folder / TOKENIZER) != record.hash:
+                raise UserError(f"{self.folder / TOKENIZER}: was altered; delete it and run the command again")
+            return load_tokenizer(self.folder / TOKENIZER)
+        tokenizer, found = self._resolve()
+        if found.hash != record.hash:
+            self._refuse(f"another version of the tokenizer {record.name}")
+        return tokenizer
+
+    def has_downloads(self) -> bool:
+        plan = self.workspace.load("plan", Plan) if self.recipe.dataset else None
+        return plan is not None and any(plan.local_path(self.recipe, "").rglob("*"))
+
+    def _manifest(self) -> Manifest | None:
+        if not (self.folder / MANIFEST).exists():
+            return None
+        manifest = read_manifest(self.folder)
+        self._check(manifest)
+        wanted = self.recipe.train_tokens_wanted
+        read_all = wanted is None or manifest.train.tokens < wanted
+        if not self.recipe.dataset and (difference := self._input_difference(manifest.source, read_all)):
+            self._refuse(difference)
+        return manifest
+
+    def _check(self, made: Plan | Manifest) -> None:
+        recipe, tokenizer = self.recipe, made.tokenizer
+        for key, value in recipe.defining_settings().items():
+            if made.settings.get(key) != value:
+                self._refuse(f"{key} {made.settings.get(key)}, not {value}")
+        if recipe.dataset and recipe.revision not in (made.source.requested_revision, made.source.revision):
+            self._refuse(f"revision {made.source.revision}, not {recipe.revision}")
+        is_pinned = (
+            is_hub_name(recipe.tokenizer)
+            and recipe.tokenizer == tokenizer.name
+            and recipe.tokenizer_revision in (tokenizer.requested_revision, tokenizer.revision)
+        )
+        if not is_pinned and self._resolve()[1].hash != tokenizer.hash:
+            self._refuse(f"another tokenizer ({tokenizer.name}, as it was then)")
+        eos_token = (recipe.eos_token or tokenizer.eos_token) if is_pinned else self._resolve()[1].eos_token
+        if eos_token != tokenizer.eos_token:
+            self._refuse(f"eos_token {tokenizer.eos_token}, not {eos_token}")
+
+    def _input_difference(self, source: Source, read_all: bool) -> str | None:
+        names, files = self._local_files, source.files
+        if len(names) < len(files) or (read_all and len(names) > len(files)):
+            return f"{len(files)} input file(s), not {len(names)}"
+        for name, file in zip(names, files, strict=False):
+            if not has_same_content(name, file):
+                return f"an earlier version of {name}" if name == file.name else f"{file.name}, not {name}"
+        return None
+
+    def _check_vacant(self) -> None:
+        taken = [split for split in SPLITS if any((self.folder / split).glob("*"))]
+        tokenizer = self.folder / TOKENIZER
+        if tokenizer.exists() and tokenizer_hash(tokenizer) != self._resolve()[1].hash:
+            taken.append(TOKENIZER)
+        if taken:
+            problem = f"already holds {taken[0]}, and no {MANIFEST} says what that is"
+            raise UserError(f"{self.folder}: {problem}; choose another --out, or delete the folder")
+
+    def _refuse(self, difference: str) -> NoReturn:
+        problem = f"holds data from a different recipe, made with {difference}"
+        raise UserError(f"{self.folder}: {problem}; choose another --out, or delete the folder")
+
+    def _resolve(self) -> tuple[Tokenizer, TokenizerRecord]:
+        self._found = self._found or resolve_tokenizer(self.recipe)
+        return self._found
+
+    def _in_order(self, names: list[str]) -> list[str]:
+        return seeded_order(names, self.recipe.seed) if self.recipe.tokens else names
+
+    @cached_property
+    def _local_files(self) -> list[str]:
+        return self._in_order(find_files(self.recipe.input, self.folder))
+
+    @property
+    def _patterns(self) -> list[str]:
+        return [os.path.normpath(Path(pattern).expanduser().absolute()) for pattern in self.recipe.input]

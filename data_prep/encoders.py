@@ -1,0 +1,110 @@
+"""Batches of documents to ids: with gigatoken for as long as it agrees with `tokenizers`, else with `tokenizers`."""
+
+import json
+from typing import Any, NamedTuple
+
+import awkward as ak
+import gigatoken
+import numpy as np
+from tokenizers import Tokenizer
+
+from data_prep.documents import Batch
+from data_prep.reference import reference_ids
+
+_CHECKED_SHARE = 1 / 256  # of the bytes; `tokenizers` is so much slower that this is a fifth of the time
+_EXCERPT_BYTES = 1 << 16
+_CACHE_LIFE_BYTES = 1 << 29
+
+_PROBES = (
+    "The quick brown fox's friends can't, WON'T and wouldn't've; they'Re 'tis I'M o’clock.",
+    " leading space",
+    "trailing space ",
+    "\n\nlines\r\nof\rall \n kinds\t\ttabs   three spaces\x0b\x0c\x1c\x85\xa0\u2028\u2029\u3000end \n\n ",
+    "1 12 123 1234 12345678901234567890 3.14159 1,000,000 ٣٤٥ ½ ² Ⅷ 2nd x86_64",
+    "def f(x):\n    return {'a': [x ** 2]}  # ...!!!\n\n\n\t</div>/\n// https://example.org/a?b=c&d=%20",
+    "café cafe\u0301 Å \u212b ﬁ İı ß ǅ ſ 'ſ Ａｂ \u1112\u1161\u11ab CamelCase HTTPServer",
+    "日本語のテキスト。中文，한국어 Русский Ελληνικά עברית العَرَبِيَّة हिन्दी ไทย",
+    "👩‍👩‍👧 🇳🇴 ❤️ 𝔘𝔫𝔦 \x00\x01\x7f\u200b\ufeff\ufffd\ue000\U0010ffff ▁ Ġ",
+    "a" * 700 + " " * 300 + "=" * 300 + "\n" * 70,
+)
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray  # every document's, end to end
+    lengths: np.ndarray
+
+
+class FastPathError(Exception):
+    """Why gigatoken must not be used."""
+
+
+class ReferenceEncoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def encode(self, batch: Batch) -> Encoded:
+        documents = [reference_ids(self._tokenizer, text or "") for text in batch.texts.to_pylist()]
+        return Encoded(np.concatenate(documents), np.array([len(ids) for ids in documents], np.int64))
+
+
+class FastEncoder:
+    """gigatoken. Raises FastPathError on refusing the tokenizer, or on differing in a probe or a sampled document."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        content = json.loads(tokenizer.to_str())
+        spellings = [token["content"] for token in content["added_tokens"]]
+        # gigatoken would turn a special token's spelling into its id.
+        content["added_tokens"] = [token for token in content["added_tokens"] if not token["special"]]
+        self._json = json.dumps(content)
+        self._load()
+        self.restart_sample()
+        for probe in (*_PROBES, *(f"{token}a {token} b\n{token}{token}" for token in spellings[:512])):
+            self._compare(probe, self._call(self._backend.encode, probe), f"the probe {probe[:30]!r}")
+
+    def restart_sample(self) -> None:
+        """Called for each task, so that which documents are checked does not depend on the worker."""
+        self._unchecked_bytes = 0.0
+
+    def encode(self, batch: Batch) -> Encoded:
+        if self._cached_bytes > _CACHE_LIFE_BYTES:
+            self._load()  # it remembers every word that it meets, and never forgets one
+        self._cached_bytes += int(batch.sizes.sum())
+        characters = ak.contents.NumpyArray(batch.content, parameters={"__array__": "char"})
+        texts = ak.contents.ListOffsetArray(
+            ak.index.Index64(batch.offsets), characters, parameters={"__array__": "string"}
+        )
+        layout = self._call(self._backend.encode_batch, ak.Array(texts), parallel=False).layout
+        ids, offsets = np.asarray(layout.content.data), np.asarray(layout.offsets.data)
+        self._check_sample(batch, ids, offsets)
+        return Encoded(ids, np.diff(offsets))
+
+    def _check_sample(self, batch: Batch, ids: np.ndarray, offsets: np.ndarray) -> None:
+        self._unchecked_bytes += batch.sizes.sum() * _CHECKED_SHARE
+        filled = np.flatnonzero(batch.sizes)
+        for row in np.random.default_rng(len(ids)).permutation(filled):
+            if self._unchecked_bytes <= 0:
+                return
+            text, found = batch.texts[row].as_py(), ids[offsets[row] : offsets[row + 1]]
+            if len(text) > _EXCERPT_BYTES:
+                text = text[:_EXCERPT_BYTES]
+                found = self._call(self._backend.encode, text)
+            self._compare(text, found, f"the document that starts {text[:30]!r}")
+            self._unchecked_bytes -= len(text)
+
+    def _compare(self, text: str, found: np.ndarray, what: str) -> None:
+        if not np.array_equal(found, reference_ids(self._tokenizer, text)):
+            raise FastPathError(f"gigatoken's ids differ from tokenizers' on {what}")
+
+    def _load(self) -> None:
+        self._backend = self._call(gigatoken.Tokenizer.from_json, self._json)
+        self._cached_bytes = 0
+
+    @staticmethod
+    def _call(function: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return function(*arguments, **options)
+        except (KeyboardInterrupt, SystemExit, MemoryError):
+            raise
+        except BaseException as error:  # a panic in Rust is no Exception
+            raise FastPathError(f"gigatoken refuses this tokenizer ({' '.join(str(error).split())[:200]})") from error

@@ -1,0 +1,149 @@
+"""manifest.json: what a data folder holds and where it came from. It is written last, so it marks completion."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from looped_common.errors import UserError, suggest
+from looped_common.files import read_json, sha256_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer.json"
+WORK = "unfinished"
+SPLITS = ("train", "val")
+
+
+class SourceFile(BaseModel):
+    name: str  # an absolute path, or a path inside the Hub repository
+    bytes: int
+    sha256: str | None = None  # local files only: a revision pins those of the Hub
+    modified_ns: int | None = None
+
+
+class Source(BaseModel):
+    dataset: str | None = None
+    requested_revision: str | None = None
+    revision: str | None = None  # the commit that it resolved to
+    files: list[SourceFile] = []
+
+
+class TokenizerRecord(BaseModel):
+    name: str
+    requested_revision: str | None = None
+    revision: str | None = None
+    hash: str
+    vocab_size: int
+    eos_token: str
+    eos_id: int
+
+    @property
+    def dtype(self) -> Literal["<u2", "<u4"]:
+        return "<u2" if self.vocab_size <= 2**16 else "<u4"
+
+
+class EncoderRecord(BaseModel):
+    name: Literal["gigatoken", "tokenizers"]
+    reason: str | None = None  # why gigatoken did not run
+
+
+class Counts(BaseModel):
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: count + getattr(other, name) for name, count in self})
+
+
+class DocumentCounts(Counts):
+    """read = kept + empty, and kept = train + val. Repaired documents are among the kept."""
+
+    read: int = 0
+    kept: int = 0
+    empty: int = 0
+    repaired: int = 0
+    train: int = 0
+    val: int = 0
+
+
+class Shard(BaseModel):
+    path: str
+    sequences: int
+    bytes: int
+    sha256: str
+    seal: str  # a hash of its tokens, which keys each sample's checksum
+
+
+class Split(BaseModel):
+    """tokens (one separator a document included) = sequences * seq_len + dropped_tokens."""
+
+    tokens: int
+    sequences: int
+    dropped_tokens: int
+    shards: list[Shard]
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    fingerprint: str
+    seq_len: int
+    settings: dict[str, Any]
+    tokenizer: TokenizerRecord
+    encoder: EncoderRecord
+    documents: DocumentCounts
+    source: Source
+    train: Split
+    val: Split
+
+    @property
+    def vocab_size(self) -> int:
+        """The highest id that the tokenizer can give, plus one."""
+        return self.tokenizer.vocab_size
+
+    @property
+    def eos_token(self) -> str:
+        return self.tokenizer.eos_token
+
+    @property
+    def eos_id(self) -> int:
+        return self.tokenizer.eos_id
+
+    @property
+    def tokenizer_hash(self) -> str:
+        return self.tokenizer.hash
+
+    @property
+    def revision(self) -> str | None:
+        """The Hub commit that the text came from; None for local files."""
+        return self.source.revision
+
+    def split(self, name: str) -> Split:
+        if name not in SPLITS:
+            raise UserError(f"there is no split '{name}'; {suggest(name, SPLITS)}")
+        return self.train if name == "train" else self.val
+
+    def sequences(self, split: str) -> int:
+        return self.split(split).sequences
+
+    def content_hash(self) -> str:
+        """What `fingerprint` must be: a hash of all that training sees, and of no path or date."""
+        splits = self.model_dump(include=set(SPLITS))
+        return sha256_json([self.seq_len, self.tokenizer_hash, self.vocab_size, self.eos_token, self.eos_id, splits])
+
+
+def read_manifest(folder: str | Path) -> Manifest:
+    folder = Path(folder).expanduser()
+    path = folder / MANIFEST
+    if not path.is_file():
+        if (folder / WORK).is_dir():
+            raise UserError(f"{folder}: the data is incomplete; run the same `looped data prepare` again to finish it")
+        problem = f"has no {MANIFEST}" if folder.is_dir() else "no such data folder"
+        raise UserError(f"{folder}: {problem}; make it with `looped data prepare`")
+    try:
+        manifest = Manifest.model_validate(read_json(path, FORMAT_VERSION))
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(f"{path}: '{key}' is missing or damaged; restore the file or prepare the data again") from error
+    if manifest.fingerprint != manifest.content_hash():
+        raise UserError(
+            f"{path}: altered, as it no longer matches its fingerprint; restore it or prepare the data again"
+        )
+    return manifest

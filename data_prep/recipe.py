@@ -1,0 +1,78 @@
+"""What to make a data folder from, and how."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from looped_common.settings import Settings
+
+
+class Reading(Settings):
+    """How a file becomes documents."""
+
+    text_column: str = "text"
+    text_unit: Literal["file", "paragraph", "line"] = "file"
+    max_document_bytes: int = Field(default=64_000_000, gt=0, le=1_000_000_000)
+
+
+class Recipe(Reading):
+    """docs/data.md describes each key."""
+
+    input: list[str] = Field(default_factory=list)
+    dataset: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    revision: str = "main"
+
+    tokenizer: str
+    tokenizer_revision: str = "main"
+    eos_token: str | None = None
+
+    out: Path
+    downloads: Path | None = None
+    seq_len: int = Field(default=2048, ge=2)
+    val_fraction: float = Field(default=0.02, ge=0, lt=1)
+    tokens: int | None = Field(default=None, gt=0)
+    seed: int = 0
+    shard_bytes: int = Field(default=64_000_000, gt=0)
+
+    encoder: Literal["auto", "tokenizers"] = "auto"
+    task_bytes: int | None = Field(default=None, gt=0)
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: Any) -> Any:
+        patterns = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [os.fspath(pattern) if isinstance(pattern, os.PathLike) else pattern for pattern in patterns]
+
+    @field_validator("tokenizer", "out", "downloads", mode="before")
+    @classmethod
+    def _expand_home(cls, value: Any) -> Any:
+        if value == "":
+            raise ValueError("is empty; give it a value")
+        return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111 (keeps ./)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.input) == bool(self.dataset):
+            raise ValueError("give either input (local files) or dataset (a Hub name), and not both")
+        return self
+
+    @property
+    def download_folder(self) -> Path:
+        """Beside the data folder by default, so that recipes which differ only in tokenizer download once."""
+        return self.downloads or self.out.absolute().parent / "downloads"
+
+    @property
+    def train_tokens_wanted(self) -> int | None:
+        """The budget, rounded up to whole sequences."""
+        return self.tokens and -(-self.tokens // self.seq_len) * self.seq_len
+
+    def defining_settings(self) -> dict[str, Any]:
+        """The keys that decide the shards, other than the files and the tokenizer, which are compared by content."""
+        keys = {"dataset", "text_column", "text_unit", "seq_len", "val_fraction", "tokens", "shard_bytes"}
+        keys |= {"subset", "split"} if self.dataset else set()
+        keys |= {"seed"} if self.tokens else set()
+        return self.model_dump(include=keys)

@@ -1,0 +1,100 @@
+"""The shard format: a tar file whose members all have one size, so that any sample is one read away.
+
+A record is a tar header, a `.npy` file and tar's padding. The last 8 bytes of the padding, which tar readers skip,
+hold a checksum of the rest. It is keyed by the shard's seal and the record's position, so a record that is whole but
+belongs elsewhere fails too.
+"""
+
+import hashlib
+import struct
+import tarfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from data_prep.manifest import Shard
+from looped_common.files import atomic_file
+
+_BLOCK = tarfile.BLOCKSIZE
+_END_OF_ARCHIVE = bytes(2 * _BLOCK)
+_CHECKSUM_BYTES = 8
+_KEY_DIGITS = 12
+_HEADER_SUM = slice(148, 154)  # six octal digits: the sum of a tar header's bytes
+
+
+class RecordFormat:
+    def __init__(self, seq_len: int, dtype: str) -> None:
+        self.seq_len, self.dtype = seq_len, np.dtype(dtype)
+        token_bytes = seq_len * self.dtype.itemsize
+        npy_header = _npy_header(seq_len, dtype, 128)
+        if -(len(npy_header) + token_bytes) % _BLOCK < _CHECKSUM_BYTES:
+            npy_header = _npy_header(seq_len, dtype, 192)  # spills into another block, which leaves padding
+        member = tarfile.TarInfo("0" * _KEY_DIGITS + ".npy")
+        member.size = len(npy_header) + token_bytes
+        self._head = np.frombuffer(member.tobuf(tarfile.USTAR_FORMAT) + npy_header, np.uint8)
+        self._tokens = slice(len(self._head), len(self._head) + token_bytes)
+        self.size = _BLOCK + -(-member.size // _BLOCK) * _BLOCK
+
+    def pack(self, sequences: np.ndarray, first_key: int, seal: str, first_position: int) -> np.ndarray:
+        """One row of bytes for each sequence. `tarfile` would take longer over the headers than tokenizing does."""
+        records = np.zeros((len(sequences), self.size), np.uint8)
+        records[:, : len(self._head)] = self._head
+        records[:, self._tokens] = sequences.view(np.uint8)
+        key_digits = _digits(first_key + np.arange(len(sequences)), 10, _KEY_DIGITS)
+        records[:, :_KEY_DIGITS] = key_digits + ord("0")
+        header_sums = int(self._head[_HEADER_SUM].tobytes(), 8) + key_digits.sum(axis=1)
+        records[:, _HEADER_SUM] = _digits(header_sums, 8, 6) + ord("0")
+        checksums = b"".join(_checksum(row.data, seal, at) for at, row in enumerate(records, first_position))
+        records[:, -_CHECKSUM_BYTES:] = np.frombuffer(checksums, np.uint8).reshape(-1, _CHECKSUM_BYTES)
+        return records
+
+    def unpack(self, record: bytes, seal: str, position: int) -> np.ndarray | None:
+        """The record's tokens, or None if it is not what was written there."""
+        if len(record) != self.size or record[-_CHECKSUM_BYTES:] != _checksum(memoryview(record), seal, position):
+            return None
+        return np.frombuffer(record, self.dtype, self.seq_len, self._tokens.start)
+
+
+def write_shard(
+    folder: Path, name: str, record: RecordFormat, first_key: int, blocks: Callable[[], Iterator[np.ndarray]]
+) -> Shard:
+    """Write the sequences that `blocks()` yields. It is called twice, as the seal must be known first."""
+    content = xxhash.xxh3_64(name.encode())
+    for block in blocks():
+        content.update(block.data)
+    seal, digest, written = content.hexdigest(), hashlib.sha256(), 0
+    with atomic_file(folder / name) as temporary, temporary.open("wb") as file:
+        for block in blocks():
+            records = record.pack(block, first_key + written, seal, written)
+            file.write(records.data)
+            digest.update(records.data)
+            written += len(block)
+        file.write(_END_OF_ARCHIVE)
+        digest.update(_END_OF_ARCHIVE)
+        size = file.tell()
+    return Shard(path=name, sequences=written, bytes=size, sha256=digest.hexdigest(), seal=seal)
+
+
+def size_problem(folder: Path, shard: Shard) -> str | None:
+    """What `stat` alone shows to be wrong with a shard."""
+    try:
+        size = (folder / shard.path).stat().st_size
+    except FileNotFoundError:
+        return "is missing"
+    return None if size == shard.bytes else f"has {size:,} bytes, not {shard.bytes:,}"
+
+
+def _checksum(record: memoryview, seal: str, position: int) -> bytes:
+    return xxhash.xxh3_64_digest(record[:-_CHECKSUM_BYTES], seed=int(seal, 16) ^ position)
+
+
+def _digits(numbers: np.ndarray, base: int, width: int) -> np.ndarray:
+    return numbers[:, None] // base ** np.arange(width - 1, -1, -1) % base
+
+
+def _npy_header(seq_len: int, dtype: str, size: int) -> bytes:
+    """Spelled out, so that a NumPy release which pads differently cannot change the shards."""
+    description = f"{{'descr': '{dtype}', 'fortran_order': False, 'shape': ({seq_len},), }}"
+    return (b"\x93NUMPY\x01\x00" + struct.pack("<H", size - 10) + description.encode()).ljust(size - 1) + b"\n"

@@ -1,0 +1,223 @@
+"""Making a data folder: in one call, or as a fetch, the parts of a Slurm array and a finishing step."""
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from data_prep.claim import Claim
+from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, DocumentCounts, EncoderRecord, Manifest
+from data_prep.packing import Packer
+from data_prep.plan import Plan, Task, take_files
+from data_prep.recipe import Recipe
+from data_prep.tasks import Receipt, TaskRunner
+from data_prep.workers import default_workers
+from data_prep.workspace import locked
+from looped_common.errors import UserError
+from looped_common.files import sync_to_disk, write_json, write_text
+from looped_common.progress import note, warn
+
+_FEW_SEQUENCES = 8
+
+
+def prepare(recipe: Recipe, workers: int | None = None) -> Manifest:
+    """Do whatever the recipe's folder still needs, fetching included."""
+    return _complete(recipe, workers, alone=True)
+
+
+def finish(recipe: Recipe, workers: int | None = None) -> Manifest:
+    """Write the shards and the manifest once every part has run. Needs no internet."""
+    return _complete(recipe, workers, alone=False)
+
+
+def fetch(recipe: Recipe) -> None:
+    """Download the tokenizer and as many files as the budget needs, and plan the tasks."""
+    claim = Claim(recipe)
+    if not claim.complete():
+        with _working(claim):
+            if not claim.complete():
+                _fetch_shortfall(_open(claim, may_download=True))
+
+
+def prepare_part(recipe: Recipe, part: int, parts: int, workers: int | None = None) -> None:
+    """Run every `parts`-th task, starting from number `part`. Needs no internet after `fetch`."""
+    if not 0 <= part < parts:
+        raise UserError(f"part {part}/{parts} does not exist; parts count from 0 to N-1")
+    claim, workers = Claim(recipe), _count_workers(workers)
+    if claim.complete():
+        return
+    with _working(claim, shared=True):
+        if claim.complete():
+            return
+        with locked(claim.workspace.root / "plan.lock"):
+            runner = _open(claim, may_download=False)
+        share = _within_budget(runner, lambda _: None)[part::parts]
+        runner.run([task for task in share if not runner.trusted_receipt(task)], workers)
+
+
+def _complete(recipe: Recipe, workers: int | None, alone: bool) -> Manifest:
+    claim, workers = Claim(recipe), _count_workers(workers)
+    manifest = claim.complete()
+    if manifest is None:
+        with _working(claim):
+            manifest = claim.complete() or _make(_open(claim, may_download=alone), workers, alone)
+    claim.workspace.remove()
+    return manifest
+
+
+def _count_workers(workers: int | None) -> int:
+    if workers is not None and workers < 1:
+        raise UserError(f"--workers must be at least 1, not {workers}")
+    return workers or default_workers()
+
+
+@contextmanager
+def _working(claim: Claim, shared: bool = False) -> Iterator[None]:
+    workspace = claim.workspace
+    had_tokenizer = (claim.folder / TOKENIZER).exists()
+    was_begun = (workspace.root / "plan.json").exists() or (claim.folder / MANIFEST).exists()
+    try:
+        with locked(workspace.root / "lock", shared=shared):
+            if not shared:
+                workspace.remove_temporary_files()
+            try:
+                yield
+            except UserError as error:
+                # A first attempt that made nothing must not reserve the folder against the corrected recipe.
+                has_work = any(workspace.root.glob("tasks/*.json")) or claim.has_downloads()
+                if not shared and not was_begun and (not has_work or isinstance(error, _TooLittleTextError)):
+                    workspace.remove()
+                    if not had_tokenizer:
+                        (claim.folder / TOKENIZER).unlink(missing_ok=True)
+                    with suppress(OSError):
+                        claim.folder.rmdir()
+                raise
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        advice = "make room and run the same command again; finished work is kept"
+        raise UserError(f"{claim.folder}: cannot be written ({error.strerror}); {advice}") from error
+
+
+class _TooLittleTextError(UserError):
+    pass
+
+
+def _open(claim: Claim, may_download: bool) -> TaskRunner:
+    recipe, plan = claim.recipe, claim.saved_plan()
+    if recipe.dataset and not may_download and not (plan and plan.is_fetched):
+        raise UserError(f"{claim.folder}: nothing is fetched yet; run `looped data fetch` with this recipe first")
+    plan = plan or claim.new_plan()
+    runner = TaskRunner(recipe, plan, claim.workspace, claim.tokenizer(plan.tokenizer))
+    if not (claim.folder / TOKENIZER).exists():
+        write_text(claim.folder / TOKENIZER, runner.tokenizer.to_str())
+    if not plan.is_fetched:
+        _take_files(runner, recipe.train_tokens_wanted)
+    elif recipe.dataset and may_download:
+        _restore_downloads(recipe, plan)
+    return runner
+
+
+def _take_files(runner: TaskRunner, tokens: int | None) -> None:
+    take_files(runner.plan, runner.recipe, runner.tokenizer, tokens)
+    runner.workspace.save("plan", runner.plan)
+
+
+def _restore_downloads(recipe: Recipe, plan: Plan) -> None:
+    """Scratch space gets purged."""
+    from data_prep.download import download_text
+
+    for file in plan.source.files:
+        download_text(plan.source, file.name, recipe.text_column, plan.local_path(recipe, file.name))
+
+
+def _within_budget(runner: TaskRunner, receipt_of: Callable[[Task], Receipt | None]) -> list[Task]:
+    """The first tasks, as many as the budget needs: going by a task's receipt if it has one, else by its estimate."""
+    wanted, total = runner.recipe.train_tokens_wanted, 0.0
+    for count, task in enumerate(runner.plan.tasks if wanted else [], 1):
+        receipt = receipt_of(task)
+        total += receipt.tokens["train"] if receipt else task.expected_tokens
+        if wanted and total >= wanted:
+            return runner.plan.tasks[:count]
+    return runner.plan.tasks
+
+
+def _shortfall(runner: TaskRunner) -> int:
+    """The tokens that more files must supply, once every task has run and the estimate has proved too high."""
+    receipts = [runner.receipt(task) for task in runner.plan.tasks] if runner.plan.has_more_files else [None]
+    if not all(receipts):
+        return 0
+    total = sum(receipt.tokens["train"] for receipt in receipts if receipt)
+    return max((runner.recipe.train_tokens_wanted or 0) - total, 0)
+
+
+def _fetch_shortfall(runner: TaskRunner) -> None:
+    if tokens := _shortfall(runner):
+        _take_files(runner, tokens)
+
+
+def _tokenize(runner: TaskRunner, workers: int, alone: bool) -> list[Receipt]:
+    """Run tasks until the budget or the input is used up, and give their receipts."""
+    if not alone:
+        shared_out = _within_budget(runner, lambda _: None)[: len(_within_budget(runner, runner.receipt))]
+        if missing := [number for number, task in enumerate(shared_out) if not runner.receipt(task)]:
+            problem = f"{len(missing)} of {len(shared_out)} tasks are unfinished (the first is number {missing[0]})"
+            raise UserError(f"{runner.recipe.out}: {problem}; run the parts again, or leave out --finish")
+    while True:
+        if not alone and runner.recipe.dataset and _shortfall(runner):
+            advice = "run `looped data fetch` again, then the parts and this step"
+            raise UserError(f"{runner.recipe.out}: the fetched files fall short of the budget; {advice}")
+        _fetch_shortfall(runner)
+        tasks = _within_budget(runner, runner.trusted_receipt)
+        receipts = [runner.trusted_receipt(task) for task in tasks]
+        if all(receipts) and not _shortfall(runner):
+            return [receipt for receipt in receipts if receipt]
+        if done := sum(map(bool, receipts)):
+            note(f"{done} of {len(tasks)} tasks are done already")
+        runner.run([task for task, receipt in zip(tasks, receipts, strict=True) if not receipt], workers)
+
+
+def _make(runner: TaskRunner, workers: int, alone: bool) -> Manifest:
+    recipe, plan = runner.recipe, runner.plan
+    while True:
+        receipts, files = _tokenize(runner, workers, alone), plan.source.files
+        tokens, wanted = sum(receipt.tokens["train"] for receipt in receipts), recipe.train_tokens_wanted
+        if tokens < recipe.seq_len:
+            problem = f"the input gives {tokens:,} training tokens, too few for one sequence of {recipe.seq_len}"
+            raise _TooLittleTextError(f"{problem}; add text, or lower --seq-len")
+        if wanted and tokens >= wanted:
+            receipts[-1] = runner.cut_at(receipts[-1], wanted - (tokens - receipts[-1].tokens["train"]))
+            files = files[: receipts[-1].last_file + 1]
+        packer = Packer(runner, receipts)
+        if not (lost := packer.tasks_to_redo()):
+            break
+        runner.run([plan.tasks[number] for number in lost], workers)
+
+    reason = runner.workspace.fallback_reason
+    splits = packer.run(workers)
+    manifest = Manifest(
+        fingerprint="",
+        seq_len=recipe.seq_len,
+        settings=plan.settings,
+        tokenizer=plan.tokenizer,
+        encoder=EncoderRecord(name="tokenizers" if reason else "gigatoken", reason=reason),
+        documents=sum((receipt.documents for receipt in receipts), DocumentCounts()),
+        source=plan.source.model_copy(update={"files": files}),
+        train=splits["train"],
+        val=splits["val"],
+    )
+    manifest.fingerprint = manifest.content_hash()
+    for split in SPLITS:
+        sync_to_disk(recipe.out / split)
+    write_json(recipe.out / MANIFEST, manifest.model_dump(mode="json"))
+    sync_to_disk(recipe.out)
+    _warn_of_shortages(recipe, manifest)
+    return manifest
+
+
+def _warn_of_shortages(recipe: Recipe, manifest: Manifest) -> None:
+    tokens = manifest.train.sequences * manifest.seq_len
+    if recipe.tokens and tokens < recipe.tokens:
+        warn(f"the input ran out at {tokens:,} training tokens, short of the budget of {recipe.tokens:,}")
+    if recipe.val_fraction and manifest.val.sequences < _FEW_SEQUENCES:
+        held_out = f"{manifest.val.sequences} sequence(s), from {manifest.documents.val} document(s)"
+        warn(f"validation has only {held_out}; for more, raise --val-fraction from {recipe.val_fraction:g}")

@@ -1,0 +1,109 @@
+"""Finding a tokenizer, making it safe for packing, and naming it by its meaning."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from data_prep.manifest import TOKENIZER, TokenizerRecord
+from data_prep.recipe import Recipe
+from looped_common.errors import UserError
+from looped_common.files import read_json, sha256_json
+
+CONFIG = "tokenizer_config.json"
+_WELL_KNOWN_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>")
+
+
+def load_tokenizer(path: str | Path) -> Tokenizer:
+    """A tokenizer.json that neither truncates, pads nor adds tokens, and reads special tokens' spellings as text.
+
+    Pickling loses that last property, so call this in each process.
+    """
+    path = _file(path)
+    content = read_json(path) | {"truncation": None, "padding": None, "post_processor": None}
+    if isinstance(content.get("model"), dict) and content["model"].get("dropout"):
+        content["model"]["dropout"] = None  # it would make the ids random
+    try:
+        tokenizer = Tokenizer.from_str(json.dumps(content))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise UserError(f"{path}: not a tokenizer.json that `tokenizers` can load ({error})") from error
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def tokenizer_hash(path: str | Path) -> str:
+    """A hash of what a tokenizer.json means: formatting, truncation, padding and the post-processor do not count."""
+    return _meaning(load_tokenizer(path))
+
+
+def is_hub_name(name: str) -> bool:
+    looks_like_one = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and not name.lower().endswith(".json")
+    return bool(looks_like_one) and not Path(name).exists()
+
+
+def resolve_tokenizer(recipe: Recipe) -> tuple[Tokenizer, TokenizerRecord]:
+    """The recipe's tokenizer, downloaded if need be, with its separator settled."""
+    name, requested, revision = recipe.tokenizer, None, None
+    if is_hub_name(name):
+        from data_prep.hub import download_tokenizer
+
+        requested = recipe.tokenizer_revision
+        path, revision = download_tokenizer(name, requested)
+    else:
+        path = _file(name)
+    tokenizer = load_tokenizer(path)
+    eos_token = recipe.eos_token or _infer_eos(tokenizer, path.with_name(CONFIG), name)
+    eos_id = tokenizer.token_to_id(eos_token)
+    added = tokenizer.get_added_tokens_decoder()
+    if eos_id is None:
+        raise UserError(f"{name}: has no token '{eos_token}'; {_eos_advice(tokenizer)}")
+    if eos_id in added and not added[eos_id].special:
+        tokenizer.add_special_tokens([eos_token])  # or its spelling would end a document early
+    record = TokenizerRecord(
+        name=name,
+        requested_revision=requested,
+        revision=revision,
+        hash=_meaning(tokenizer),
+        vocab_size=max(tokenizer.get_vocab().values()) + 1,
+        eos_token=eos_token,
+        eos_id=eos_id,
+    )
+    return tokenizer, record
+
+
+def _file(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    path = path / TOKENIZER if path.is_dir() else path
+    if not path.is_file():
+        raise UserError(f"{path}: no such file; a tokenizer is a Hub name, a {TOKENIZER} or a folder that holds one")
+    return path
+
+
+def _meaning(tokenizer: Tokenizer) -> str:
+    # Through the library's own writer, which has one spelling for merges and fills in defaults.
+    return sha256_json(json.loads(tokenizer.to_str()))
+
+
+def _infer_eos(tokenizer: Tokenizer, config: Path, name: str) -> str:
+    declared: Any = read_json(config).get("eos_token") if config.is_file() else None
+    declared = declared.get("content") if isinstance(declared, dict) else declared
+    if isinstance(declared, str):
+        return declared
+    found = [spelling for spelling in _WELL_KNOWN_EOS if tokenizer.token_to_id(spelling) is not None]
+    # Qwen's vocabulary has "</s>" as plain text; a special token outranks it.
+    found = [spelling for spelling in found if spelling in _special_tokens(tokenizer)] or found
+    if len(found) != 1:
+        raise UserError(f"{name}: cannot tell which token separates documents; {_eos_advice(tokenizer)}")
+    return found[0]
+
+
+def _special_tokens(tokenizer: Tokenizer) -> list[str]:
+    return [token.content for _, token in sorted(tokenizer.get_added_tokens_decoder().items()) if token.special]
+
+
+def _eos_advice(tokenizer: Tokenizer) -> str:
+    special = _special_tokens(tokenizer)
+    listed = ", ".join(special[:8]) + (", ..." if len(special) > 8 else "")
+    return f"name one with --eos-token (special tokens: {listed or 'none'})"

@@ -1,0 +1,1 @@
+"""Generation, and the ways to and from transformers."""

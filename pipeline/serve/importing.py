@@ -1,0 +1,119 @@
+"""Making a Looped model from a pretrained Llama or Qwen3."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from looped_common.errors import UserError
+from looped_common.files import read_text
+from looped_common.progress import warn
+from pipeline.model import Layout, LoopedLM, ModelConfig
+from pipeline.model.folder import assemble
+from pipeline.serve.folders import new_folder, refuse_existing
+from pipeline.serve.pretrained import Pretrained
+
+
+def import_model(
+    source: str,
+    out: Path,
+    layout: str | None = None,
+    core: str = "average",
+    eos_token: str | None = None,
+    revision: str | None = None,
+) -> dict[str, list[int]]:
+    """Write the model folder `out`. Returns, for each of its blocks, the source's layers that it is made of."""
+    refuse_existing(out)
+    wanted = None if layout is None else Layout.parse(layout, "--layout")
+    pretrained = Pretrained(source, revision)
+    config = pretrained.config()
+    origins = choose_layers(config.shape.core, wanted or config.shape, core)
+    tokenizer = pretrained.file("tokenizer.json")
+    plain = _read(pretrained, config)
+    model = assemble(replace(plain.config, layout=str(wanted or config.shape)), _regroup(plain, origins))
+
+    if tokenizer is None:
+        warn(f"{source} has no tokenizer.json, so the model can be trained but cannot evaluate or generate text")
+    else:
+        parsed = _parse_tokenizer(tokenizer)
+        if added := parsed.encode("").tokens[: parsed.num_special_tokens_to_add(False)]:
+            warn(f"{source}'s tokenizer adds {' '.join(added)} to each text; Looped adds nothing, so scores may differ")
+        eos_token = eos_token or pretrained.eos_token(parsed)
+        if eos_token is None:
+            raise UserError(f"{source}: names no end-of-text token; give one with --eos-token")
+    lineage = {"imported_from": source, "revision": pretrained.revision, "source_layers": origins}
+    with new_folder(out) as folder:
+        model.save(folder, tokenizer, eos_token, {key: value for key, value in lineage.items() if value})
+    return origins
+
+
+def choose_layers(layers: int, layout: Layout, core: str) -> dict[str, list[int]]:
+    """The first layers become the prelude, the last the coda, and the core is chosen or averaged from the rest."""
+    if layout.physical_depth > layers:
+        raise UserError(f"--layout: {layout} needs {layout.physical_depth} layers, but the model has {layers}")
+    middle = range(layout.prelude, layers - layout.coda)
+    if core == "average":
+        shared = [list(middle[index :: layout.core]) for index in range(layout.core)]
+    else:
+        shared = [[layer] for layer in _parse_layers(core, middle)]
+        if len(shared) != layout.core:
+            raise UserError(f"--core: names {len(shared)} layers, but the core of {layout} has {layout.core}")
+    return {
+        **{f"prelude.{index}": [index] for index in range(layout.prelude)},
+        **{f"core.{index}": sources for index, sources in enumerate(shared)},
+        **{f"coda.{index}": [middle.stop + index] for index in range(layout.coda)},
+    }
+
+
+def _parse_layers(text: str, middle: range) -> list[int]:
+    layers: list[int] = []
+    for piece in text.split(","):
+        match = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", piece, re.ASCII)
+        if not match:
+            raise UserError(f"--core: {text!r} is malformed; write average, or layers such as 12-15 or 8,14,20")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if not middle.start <= first <= last < middle.stop:
+            raise UserError(
+                f"--core: {piece.strip()} is not within layers {middle[0]}-{middle[-1]}, between prelude and coda"
+            )
+        layers += range(first, last + 1)
+    return layers
+
+
+def _parse_tokenizer(path: Path) -> Tokenizer:
+    text = read_text(path)
+    try:
+        return Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise UserError(f"{path}: not a readable tokenizer.json ({error})") from error
+
+
+def _read(pretrained: Pretrained, config: ModelConfig) -> LoopedLM:
+    """The checkpoint as it is, with every tensor accounted for."""
+    weights = {
+        re.sub(r"^layers\.", "core.", name.removeprefix("model.")): tensor
+        for name, tensor in pretrained.weights().items()
+    }
+    for name, tensor in weights.items():
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise UserError(f"{pretrained.name}: {name} is stored as {tensor.dtype}; only fp32, bf16 and fp16 import")
+    if config.tie_word_embeddings and "lm_head.weight" in weights:
+        if torch.equal(weights["lm_head.weight"], weights.setdefault("embed_tokens.weight", weights["lm_head.weight"])):
+            del weights["lm_head.weight"]
+        else:
+            config = replace(config, tie_word_embeddings=False)  # as transformers does when the two differ
+    return assemble(config, weights, pretrained.name)
+
+
+@torch.no_grad()
+def _regroup(plain: LoopedLM, origins: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {name: w for name, w in plain.named_parameters() if not name.startswith("core.")}
+    for block, sources in origins.items():
+        for name, _ in plain.core[0].named_parameters():
+            tensors = [plain.core[source].get_parameter(name) for source in sources]
+            weights[f"{block}.{name}"] = tensors[0] if len(tensors) == 1 else torch.stack([*tensors]).mean(0)
+    return weights

@@ -1,6 +1,8 @@
 """Batches of documents to ids: with gigatoken for as long as it agrees with `tokenizers`, else with `tokenizers`."""
 
+import functools
 import json
+import unicodedata
 from typing import Any, NamedTuple
 
 import awkward as ak
@@ -12,7 +14,7 @@ from data_prep.documents import Batch
 from data_prep.reference import reference_ids
 
 _CHECKED_SHARE = 1 / 256  # of the bytes; `tokenizers` is so much slower that this is a fifth of the time
-_EXCERPT_BYTES = 1 << 16
+_EXCERPT_CHARACTERS = 1 << 16
 _CACHE_LIFE_BYTES = 1 << 29
 
 _PROBES = (
@@ -33,6 +35,10 @@ class Encoded(NamedTuple):
     ids: np.ndarray  # every document's, end to end
     lengths: np.ndarray
 
+    @classmethod
+    def of(cls, documents: list[np.ndarray]) -> "Encoded":
+        return cls(np.concatenate(documents), np.array([len(ids) for ids in documents], np.int64))
+
 
 class FastPathError(Exception):
     """Why gigatoken must not be used."""
@@ -43,8 +49,7 @@ class ReferenceEncoder:
         self._tokenizer = tokenizer
 
     def encode(self, batch: Batch) -> Encoded:
-        documents = [reference_ids(self._tokenizer, text or "") for text in batch.texts.to_pylist()]
-        return Encoded(np.concatenate(documents), np.array([len(ids) for ids in documents], np.int64))
+        return Encoded.of([reference_ids(self._tokenizer, text or "") for text in batch.texts.to_pylist()])
 
 
 class FastEncoder:
@@ -76,18 +81,23 @@ class FastEncoder:
         )
         layout = self._call(self._backend.encode_batch, ak.Array(texts), parallel=False).layout
         ids, offsets = np.asarray(layout.content.data), np.asarray(layout.offsets.data)
-        self._check_sample(batch, ids, offsets)
-        return Encoded(ids, np.diff(offsets))
+        unsettled = _rows_with_recent_characters(batch)
+        self._check_sample(batch, np.setdiff1d(np.flatnonzero(batch.sizes), unsettled), ids, offsets)
+        if not len(unsettled):
+            return Encoded(ids, np.diff(offsets))
+        documents = np.split(ids, offsets[1:-1])
+        for row in unsettled:
+            documents[row] = reference_ids(self._tokenizer, batch.texts[row].as_py())
+        return Encoded.of(documents)
 
-    def _check_sample(self, batch: Batch, ids: np.ndarray, offsets: np.ndarray) -> None:
+    def _check_sample(self, batch: Batch, rows: np.ndarray, ids: np.ndarray, offsets: np.ndarray) -> None:
         self._unchecked_bytes += batch.sizes.sum() * _CHECKED_SHARE
-        filled = np.flatnonzero(batch.sizes)
-        for row in np.random.default_rng(len(ids)).permutation(filled):
+        for row in np.random.default_rng(len(ids)).permutation(rows):
             if self._unchecked_bytes <= 0:
                 return
             text, found = batch.texts[row].as_py(), ids[offsets[row] : offsets[row + 1]]
-            if len(text) > _EXCERPT_BYTES:
-                text = text[:_EXCERPT_BYTES]
+            if len(text) > _EXCERPT_CHARACTERS:
+                text = text[:_EXCERPT_CHARACTERS]
                 found = self._call(self._backend.encode, text)
             self._compare(text, found, f"the document that starts {text[:30]!r}")
             self._unchecked_bytes -= len(text)
@@ -108,3 +118,22 @@ class FastEncoder:
             raise
         except BaseException as error:  # a panic in Rust is no Exception
             raise FastPathError(f"gigatoken refuses this tokenizer ({' '.join(str(error).split())[:200]})") from error
+
+
+def _rows_with_recent_characters(batch: Batch) -> np.ndarray:
+    """The two libraries carry different editions of Unicode, and so split and normalize its newest characters
+    differently. That is too rare for a sample to find, so `tokenizers` gets every document that has one.
+    """
+    first, last = batch.offsets[0], batch.offsets[-1]
+    positions = first + np.flatnonzero(batch.content[first:last] >= 0x80)
+    beyond_ascii = batch.content[positions]
+    codes = np.frombuffer(beyond_ascii.tobytes().decode().encode("utf-32-le"), "<u4")
+    recent = [code for code in np.unique(codes).tolist() if _is_recent(chr(code))]
+    starts = positions[beyond_ascii >= 0xC0][np.isin(codes, recent)]
+    return np.unique(np.searchsorted(batch.offsets, starts, side="right") - 1)
+
+
+@functools.cache
+def _is_recent(character: str) -> bool:
+    """Newer than Unicode 3.2. Symbols such as emoji are exempt: any edition treats them like unknown characters."""
+    return unicodedata.ucd_3_2_0.category(character) == "Cn" and unicodedata.category(character)[0] not in "SP"

@@ -54,7 +54,8 @@ def _expand(path: Path) -> list[str]:
         return [os.path.abspath(path)]  # noqa: PTH100 (links keep their own names and extensions)
     if not path.exists() and not glob.has_magic(str(path)):
         raise UserError(f"{path}: no such file or folder")
-    names, skipped = [], []
+    names: list[str] = []
+    skipped: list[str] = []
     for match in _matches(path):
         if Path(match).is_dir():
             continue

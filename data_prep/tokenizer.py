@@ -22,7 +22,8 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     Pickling loses that last property, so call this in each process.
     """
     path = _file(path)
-    content = read_json(path) | {"truncation": None, "padding": None, "post_processor": None}
+    content = read_json(path)
+    content.update(truncation=None, padding=None, post_processor=None)
     if isinstance(content.get("model"), dict) and content["model"].get("dropout"):
         content["model"]["dropout"] = None  # it would make the ids random
     try:
@@ -50,7 +51,7 @@ def resolve_tokenizer(recipe: Recipe) -> tuple[Tokenizer, TokenizerRecord]:
         from data_prep.hub import download_tokenizer
 
         requested = recipe.tokenizer_revision
-        path, revision = download_tokenizer(name, requested)
+        path, revision = download_tokenizer(name, requested, with_config=not recipe.eos_token)
     else:
         path = _file(name)
     tokenizer = load_tokenizer(path)

@@ -1,5 +1,56 @@
 """`looped eval`."""
 
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from looped_common.errors import UserError
+from looped_common.progress import note
+from pipeline.cli.arguments import Nproc
+
 app = typer.Typer()
+
+
+@app.command("eval")
+def evaluate_model(
+    context: typer.Context,
+    model: Annotated[Path, typer.Argument(help="A model folder, a checkpoint or a finished run.")],
+    out: Annotated[Path, typer.Option(help="The folder for the results. Work already in it is reused.")],
+    loops: Annotated[str | None, typer.Option(help="Such as 1-21 or 1,7,14. Default: 1 to 3K.")] = None,
+    tasks: Annotated[
+        str | None,
+        typer.Option(help="Names or .yaml files, separated by commas. Default: all; none with --data alone."),
+    ] = None,
+    task_data: Annotated[Path | None, typer.Option(help="Read the tasks' data from this folder, not the Hub.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Prepared data, for the loss on its validation split.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Score only the first N items of each task.")] = None,
+    sequences: Annotated[int | None, typer.Option(help="Validation sequences. Default: --limit, or all.")] = None,
+    bbh_subtasks: Annotated[str | None, typer.Option(help="Names, or all. Default: the study's 14.")] = None,
+    headline: Annotated[str, typer.Option(help="The metric that groups average: auto, acc or acc_norm.")] = "auto",
+    precision: Annotated[str, typer.Option(help="auto (bf16 on a GPU), bf16 or fp32.")] = "auto",
+    batch_tokens: Annotated[int | None, typer.Option(help="Default: 16384 on a GPU, 1024 on a CPU.")] = None,
+    nproc: Nproc = None,
+) -> None:
+    """Score a model at many loop counts: multiple-choice tasks, validation loss, or both."""
+    from looped_common.settings import validate
+    from pipeline.evaluate import EvalRequest, evaluate
+    from pipeline.evaluate.display import print_scores
+
+    options = {key: value for key, value in context.params.items() if key != "nproc" and value is not None}
+    try:
+        request = validate(EvalRequest, options, "")
+    except UserError as error:
+        raise UserError(re.sub(r"^: (\w+)", lambda key: f"--{key[1].replace('_', '-')}", str(error))) from error
+
+    from pipeline.evaluate.run import make_plan
+    from pipeline.runtime.ranks import process_count, run_on_ranks
+
+    if "RANK" not in os.environ and (processes := process_count(nproc)) > 1:
+        make_plan(request)  # so that bad input is one line here, not a report from each rank
+        raise typer.Exit(run_on_ranks(processes, request.arguments()))
+    if scores := evaluate(request):
+        print_scores(scores)
+        note(f"Results are in {out}")

@@ -1,0 +1,30 @@
+"""Evaluation at many loop counts: validation loss and multiple-choice tasks. Importing this loads no torch."""
+
+from pipeline.evaluate.catalog import GROUPS, TASKS
+from pipeline.evaluate.record import is_up_to_date, read_record
+from pipeline.evaluate.request import EvalRequest, parse_loops
+from pipeline.evaluate.scores import Score, read_scores
+from pipeline.evaluate.statistics import roll_up
+
+__all__ = [
+    "GROUPS",
+    "TASKS",
+    "EvalRequest",
+    "Score",
+    "evaluate",
+    "is_up_to_date",
+    "parse_loops",
+    "read_record",
+    "read_scores",
+    "roll_up",
+]
+
+
+def evaluate(request: EvalRequest) -> list[Score]:
+    """Score what `request.out` does not hold yet, and write the results there.
+
+    It runs in this process, as one of the ranks if a launcher started it. Only rank 0 writes and returns scores.
+    """
+    from pipeline.evaluate.run import run
+
+    return run(request)

@@ -1,0 +1,54 @@
+"""evaluation.json: what a finished evaluation was made from. It is written last, so it vouches for the other files."""
+
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from looped_common.errors import UserError
+from looped_common.files import read_json, sha256_file, sha256_json
+from pipeline.evaluate.request import EvalRequest
+
+RECORD = "evaluation.json"
+FORMAT_VERSION = 1
+DEFINITIONS = Path(__file__).with_name("definitions")
+
+
+def read_record(folder: str | Path) -> dict[str, Any]:
+    return read_json(Path(folder, RECORD), FORMAT_VERSION)
+
+
+def is_up_to_date(request: EvalRequest) -> bool:
+    """Whether `request.out` holds the finished answer to `request`. Data on the Hub is taken to be unchanged."""
+    folder = request.model if (request.model / "config.json").is_file() else request.model / "model"
+    weights = folder / "model.safetensors"
+    try:
+        record = read_record(request.out)
+        return (
+            all((request.out / name).is_file() for name in record["files"])
+            and record["inputs_sha256"] == hash_inputs(request, folder, record["tasks"])
+            and (record["weights_stamp"] == stamp(weights) or record["weights_sha256"] == sha256_file(weights))
+        )
+    except (UserError, OSError, KeyError):
+        return False
+
+
+def stamp(path: Path) -> list[int]:
+    """Any write changes it, so gigabytes need hashing only after a copy or a change."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
+def hash_inputs(request: EvalRequest, model: Path, tasks: Iterable[str]) -> str:
+    """All that decides the results, but for the weights. Files count by content, so folders may move."""
+    files = [model / "config.json", model / "tokenizer.json"]
+    if request.data is not None:
+        files.append(request.data / "manifest.json")
+    settings = request.model_dump(include={"loops", "limit", "sequences", "headline", "precision"})
+    if request.task_names:
+        settings |= {"tasks": request.task_names, "bbh": request.bbh_subtasks, "lm_eval": version("lm-eval")}
+        files += sorted(path for path in DEFINITIONS.iterdir() if path.is_file())
+        files += [Path(name) for name in request.task_names if name.endswith(".yaml")]
+        if request.task_data is not None:
+            files += [request.task_data / f"{task}.jsonl" for task in tasks]
+    return sha256_json([settings, [sha256_file(path) for path in files]])

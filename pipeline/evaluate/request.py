@@ -1,0 +1,92 @@
+"""What to evaluate."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from looped_common.errors import UserError, suggest
+from looped_common.settings import Settings
+from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, TASKS
+
+# The model's own bound, which cannot be imported without torch.
+MAX_LOOPS = 1024
+
+
+def parse_loops(text: str) -> tuple[int, ...]:
+    """`1-4,7,14` as rising loop counts."""
+    counts: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[-–]\s*([0-9]{1,9})\s*)?", part)
+        if not match:
+            raise UserError(f"'{text}' is not a list of loop counts; write counts and ranges, such as 1-7,14,21")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if first > last:
+            raise UserError(f"the range {first}-{last} runs backwards; write {last}-{first}")
+        if first < 1 or last > MAX_LOOPS:
+            raise UserError(f"a loop count is from 1 to {MAX_LOOPS}, not {first if first < 1 else last}")
+        counts.update(range(first, last + 1))
+    return tuple(sorted(counts))
+
+
+class EvalRequest(Settings):
+    """The options of `looped eval`, which docs/evaluation.md describes. A list may be given as comma-separated text."""
+
+    model: Path
+    out: Path
+    loops: tuple[int, ...] | None = None
+    tasks: tuple[str, ...] | None = None
+    task_data: Path | None = None
+    data: Path | None = None
+    limit: int | None = Field(None, ge=1)
+    sequences: int | None = Field(None, ge=1)
+    bbh_subtasks: tuple[str, ...] = BBH_DEFAULT
+    headline: Literal["auto", "acc", "acc_norm"] = "auto"
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    batch_tokens: int | None = Field(None, ge=1)
+
+    @field_validator("model", "out", "task_data", "data")
+    @classmethod
+    def _expand_home(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser()
+
+    @field_validator("loops", mode="before")
+    @classmethod
+    def _parse_loops(cls, value: Any) -> Any:
+        return None if value is None else parse_loops(_as_text(value))
+
+    @field_validator("tasks", "bbh_subtasks", mode="before")
+    @classmethod
+    def _split_names(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+        if not isinstance(names, list | tuple) or not any(names):
+            raise ValueError("takes one or more names, separated by commas")
+        return tuple(dict.fromkeys(filter(None, names)))
+
+    @field_validator("bbh_subtasks")
+    @classmethod
+    def _check_subtasks(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if name not in (*BBH_MULTIPLE_CHOICE, "all"):
+                raise ValueError(f"'{name}' is not a multiple-choice subtask; {suggest(name, BBH_MULTIPLE_CHOICE)}")
+        return tuple(sorted(BBH_MULTIPLE_CHOICE if "all" in names else names))
+
+    @property
+    def task_names(self) -> tuple[str, ...]:
+        """`data` alone asks for no tasks."""
+        if self.tasks is None:
+            return () if self.data is not None and self.task_data is None else TASKS
+        return tuple(dict.fromkeys(task for name in self.tasks for task in (TASKS if name == "all" else [name])))
+
+    def arguments(self) -> list[str]:
+        """This request as the arguments of `looped`."""
+        options = self.model_dump(exclude={"model"}, exclude_defaults=True)
+        flags = [f"--{key.replace('_', '-')}={_as_text(value)}" for key, value in options.items()]
+        return ["eval", str(self.model.absolute()), *flags]
+
+
+def _as_text(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)

@@ -1,0 +1,54 @@
+"""scores.csv."""
+
+import csv
+import io
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from looped_common.errors import UserError
+from looped_common.files import read_text, write_text
+
+SCORES = "scores.csv"
+
+
+@dataclass(frozen=True)
+class Score:
+    """One row. Accuracies are fractions, and the loss is in nats."""
+
+    task: str
+    loops: int
+    depth: int
+    metric: str
+    value: float
+    n: int
+    ci_low: float | None
+    ci_high: float | None
+    regime: str
+    kind: str  # validation, group, task, subtask or difficulty
+    headline: bool  # the one metric that stands for this task
+    partial: bool  # a limit left some of its items out
+    chance: float | None = None
+    majority: float | None = None
+    truncated: int = 0
+    malformed: int = 0
+    non_finite: int = 0
+
+
+def write_scores(folder: Path, scores: Iterable[Score]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(field.name for field in fields(Score))
+    writer.writerows(map(astuple, scores))
+    write_text(folder / SCORES, text.getvalue())
+
+
+def read_scores(folder: str | Path) -> list[Score]:
+    path, adapter = Path(folder, SCORES), TypeAdapter(Score)
+    rows = csv.DictReader(io.StringIO(read_text(path), newline=""))
+    try:
+        return [adapter.validate_python({key: value or None for key, value in row.items()}) for row in rows]
+    except ValidationError as error:
+        raise UserError(f"{path}, line {rows.line_num}: not as `looped eval` wrote it; run that again") from error

@@ -1,0 +1,76 @@
+"""Scoring in pieces that are shared out among the ranks and stored as they finish."""
+
+import hashlib
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from looped_common.errors import UserError
+from looped_common.files import atomic_file, sha256_json
+from looped_common.progress import Progress, note
+from pipeline.runtime.ranks import Ranks
+
+# The most work that an interruption loses on each rank. Being fixed, it lets batch size and rank count change.
+PIECE_TOKENS = 16_384
+
+ByLoops = dict[int, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Piece:
+    content: str  # a hash of the tokens read and scored
+    tokens: int
+    score: Callable[[Sequence[int]], ByLoops]
+
+
+def hash_arrays(*arrays: np.ndarray) -> str:
+    return sha256_json([(array.shape, hashlib.sha256(array.astype("<i8").tobytes()).hexdigest()) for array in arrays])
+
+
+@dataclass(frozen=True)
+class Store:
+    """A piece's file is named after the scorer and the content, so stale work is never found."""
+
+    folder: Path
+    scorer: str  # a hash of the weights, the config, the tokenizer and the precision
+
+    def name(self, piece: Piece) -> str:
+        return sha256_json([self.scorer, piece.content])[:32]
+
+    def read(self, piece: Piece) -> ByLoops:
+        try:
+            with (self.folder / f"{self.name(piece)}.npz").open("rb") as file, np.load(file) as stored:
+                return {int(loops): stored[loops] for loops in stored.files}
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            return {}
+
+    def write(self, piece: Piece, results: ByLoops) -> None:
+        with atomic_file(self.folder / f"{self.name(piece)}.npz") as temporary, temporary.open("wb") as file:
+            np.savez(file, allow_pickle=False, **{str(loops): values for loops, values in results.items()})
+
+
+def complete(pieces: Sequence[Piece], loop_counts: Sequence[int], store: Store, ranks: Ranks) -> dict[str, ByLoops]:
+    """Every piece's results under its `content`, scoring only the loop counts that the store lacks."""
+    # Largest first: dealing them out then balances the ranks.
+    ordered = sorted({piece.content: piece for piece in pieces}.values(), key=lambda piece: -piece.tokens)
+    if len(set(ranks.gather(sha256_json([list(loop_counts), [store.name(piece) for piece in ordered]])))) > 1:
+        raise UserError("the ranks differ in their model, data, precision or options; give them all the same")
+
+    mine = ranks.share(ordered)
+    results = {piece.content: store.read(piece) for piece in mine}
+    pending = [piece for piece in mine if not results[piece.content].keys() >= set(loop_counts)]
+    stored = sum(ranks.gather(len(mine) - len(pending)))
+    if stored and ranks.is_main:
+        note(f"{stored} of {len(ordered)} pieces of work are already in {store.folder}")
+
+    label = "tokens scored" if ranks.size == 1 else f"tokens scored by rank 0 of {ranks.size}"
+    with Progress(label, sum(piece.tokens for piece in pending), quiet=not (ranks.is_main and pending)) as progress:
+        for piece in pending:
+            known = results[piece.content]
+            known |= piece.score([loops for loops in loop_counts if loops not in known])
+            store.write(piece, known)
+            progress.advance(piece.tokens)
+    return {content: values for share in ranks.gather(results) for content, values in share.items()}

@@ -1,15 +1,18 @@
-"""`looped eval`."""
+"""`looped eval` and `looped fetch-tasks`."""
 
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from looped_common.errors import UserError
 from looped_common.progress import note
 from pipeline.cli.arguments import Nproc
+
+if TYPE_CHECKING:
+    from pipeline.evaluate import EvalRequest
 
 app = typer.Typer()
 
@@ -35,15 +38,10 @@ def evaluate_model(
     nproc: Nproc = None,
 ) -> None:
     """Score a model at many loop counts: multiple-choice tasks, validation loss, or both."""
-    from looped_common.settings import validate
-    from pipeline.evaluate import EvalRequest, evaluate
+    from pipeline.evaluate import evaluate
     from pipeline.evaluate.display import print_scores
 
-    options = {key: value for key, value in context.params.items() if key != "nproc" and value is not None}
-    try:
-        request = validate(EvalRequest, options, "")
-    except UserError as error:
-        raise UserError(re.sub(r"^: (\w+)", lambda key: f"--{key[1].replace('_', '-')}", str(error))) from error
+    request = _request({key: value for key, value in context.params.items() if key != "nproc"})
 
     from pipeline.evaluate.run import make_plan
     from pipeline.runtime.ranks import process_count, run_on_ranks
@@ -54,3 +52,28 @@ def evaluate_model(
     if scores := evaluate(request):
         print_scores(scores)
         note(f"Results are in {out}")
+
+
+@app.command("fetch-tasks")
+def fetch_task_data(
+    out: Annotated[Path, typer.Argument(help="The folder to give to `looped eval --task-data`.")],
+    tasks: Annotated[str, typer.Option(help="Names or .yaml files, separated by commas.")] = "all",
+) -> None:
+    """Copy the tasks' data from the Hub into a folder, for nodes without internet."""
+    request = _request({"model": "", "out": out, "tasks": tasks, "bbh_subtasks": "all"})
+
+    from pipeline.evaluate.lookup import find_definitions
+    from pipeline.evaluate.sources import fetch_tasks
+
+    fetch_tasks(find_definitions(request.task_names, request.bbh_subtasks), request.out)
+
+
+def _request(options: dict[str, Any]) -> "EvalRequest":
+    from looped_common.settings import validate
+    from pipeline.evaluate import EvalRequest
+
+    try:
+        return validate(EvalRequest, {key: value for key, value in options.items() if value is not None}, "")
+    except UserError as error:
+        # Name the option as it was typed.
+        raise UserError(re.sub(r"^: (\w+)", lambda key: f"--{key[1].replace('_', '-')}", str(error))) from error

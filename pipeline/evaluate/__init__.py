@@ -3,7 +3,7 @@
 from pipeline.evaluate.catalog import GROUPS, TASKS
 from pipeline.evaluate.record import is_up_to_date, read_record
 from pipeline.evaluate.request import EvalRequest, parse_loops
-from pipeline.evaluate.scores import Score, read_scores
+from pipeline.evaluate.scores import Score, read_item_scores, read_scores
 from pipeline.evaluate.statistics import roll_up
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "evaluate",
     "is_up_to_date",
     "parse_loops",
+    "read_item_scores",
     "read_record",
     "read_scores",
     "roll_up",

@@ -52,3 +52,30 @@ BBH_MULTIPLE_CHOICE = (
 
 # What a task's `difficulty` measures.
 DIFFICULTY = {"proofwriter": "depth", "clutrr": "length"}
+
+# The harness's own definitions, under lm_eval/tasks. Naming them spares indexing its thousands of files.
+HARNESS_FILES = {
+    "sciq": "sciq/sciq.yaml",
+    "arc_easy": "arc/arc_easy.yaml",
+    "piqa": "piqa/piqa.yaml",
+    "arc_challenge": "arc/arc_challenge.yaml",
+    "winogrande": "winogrande/default.yaml",
+    "openbookqa": "openbookqa/openbookqa.yaml",
+    "hellaswag": "hellaswag/hellaswag.yaml",
+    "commonsense_qa": "commonsense_qa/default.yaml",
+}
+
+# What every row must fill. A template would print a null as "None", and the item would be scored like that.
+COLUMNS = {
+    "sciq": ("support", "question", "distractor1", "distractor2", "distractor3", "correct_answer"),
+    "arc_easy": ("question", "choices", "answerKey"),
+    "piqa": ("goal", "sol1", "sol2", "label"),
+    "arc_challenge": ("question", "choices", "answerKey"),
+    "winogrande": ("sentence", "option1", "option2", "answer"),
+    "openbookqa": ("question_stem", "choices", "answerKey"),
+    "hellaswag": ("activity_label", "ctx_a", "ctx_b", "endings", "label"),
+    "commonsense_qa": ("question", "choices", "answerKey"),
+    "proofwriter": ("theory", "question", "answer", "QDep"),
+    "clutrr": ("story", "query", "target_text", "task_name"),
+    "bbh": ("input", "target"),
+}

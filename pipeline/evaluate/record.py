@@ -47,7 +47,7 @@ def hash_inputs(request: EvalRequest, model: Path, tasks: Iterable[str]) -> str:
     settings = request.model_dump(include={"loops", "limit", "sequences", "headline", "precision"})
     if request.task_names:
         settings |= {"tasks": request.task_names, "bbh": request.bbh_subtasks, "lm_eval": version("lm-eval")}
-        files += sorted(path for path in DEFINITIONS.iterdir() if path.is_file())
+        files += sorted(path for path in DEFINITIONS.rglob("*") if path.is_file() and path.suffix != ".pyc")
         files += [Path(name) for name in request.task_names if name.endswith(".yaml")]
         if request.task_data is not None:
             files += [request.task_data / f"{task}.jsonl" for task in tasks]

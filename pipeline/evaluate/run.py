@@ -1,30 +1,35 @@
 """An evaluation from start to end: check everything, score what is missing, write the results."""
 
 import tempfile
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_prep import tokenizer_hash
+from data_prep import load_tokenizer, tokenizer_hash
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_file, sha256_json, write_json
 from looped_common.progress import warn
+from pipeline.evaluate.choices import ITEM_SCHEMA, EncodedTask
 from pipeline.evaluate.curves import draw_curves
 from pipeline.evaluate.display import missing_tasks
+from pipeline.evaluate.encoding import Encoder
 from pipeline.evaluate.record import FORMAT_VERSION, RECORD, hash_inputs, stamp
 from pipeline.evaluate.request import MAX_LOOPS, EvalRequest
 from pipeline.evaluate.scorer import Scorer
-from pipeline.evaluate.scores import SCORES, Score, write_scores
+from pipeline.evaluate.scores import ITEMS, SCORES, Score, write_scores
+from pipeline.evaluate.summary import summarize
 from pipeline.evaluate.validation import Validation
-from pipeline.evaluate.work import Store, complete
+from pipeline.evaluate.work import ByLoops, Store, complete
 from pipeline.model import ModelFolder, load_model
 from pipeline.runtime.heldout import open_heldout
 from pipeline.runtime.precision import resolve_precision
 from pipeline.runtime.ranks import Ranks
 
-ITEMS, SEQUENCES, CURVES, WORK = "items.parquet", "validation.parquet", "curves.png", "work"
+SEQUENCES, CURVES, WORK = "validation.parquet", "curves.png", "work"
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Plan:
     model: ModelFolder
     loop_counts: tuple[int, ...]
     validation: Validation | None
-    tasks: list[Any]
+    tasks: list[EncodedTask]
 
 
 def make_plan(request: EvalRequest) -> Plan:
@@ -45,9 +50,7 @@ def make_plan(request: EvalRequest) -> Plan:
         validation = Validation(open_heldout(request.data, model), request.sequences or request.limit)
     elif request.sequences is not None:
         raise UserError("--sequences: counts validation sequences, so it needs --data")
-    tasks: list[Any] = []
-    if request.task_names:
-        raise UserError("this version computes only the validation loss; give --data alone")
+    tasks = _encode_tasks(request, model) if request.task_names else []
     try:
         request.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=request.out).close()
@@ -56,8 +59,23 @@ def make_plan(request: EvalRequest) -> Plan:
     return Plan(model, loop_counts, validation, tasks)
 
 
+def _encode_tasks(request: EvalRequest, model: ModelFolder) -> list[EncodedTask]:
+    encoder = Encoder(load_tokenizer(model.tokenizer), model.eos_token, model.config.context_length)
+    # lm_eval takes seconds to import, and the validation loss does not need it.
+    from pipeline.evaluate.harness import load_tasks
+    from pipeline.evaluate.lookup import find_definitions
+
+    tasks = load_tasks(find_definitions(request.task_names, request.bbh_subtasks), request.task_data, request.limit)
+    if request.headline != "auto":
+        tasks = [replace(task, headline=request.headline) for task in tasks]
+    elif len({task.headline for task in tasks if task.name.startswith("bbh/")}) > 1:
+        raise UserError("the BBH subtasks differ in their headline metric; choose one with --headline")
+    return [EncodedTask(task, encoder) for task in tasks]
+
+
 def run(request: EvalRequest) -> list[Score]:
-    plan, ranks = make_plan(request), Ranks.join()
+    ranks = Ranks.join()
+    plan = make_plan(request)
     config = plan.model.config
     if ranks.is_main and plan.validation and plan.validation.length > config.context_length:
         warn(f"{request.data}: its sequences are longer than the model's context, {config.context_length} tokens")
@@ -68,21 +86,15 @@ def run(request: EvalRequest) -> list[Score]:
 
     identity = [record[key] for key in ("format_version", "weights_sha256", "tokenizer_hash", "precision")]
     store = Store(request.out / WORK, sha256_json([identity, asdict(config)]))
-    parts = [plan.validation, *plan.tasks] if plan.validation else plan.tasks
-    results = complete([piece for part in parts for piece in part.pieces(scorer)], plan.loop_counts, store, ranks)
-    if not ranks.is_main:
-        return []
-
-    tables: dict[str, pa.Table] = {}
-    scores: list[Score] = []
-    if plan.validation:
-        tables[SEQUENCES], scores = plan.validation.tabulate(results, plan.loop_counts, config.shape)
-    _write(request, tables, scores, record, config.shape.loops)
-    return scores
+    pieces = [piece for task in plan.tasks for piece in task.pieces(scorer)]
+    pieces += plan.validation.pieces(scorer) if plan.validation else []
+    results = complete(pieces, plan.loop_counts, store, ranks)
+    return _write(request.out, plan, results, record) if ranks.is_main else []
 
 
 def _describe(request: EvalRequest, plan: Plan, precision: str) -> dict[str, Any]:
     model = plan.model
+    hashes = {encoded.task.name: encoded.task.sha256 for encoded in plan.tasks}
     return {
         "format_version": FORMAT_VERSION,
         "model": str(model.path.resolve()),
@@ -92,31 +104,40 @@ def _describe(request: EvalRequest, plan: Plan, precision: str) -> dict[str, Any
         "lineage": model.lineage,
         "layout": model.config.layout,
         "loops": plan.loop_counts,
-        "tasks": [task.name for task in plan.tasks],
+        "tasks": list(hashes),
         "limit": request.limit,
         "sequences": plan.validation.count if plan.validation else None,
         "headline": request.headline,
         "precision": precision,
-        "task_hashes": {task.name: task.sha256 for task in plan.tasks},
+        "task_hashes": hashes,
         "data_fingerprint": plan.validation.fingerprint if plan.validation else None,
-        "inputs_sha256": hash_inputs(request, model.path, [task.name for task in plan.tasks]),
+        "inputs_sha256": hash_inputs(request, model.path, hashes),
     }
 
 
-def _write(
-    request: EvalRequest, tables: dict[str, pa.Table], scores: list[Score], record: dict[str, Any], horizon: int
-) -> None:
+def _write(out: Path, plan: Plan, results: Mapping[str, ByLoops], record: dict[str, Any]) -> list[Score]:
     # An earlier evaluation's files must not pass for this one's.
-    for name in (RECORD, ITEMS, SEQUENCES):
-        (request.out / name).unlink(missing_ok=True)
-    for name, table in tables.items():
-        with atomic_file(request.out / name) as temporary:
-            pq.write_table(table, temporary, compression="zstd")
-    write_scores(request.out, scores)
-    draw_curves(scores, horizon, request.out / CURVES)
+    for name in (RECORD, SCORES, ITEMS, SEQUENCES, CURVES):
+        (out / name).unlink(missing_ok=True)
+    layout = plan.model.config.shape
+    scores: list[Score] = []
+    if plan.validation:
+        table, scores = plan.validation.tabulate(results, plan.loop_counts, layout)
+        with atomic_file(out / SEQUENCES) as temporary:
+            pq.write_table(table, temporary)
+    if plan.tasks:
+        tasks = [encoded.task for encoded in plan.tasks]
+        with atomic_file(out / ITEMS) as temporary, pq.ParquetWriter(temporary, ITEM_SCHEMA) as writer:
+            for loops in plan.loop_counts:
+                tables = {encoded.task.name: encoded.tabulate(results, loops) for encoded in plan.tasks}
+                writer.write_table(pa.concat_tables(tables.values()))
+                scores += summarize(tasks, tables, loops, layout)
+    write_scores(out, scores)
+    draw_curves(scores, layout.loops, out / CURVES)
     outcome = {
         "partial": any(score.partial for score in scores),
         "missing_tasks": missing_tasks(scores),
-        "files": [SCORES, *tables, CURVES],
+        "files": [name for name in (SCORES, ITEMS, SEQUENCES, CURVES) if (out / name).is_file()],
     }
-    write_json(request.out / RECORD, record | outcome)
+    write_json(out / RECORD, record | outcome)
+    return scores

@@ -1,4 +1,4 @@
-"""scores.csv."""
+"""The results on disk: scores.csv, and each item's part in them."""
 
 import csv
 import io
@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from looped_common.errors import UserError
 from looped_common.files import read_text, write_text
 
-SCORES = "scores.csv"
+SCORES, ITEMS = "scores.csv", "items.parquet"
 
 
 @dataclass(frozen=True)
@@ -52,3 +53,21 @@ def read_scores(folder: str | Path) -> list[Score]:
         return [adapter.validate_python({key: value or None for key, value in row.items()}) for row in rows]
     except ValidationError as error:
         raise UserError(f"{path}, line {rows.line_num}: not as `looped eval` wrote it; run that again") from error
+
+
+def read_item_scores(folder: str | Path, loops: int, metric: str = "score") -> dict[str, np.ndarray]:
+    """Each item's 0 or 1, in the order of the split, by task. BBH comes as its subtasks, ready for `roll_up`.
+
+    `metric` is acc, acc_norm, or score for each task's headline metric. Two evaluations' arrays pair up if
+    their records' `task_hashes` and `limit` are equal.
+    """
+    import pyarrow.parquet as pq
+
+    path = Path(folder, ITEMS)
+    if not path.is_file():
+        raise UserError(f"{path}: no such file; run `looped eval` with tasks first")
+    table = pq.read_table(path, columns=["task", metric], filters=[("loops", "=", loops)])
+    if not len(table):
+        raise UserError(f"{path}: has nothing at {loops} loops; add that count to --loops")
+    tasks, values = table["task"].to_numpy(), table[metric].to_numpy().astype(float)
+    return {task: values[tasks == task] for task in dict.fromkeys(tasks)}

@@ -1,6 +1,5 @@
 """Scoring in pieces that are shared out among the ranks and stored as they finish."""
 
-import hashlib
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,10 +23,6 @@ class Piece:
     content: str  # a hash of the tokens read and scored
     tokens: int
     score: Callable[[Sequence[int]], ByLoops]
-
-
-def hash_arrays(*arrays: np.ndarray) -> str:
-    return sha256_json([(array.shape, hashlib.sha256(array.astype("<i8").tobytes()).hexdigest()) for array in arrays])
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+include: ../bbh_template
+task: bbh_mc_hyperbaton
+dataset_name: hyperbaton

@@ -1,0 +1,3 @@
+include: ../bbh_template
+task: bbh_mc_salient_translation_error_detection
+dataset_name: salient_translation_error_detection

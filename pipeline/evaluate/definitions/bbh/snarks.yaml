@@ -1,0 +1,3 @@
+include: ../bbh_template
+task: bbh_mc_snarks
+dataset_name: snarks

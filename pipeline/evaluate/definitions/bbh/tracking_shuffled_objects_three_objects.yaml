@@ -1,0 +1,3 @@
+include: ../bbh_template
+task: bbh_mc_tracking_shuffled_objects_three_objects
+dataset_name: tracking_shuffled_objects_three_objects

@@ -1,0 +1,135 @@
+"""A task's rows, from the Hub or from a folder of JSONL files, and the snapshot that turns one into the other."""
+
+import io
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from looped_common.errors import UserError
+from looped_common.files import read_text, sha256_json, write_text
+from looped_common.progress import note
+from pipeline.evaluate.catalog import COLUMNS
+from pipeline.evaluate.lookup import Definition, one_line
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Split:
+    source: str
+    places: list[str]  # where each row is, for messages
+    rows: list[Row]
+
+    @property
+    def sha256(self) -> str:
+        return sha256_json(self.rows)
+
+    def as_dataset(self) -> datasets.Dataset:
+        columns = {}
+        for key in dict.fromkeys(key for row in self.rows for key in row):
+            try:
+                columns[key] = pa.array([row.get(key) for row in self.rows])
+            except (pa.ArrowException, OverflowError, UnicodeError) as error:
+                raise UserError(f"{self.source}: column '{key}' must hold one type ({one_line(error)})") from error
+        return datasets.Dataset(pa.table(columns), fingerprint="rows")
+
+
+def task_file(folder: Path, name: str) -> Path:
+    return folder / f"{name}.jsonl"
+
+
+def check_files(definitions: Sequence[Definition], folder: Path) -> None:
+    if not folder.is_dir():
+        raise UserError(f"{folder}: no such folder; `looped fetch-tasks` makes one for --task-data")
+    if missing := [f"{task.name}.jsonl" for task in definitions if not task_file(folder, task.name).is_file()]:
+        listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
+        raise UserError(f"{folder}: lacks {listed}; run `looped fetch-tasks`, or choose tasks with --tasks")
+
+
+def read_split(definition: Definition, folder: Path | None) -> Split:
+    split = _from_hub(definition) if folder is None else _from_file(task_file(folder, definition.name))
+    if not split.rows:
+        raise UserError(f"{split.source}: has no rows")
+    for column in COLUMNS.get(definition.name.partition("/")[0], ()):
+        for place, row in zip(split.places, split.rows, strict=True):
+            if _has_null(row.get(column)):
+                raise UserError(f"{place}: column '{column}' is missing or null, and {definition.name} needs it")
+    return split
+
+
+def fetch_tasks(definitions: Sequence[Definition], folder: Path) -> None:
+    """Files already there are kept, so an interrupted fetch continues and a snapshot never changes."""
+    for definition in definitions:
+        path = task_file(folder, definition.name)
+        if path.is_file():
+            note(f"{path}: already there")
+            continue
+        rows = read_split(definition, None).rows
+        write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+        note(f"{path}: {len(rows):,} rows")
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    were_on = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_on:
+            datasets.enable_progress_bars()
+
+
+def _has_null(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_null, value.values() if isinstance(value, dict) else value))
+    return value is None
+
+
+def _from_file(path: Path) -> Split:
+    split = Split(str(path), [], [])
+    # Not splitlines(), which also breaks at characters that a JSON string may hold.
+    for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
+        # Files that were joined keep their byte-order marks.
+        if not (line := line.strip().lstrip("\ufeff")):
+            continue
+        place = f"{path}, line {number}"
+        try:
+            row = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise UserError(f"{place}: not valid JSON ({error.msg}); write one object on each line") from error
+        if not isinstance(row, dict):
+            raise UserError(f"{place}: not a JSON object; write one on each line")
+        split.places.append(place)
+        split.rows.append(row)
+    return split
+
+
+def _from_hub(definition: Definition) -> Split:
+    config = definition.config
+    source = f"{config.get('dataset_path')} ({definition.name})"
+    options = {key: value for key, value in (config.get("dataset_kwargs") or {}).items() if key != "trust_remote_code"}
+    metadata = config.get("metadata") or {}
+    try:
+        with without_progress_bars():
+            if callable(config.get("custom_dataset")):
+                splits = config["custom_dataset"](**metadata, **options)
+            else:
+                splits = datasets.load_dataset(config["dataset_path"], config.get("dataset_name"), **options)
+            dataset = splits[definition.split]
+            if metadata.get("process_on_fetch"):
+                dataset = config["process_docs"](dataset)
+    except Exception as error:  # the Hub's client, Arrow and datasets each raise their own
+        raise UserError(
+            f"{source}: cannot be loaded ({one_line(error)}); "
+            "without internet, give --task-data a folder that `looped fetch-tasks` made elsewhere"
+        ) from error
+    # Through JSON, so that the Hub and a snapshot of it give the same rows.
+    rows = json.loads(json.dumps(dataset.to_list(), default=str))
+    return Split(source, [f"{source}, row {index}" for index in range(len(rows))], rows)

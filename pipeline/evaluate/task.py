@@ -1,0 +1,21 @@
+"""A multiple-choice task as text."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Item:
+    pairs: list[tuple[str, str]]  # a context and a continuation for each choice
+    lengths: list[int]  # what acc_norm divides by: each choice's characters
+    golds: list[int]  # the right choices; none if the label names no choice
+    difficulty: int | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    items: list[Item]
+    partial: bool  # a limit left items out
+    headline: str
+    answer_is_fixed: bool  # the definition puts the right choice in one place, as SciQ's does
+    sha256: str  # of the whole split's rows

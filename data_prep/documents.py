@@ -1,5 +1,6 @@
 """Files cut into pieces, and pieces read as batches of documents in Arrow."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,18 +29,19 @@ class Piece(NamedTuple):
 
 
 class Batch:
-    """Documents as valid UTF-8 in one buffer. A null one is empty."""
+    """Documents in Arrow's layout: valid UTF-8 end to end, and the offsets between them. A null one is empty."""
 
-    def __init__(self, texts: pa.LargeStringArray, repaired: Iterable[int] = ()) -> None:
-        self.texts = texts
-        self.repaired = list(repaired)
-        _, offsets, content = texts.buffers()
-        self.offsets = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
-        self.content = np.frombuffer(content or b"", np.uint8)
-        self.sizes = np.diff(self.offsets)
+    def __init__(self, content: np.ndarray, offsets: np.ndarray, repaired: Iterable[int] = ()) -> None:
+        self.content, self.offsets, self.repaired = content, offsets, list(repaired)
+        self.sizes = np.diff(offsets)
 
-    def __len__(self) -> int:
-        return len(self.texts)
+    @classmethod
+    def from_arrow(cls, texts: pa.StringArray | pa.LargeStringArray) -> "Batch":
+        """Without copying the text."""
+        _, offset_buffer, content = texts.buffers()
+        width = np.int64 if pa.types.is_large_string(texts.type) else np.int32
+        offsets = np.frombuffer(offset_buffer, width, texts.offset + len(texts) + 1)[texts.offset :].astype(np.int64)
+        return cls(np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0])
 
     @classmethod
     def of(cls, texts: Iterable[str | None]) -> "Batch":
@@ -51,17 +53,28 @@ class Batch:
             except UnicodeEncodeError:
                 encoded.append(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode())
                 repaired.append(row)
-        # From buffers, because pa.array imports pandas.
-        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-        buffers = pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))
-        return cls(pa.LargeStringArray.from_buffers(len(encoded), *buffers), repaired)
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)]), repaired)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def text(self, row: int) -> str:
+        return str(self.content[self.offsets[row] : self.offsets[row + 1]].data, "utf-8")
+
+    def views(self) -> list[memoryview]:
+        content = self.content.data
+        return [content[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
+
+    def rows_to_sample(self) -> list[int]:
+        """Those with text, from an arbitrary start that is the same in every run."""
+        return np.roll(np.flatnonzero(self.sizes), len(self.content)).tolist()
 
 
 def read_texts(inputs: Iterable[str | Path] | str | Path, text_column: str = "text") -> Iterator[str]:
     """The documents in local files, folders and globs, as `prepare` sees them: repaired, and without empty ones."""
     for name in find_files([inputs] if isinstance(inputs, str | Path) else inputs):
         for batch in read_piece(Path(name), Piece(), Reading(text_column=text_column)):
-            yield from filter(None, batch.texts.to_pylist())
+            yield from filter(None, map(batch.text, range(len(batch))))
 
 
 def cut_into_pieces(path: Path, reading: Reading, piece_bytes: int) -> list[Piece]:
@@ -140,12 +153,13 @@ def _read_parquet(path: Path, piece: Piece, reading: Reading) -> Iterator[Batch]
 
 def _checked(column: pa.Array, path: Path, first_row: int) -> Batch:
     """Parquet's readers take a string column's bytes on trust."""
-    raw = column.cast(pa.large_binary())
     try:
-        return Batch(raw.cast(pa.large_string()))
+        texts = column if column.type in (pa.string(), pa.large_string()) else column.cast(pa.large_string())
+        texts.validate(full=True)
+        return Batch.from_arrow(texts)
     except pa.ArrowInvalid:
         texts = []
-        for row, content in enumerate(raw.to_pylist(), first_row):
+        for row, content in enumerate(column.cast(pa.large_binary()).to_pylist(), first_row):
             try:
                 texts.append(content and content.decode(errors="surrogatepass"))
             except UnicodeDecodeError as error:

@@ -5,7 +5,6 @@ import json
 import unicodedata
 from typing import Any, NamedTuple
 
-import awkward as ak
 import gigatoken
 import numpy as np
 from tokenizers import Tokenizer
@@ -13,7 +12,7 @@ from tokenizers import Tokenizer
 from data_prep.documents import Batch
 from data_prep.reference import reference_ids
 
-_CHECKED_SHARE = 1 / 256  # of the bytes; `tokenizers` is so much slower that this is a fifth of the time
+_CHECKED_SHARE = 1 / 512  # of the bytes; `tokenizers` is so much slower that even this is a tenth of the time
 _EXCERPT_CHARACTERS = 1 << 16
 _CACHE_LIFE_BYTES = 1 << 29
 
@@ -49,7 +48,7 @@ class ReferenceEncoder:
         self._tokenizer = tokenizer
 
     def encode(self, batch: Batch) -> Encoded:
-        return Encoded.of([reference_ids(self._tokenizer, text or "") for text in batch.texts.to_pylist()])
+        return Encoded.of([reference_ids(self._tokenizer, batch.text(row)) for row in range(len(batch))])
 
 
 class FastEncoder:
@@ -75,29 +74,24 @@ class FastEncoder:
         if self._cached_bytes > _CACHE_LIFE_BYTES:
             self._load()  # it remembers every word that it meets, and never forgets one
         self._cached_bytes += int(batch.sizes.sum())
-        characters = ak.contents.NumpyArray(batch.content, parameters={"__array__": "char"})
-        texts = ak.contents.ListOffsetArray(
-            ak.index.Index64(batch.offsets), characters, parameters={"__array__": "string"}
-        )
-        layout = self._call(self._backend.encode_batch, ak.Array(texts), parallel=False).layout
-        ids, offsets = np.asarray(layout.content.data), np.asarray(layout.offsets.data)
+        # One by one, as encode_batch answers in awkward arrays, which cost more to import and build than they save.
+        documents = self._call(list, map(self._backend.encode, map(bytes, batch.views())))
         unsettled = _rows_with_recent_characters(batch)
-        self._check_sample(batch, np.setdiff1d(np.flatnonzero(batch.sizes), unsettled), ids, offsets)
-        if not len(unsettled):
-            return Encoded(ids, np.diff(offsets))
-        documents = np.split(ids, offsets[1:-1])
         for row in unsettled:
-            documents[row] = reference_ids(self._tokenizer, batch.texts[row].as_py())
+            documents[row] = reference_ids(self._tokenizer, batch.text(row))
+        self._check_sample(batch, documents)
         return Encoded.of(documents)
 
-    def _check_sample(self, batch: Batch, rows: np.ndarray, ids: np.ndarray, offsets: np.ndarray) -> None:
+    def _check_sample(self, batch: Batch, documents: list[np.ndarray]) -> None:
         self._unchecked_bytes += batch.sizes.sum() * _CHECKED_SHARE
-        for row in np.random.default_rng(len(ids)).permutation(rows):
+        for row in batch.rows_to_sample():
             if self._unchecked_bytes <= 0:
                 return
-            text, found = batch.texts[row].as_py(), ids[offsets[row] : offsets[row + 1]]
+            text, found = batch.text(row), documents[row]
             if len(text) > _EXCERPT_CHARACTERS:
                 text = text[:_EXCERPT_CHARACTERS]
+                if any(map(_is_recent, set(text))):
+                    continue
                 found = self._call(self._backend.encode, text)
             self._compare(text, found, f"the document that starts {text[:30]!r}")
             self._unchecked_bytes -= len(text)
@@ -111,26 +105,25 @@ class FastEncoder:
         self._cached_bytes = 0
 
     @staticmethod
-    def _call(function: Any, *arguments: Any, **options: Any) -> Any:
+    def _call(function: Any, *arguments: Any) -> Any:
         try:
-            return function(*arguments, **options)
+            return function(*arguments)
         except (KeyboardInterrupt, SystemExit, MemoryError):
             raise
         except BaseException as error:  # a panic in Rust is no Exception
             raise FastPathError(f"gigatoken refuses this tokenizer ({' '.join(str(error).split())[:200]})") from error
 
 
-def _rows_with_recent_characters(batch: Batch) -> np.ndarray:
+def _rows_with_recent_characters(batch: Batch) -> set[int]:
     """The two libraries carry different editions of Unicode, and so split and normalize its newest characters
     differently. That is too rare for a sample to find, so `tokenizers` gets every document that has one.
     """
-    first, last = batch.offsets[0], batch.offsets[-1]
-    positions = first + np.flatnonzero(batch.content[first:last] >= 0x80)
+    positions = np.flatnonzero(batch.content >= 0x80)
     beyond_ascii = batch.content[positions]
     codes = np.frombuffer(beyond_ascii.tobytes().decode().encode("utf-32-le"), "<u4")
-    recent = [code for code in np.unique(codes).tolist() if _is_recent(chr(code))]
+    recent = [code for code in set(codes.tolist()) if _is_recent(chr(code))]
     starts = positions[beyond_ascii >= 0xC0][np.isin(codes, recent)]
-    return np.unique(np.searchsorted(batch.offsets, starts, side="right") - 1)
+    return set((np.searchsorted(batch.offsets, starts, side="right") - 1).tolist())
 
 
 @functools.cache

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
 from tokenizers import Tokenizer
 
@@ -109,14 +108,14 @@ class _Estimator:
     def tokens_per_weight(self, path: Path, piece: Piece, enough: int) -> float:
         text_bytes, documents, tokens = 0, 0, 0.0
         for batch in read_piece(path, piece, self._recipe):
-            filled = np.flatnonzero(batch.sizes)
+            rows = batch.rows_to_sample()
             text_bytes += int(batch.sizes.sum())
-            documents += len(filled)
+            documents += len(rows)
             self._allowance += batch.sizes.sum() / 500
-            for row in np.random.default_rng(0).permutation(filled):
+            for row in rows:
                 if self._allowance <= 0:
                     break
-                self._sample(batch.texts[row].as_py()[:20_000])
+                self._sample(batch.text(row)[:20_000])
             tokens = documents + text_bytes * self._sampled_tokens / max(self._sampled_bytes, 1)
             tokens *= (1 - self._recipe.val_fraction) / _MARGIN
             if tokens > enough:

@@ -124,9 +124,8 @@ class TaskRunner:
 
 def _is_held_out(batch: Batch, fraction: float) -> np.ndarray:
     """By a hash of the text alone, so that copies of a document all land on one side."""
-    content, offsets, threshold = batch.content.data, batch.offsets.tolist(), int(fraction * 2**64)
-    hashes = (xxhash.xxh3_64_intdigest(content[offsets[row] : offsets[row + 1]]) for row in range(len(batch)))
-    return np.fromiter((value < threshold for value in hashes), bool, len(batch))
+    threshold = int(fraction * 2**64)
+    return np.array([value < threshold for value in map(xxhash.xxh3_64_intdigest, batch.views())], bool)
 
 
 def _summarize(ledger: np.ndarray, key: str, encoder: Literal["gigatoken", "tokenizers"]) -> Receipt:

@@ -1,16 +1,17 @@
 """Finding a tokenizer, making it safe for packing, and naming it by its meaning."""
 
-import json
+import hashlib
 import re
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from data_prep.manifest import TOKENIZER, TokenizerRecord
 from data_prep.recipe import Recipe
 from looped_common.errors import UserError
-from looped_common.files import read_json, sha256_json
+from looped_common.files import read_json, read_text
 
 CONFIG = "tokenizer_config.json"
 _WELL_KNOWN_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>")
@@ -22,14 +23,16 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     Pickling loses that last property, so call this in each process.
     """
     path = _file(path)
-    content = read_json(path)
-    content.update(truncation=None, padding=None, post_processor=None)
-    if isinstance(content.get("model"), dict) and content["model"].get("dropout"):
-        content["model"]["dropout"] = None  # it would make the ids random
+    text = read_text(path)
     try:
-        tokenizer = Tokenizer.from_str(json.dumps(content))
+        tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # tokenizers raises nothing narrower
         raise UserError(f"{path}: not a tokenizer.json that `tokenizers` can load ({error})") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.post_processor = None
+    if isinstance(tokenizer.model, BPE):
+        tokenizer.model.dropout = None  # it would make the ids random
     tokenizer.encode_special_tokens = True
     return tokenizer
 
@@ -83,8 +86,8 @@ def _file(name: str | Path) -> Path:
 
 
 def _meaning(tokenizer: Tokenizer) -> str:
-    # Through the library's own writer, which has one spelling for merges and fills in defaults.
-    return sha256_json(json.loads(tokenizer.to_str()))
+    # Through the library's own writer, which orders the vocabulary, spells merges one way and fills in defaults.
+    return hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
 
 
 def _infer_eos(tokenizer: Tokenizer, config: Path, name: str) -> str:

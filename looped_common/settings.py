@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -36,15 +37,19 @@ def load_settings(kind: type[SettingsT], name: str | Path, overrides: Iterable[s
     return validate(kind, merge(read_tree(find_config(name)), parse_overrides(overrides)), str(name))
 
 
-def read_tree(path: Path, _children: tuple[Path, ...] = ()) -> Tree:
-    """A YAML file laid over the config that its `extends` key names."""
+def read_tree(path: Path) -> Tree:
+    return reduce(merge, read_layers(path), {})
+
+
+def read_layers(path: Path, _children: tuple[Path, ...] = ()) -> list[Tree]:
+    """The configs that a YAML file `extends`, the most basic first, and then its own content."""
     if path.resolve() in _children:
         raise UserError(f"{path}: 'extends' leads back to this file")
     tree = read_yaml(path)
     parent = tree.pop("extends", None)
     if parent is None:
-        return merge({}, tree)
-    return merge(read_tree(find_config(str(parent), beside=path), (*_children, path.resolve())), tree)
+        return [tree]
+    return [*read_layers(find_config(str(parent), beside=path), (*_children, path.resolve())), tree]
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:

@@ -1,0 +1,1 @@
+"""Arms, planning, launching here or on Slurm, and the report."""

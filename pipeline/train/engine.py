@@ -1,0 +1,123 @@
+"""accelerate and DeepSpeed, set up the same way on a CPU and on GPUs."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import DeepSpeedPlugin
+from torch import Tensor, nn
+
+from pipeline.model import LoopedLM
+from pipeline.runtime.precision import autocast, resolve_precision
+from pipeline.runtime.ranks import Ranks
+from pipeline.train.batches import BatchShape, MicroBatch
+from pipeline.train.config import RunConfig
+from pipeline.train.draws import Paths
+from pipeline.train.memory import BUCKET_ELEMENTS
+from pipeline.train.objective import objective
+from pipeline.train.optimizer import ShardedOptimizer
+
+
+def connect(timeout_minutes: float) -> Ranks:
+    """Join the ranks that `accelerate launch` started."""
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    # Otherwise DeepSpeed spends a minute compiling an op that only inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    backend, timeout = "nccl" if on_gpu else "gloo", timedelta(minutes=timeout_minutes)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout, verbose=False)
+    # Left to itself on a CPU, accelerate tells every rank that it is rank 0 of 1.
+    state = PartialState(cpu=not on_gpu)
+    if (state.process_index, state.num_processes) != (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])):
+        raise RuntimeError(f"accelerate sees {state.num_processes} ranks of {os.environ['WORLD_SIZE']}")
+    return Ranks.join()
+
+
+def deepspeed_config(config: RunConfig, shape: BatchShape, parameters: int) -> dict[str, Any]:
+    """DeepSpeed sees plain fp32. Its bf16 mode would round every parameter, and a gate of 1.003 would become 1."""
+    stage = config.train.zero_stage
+    bucket = min(BUCKET_ELEMENTS, parameters + parameters % 2)
+    return {
+        "train_batch_size": config.train.global_batch,
+        "train_micro_batch_size_per_gpu": shape.micro_batch,
+        "gradient_accumulation_steps": shape.accumulation,
+        "gradient_clipping": config.optim.clip if stage else 0.0,  # at stage 0, ShardedOptimizer clips
+        "communication_data_type": "fp32",
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
+            "sub_group_size": 2 * parameters,  # one shard per group, as at the other stages
+        },
+    }
+
+
+class _Runner(nn.Module):
+    """Runs any function of the model inside DeepSpeed's hooks."""
+
+    def __init__(self, model: LoopedLM) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self.model, *arguments)
+
+
+class Engine:
+    def __init__(self, model: LoopedLM, config: RunConfig, ranks: Ranks) -> None:
+        self.model, self.ranks, self._train = model, ranks, config.train
+        self.shape = BatchShape.derive(config.train, ranks.size)
+        self.precision = resolve_precision(config.train.precision, ranks.device)
+        self.deepspeed_config = deepspeed_config(config, self.shape, sum(p.numel() for p in model.parameters()))
+        self.optimizer = ShardedOptimizer(model, config.optim)
+
+        AcceleratorState._reset_state()  # or a second engine in this process would get the first one's config
+        plugin = DeepSpeedPlugin(hf_ds_config=self.deepspeed_config, zero3_init_flag=False)
+        self._accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision="no")
+        runner = _Runner(model.to(ranks.device).train())
+        self._engine, _ = self._accelerator.prepare(runner, self.optimizer)
+        if not isinstance(self._engine, deepspeed.DeepSpeedEngine):
+            raise RuntimeError("accelerate did not start DeepSpeed; launch with launch/accelerate.sh")
+        if config.train.zero_stage == 3:
+            # These are read outside their own module's forward, where ZeRO-3 would not gather them.
+            for module in (model.lm_head, *model.adapters):
+                for parameter in module.parameters():
+                    deepspeed.zero.register_external_parameter(runner, parameter)
+        self.optimizer.attach(self._engine)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(model, *arguments)` at the training precision. Under ZeRO-3 every rank must call it."""
+        return self._engine(self._in_autocast, function, *arguments)
+
+    def step(self, batches: Sequence[MicroBatch], paths: Paths, lr: float) -> tuple[Tensor, float | None]:
+        """One update. Returns this rank's mean (objective, next-token loss), and the gradient's norm if finite."""
+        self.optimizer.lr = lr
+        losses = []
+        for count, batch in enumerate(batches, 1):
+            total, loss = self.run(objective, batch, paths, self._train)
+            losses.append(torch.stack((total.detach(), loss)))
+            self._accelerator.sync_gradients = count == len(batches)
+            self._accelerator.backward(total)  # on the last micro-batch it also clips and steps
+        mean = torch.stack(losses).mean(0)
+        if self._engine.optimizer.overflow:
+            return mean, None
+        self.optimizer.updates += 1
+        return mean, float(self._engine.get_global_grad_norm())
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum over all ranks."""
+        dist.all_reduce(values)
+        return values
+
+    def _in_autocast(self, model: LoopedLM, function: Callable[..., Any], *arguments: Any) -> Any:
+        # Entered inside the engine's forward, which switches off any autocast around it.
+        with autocast(self.precision, self.ranks.device):
+            return function(model, *arguments)

@@ -1,0 +1,108 @@
+"""The training loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from data_prep import ShardReader
+from looped_common.progress import Progress, format_count, note, warn
+from pipeline.runtime.ranks import Ranks
+from pipeline.runtime.run_folder import Outcome
+from pipeline.train.batches import prefetched_batches
+from pipeline.train.checkpoints import Checkpoint
+from pipeline.train.compiling import compile_blocks
+from pipeline.train.draws import draw_paths
+from pipeline.train.engine import Engine
+from pipeline.train.origin import first_model
+from pipeline.train.preflight import Job
+from pipeline.train.saving import NonFiniteWeights, Saver, restore_optimizer
+from pipeline.train.throughput import Meter
+from pipeline.train.validation import validate
+
+SKIP_WINDOW = 100
+
+
+def train(job: Job, ranks: Ranks, start: Checkpoint | None, should_stop: Callable[[], bool]) -> tuple[Outcome, str]:
+    """Train from `start` until the schedule ends, any rank's `should_stop` is true, or the run diverges."""
+    config, settings, last_step = job.config, job.config.train, job.schedule.steps
+    engine = _build_engine(job, ranks, start)
+    saver, meter = Saver(job, engine), Meter(job.config, job.manifest.seq_len, engine.precision, ranks)
+    heldout = ShardReader(job.data, "val")
+    done, skipped = (start.step, list(start.skipped_steps)) if start else (0, [])
+    steps = range(done + 1, last_step + 1)
+    batches = prefetched_batches(
+        ShardReader(job.data, "train"), engine.shape, settings.seed, ranks.rank, steps, ranks.device
+    )
+
+    with Progress("step", last_step, start=done, quiet=not ranks.is_main) as progress:
+        meter.start()
+        for step, micro_batches in batches:
+            paths, lr = draw_paths(config, step), job.schedule.lr(step)
+            losses, grad_norm = engine.step(micro_batches, paths, lr)
+
+            # One small sum settles all that the ranks must agree on.
+            wishes = torch.tensor([should_stop(), saver.is_overdue()]).to(losses, non_blocking=True)
+            total, loss, stop, overdue = (engine.sum(torch.cat((losses, wishes))) / ranks.size).tolist()
+            if grad_norm is None:
+                skipped.append(step)
+
+            record: dict[str, Any] = {"step": step, "loss": loss, "lr": lr, "grad_norm": grad_norm}
+            record |= {"loops": paths.loops, "skipped": len(skipped), **meter.measure(step, paths)}
+            if paths.shortcut:
+                record["objective"] = total
+            if len(heldout) and settings.validate_every and (step % settings.validate_every == 0 or step == last_step):
+                record |= validate(engine, heldout, config)
+            if ranks.is_main:
+                job.run.append_metrics(record)
+                _report(progress, record, meter.seconds_per_step * (last_step - step))
+
+            if grad_norm is None and _has_diverged(skipped, settings.max_skipped, last_step):
+                return "diverged", f"the gradient was not finite at steps {', '.join(map(str, skipped[-10:]))}"
+            scheduled = overdue or (settings.checkpoint_every and step % settings.checkpoint_every == 0)
+            # Weights that gave a non-finite gradient must not push the last good checkpoint out.
+            if (scheduled and grad_norm is not None) or stop or step == last_step or step in job.milestones:
+                try:
+                    saver.save(step, skipped)
+                except NonFiniteWeights:
+                    return "diverged", f"the weights were not finite after step {step}"
+            if stop and step < last_step:
+                return "stopped", f"asked to stop; saved step {step}"
+            meter.start()
+
+    if not steps:  # an earlier attempt died between its last checkpoint and its model
+        saver.save(last_step, skipped)
+    return "finished", f"trained {last_step:,} steps"
+
+
+def _build_engine(job: Job, ranks: Ranks, start: Checkpoint | None) -> Engine:
+    model = first_model(job.config, start)
+    model.recompute = job.config.train.recompute
+    if (obstacle := compile_blocks(model, job.config.train, ranks.device)) and ranks.is_main:
+        warn(f"{obstacle}; training without compiling")
+    engine = Engine(model, job.config, ranks)
+    if start:
+        restore_optimizer(engine, start)
+    if ranks.is_main:
+        job.run.write_deepspeed_config(engine.deepspeed_config)
+        note(
+            f"{job.run.path.name}: {ranks.size} x {ranks.device.type}, {engine.precision}, "
+            f"ZeRO-{job.config.train.zero_stage}, {engine.shape.accumulation} x {engine.shape.micro_batch} sequences "
+            f"a rank{f', resuming after step {start.step}' if start else ''}"
+        )
+    return engine
+
+
+def _has_diverged(skipped: list[int], limit: int, last_step: int) -> bool:
+    recent = [step for step in skipped if step > skipped[-1] - SKIP_WINDOW]
+    return len(recent) >= limit or skipped[-2:] == [last_step - 1, last_step]
+
+
+def _report(progress: Progress, record: dict[str, Any], seconds_left: float) -> None:
+    if record["grad_norm"] is None:
+        warn(f"step {record['step']}: the gradient is not finite, so it was skipped ({record['skipped']} so far)")
+    speed = f"{format_count(record['tokens_per_second'])} tokens/s  MFU {record['mfu']:.0%}"
+    progress.advance(1, f"loss {record['loss']:.4f}  {speed}", seconds_left)
+    losses = [f"{key.partition('/')[2]} {value:.4f}" for key, value in record.items() if key.startswith("val_loss/")]
+    if losses:
+        note(f"validation loss at step {record['step']}: {'  '.join(losses)}")

@@ -1,0 +1,283 @@
+"""Real accelerate and DeepSpeed launches against one plain process. Four launches serve all of these tests."""
+
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from pipeline import LoopedLM, load_model
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.train.config import build_config
+from tests.shards import make_data, tiny_run
+from tests.tiny import SCHEMES, tiny_model
+from tests.train.many_cases import launch_cases
+from tests.train.plain import read_split, train_plainly
+
+STAGES = (0, 1, 2, 3)
+# Six steps with 30% warm-up (two steps) and 50% decay (three).
+RATES = [3e-3 * factor for factor in (1 / 2, 1, 1, 1, 2 / 3, 1 / 3)]
+
+
+def scheme(name, **changes):
+    return {f"model.{key}": value for key, value in SCHEMES[name].items()} | changes
+
+
+def stage(number, **changes):
+    return {"train.zero_stage": number} | changes
+
+
+ACCUMULATE = {"train.micro_batch": 2}  # a ceiling: two ranks take three micro-batches of one
+SAMPLED = {"train.loop_sampling": "uniform", "train.backprop_loops": 2, "model.state_noise": 0.03}
+SAVING = scheme("h-lg", **{"train.checkpoint_every": 2, "model.state_noise": 0.03})
+
+PARITY = {
+    **{f"stage{n}": stage(n) for n in STAGES},
+    **{f"stage{n}-accumulating": stage(n, **ACCUMULATE) for n in STAGES},
+    **{
+        f"{name}-stage{n}": scheme(name, **stage(n, **ACCUMULATE))
+        for name in ("h-lg", "i-h-adaln", "loopformer", "huginn")
+        for n in (2, 3)
+    },
+    **{f"sampled-stage{n}": scheme("i-h-lg", **stage(n, **SAMPLED, **ACCUMULATE)) for n in STAGES},
+    **{f"unused-prelude-stage{n}": stage(n, **SAMPLED, **ACCUMULATE) for n in (1, 2, 3)},
+    **{f"{name}-adamw": scheme(name, **{"optim.name": "adamw"}) for name in ("loopformer", "huginn")},
+    **{
+        f"recompute-{kind}-stage{n}": scheme("h-lg", **stage(n, **{"train.recompute": kind}))
+        for kind in ("loop", "block")
+        for n in (2, 3)
+    },
+    "unclipped": {"optim.clip": 0},
+}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    root = tmp_path_factory.mktemp("engine")
+    data = make_data(root)
+    tiny_model().save(root / "pretrained", data / "tokenizer.json")
+
+    def case(name, changes, **fault):
+        return {"config": tiny_run(data, root / name, **changes), **fault}
+
+    def launch(nproc, cases, succeeds=True):
+        result = launch_cases(root, cases, nproc)
+        assert (result.returncode == 0) == succeeds, result.stderr[-6000:]
+        return result.stderr
+
+    halfway = str(root / "halfway")
+    milestone = {"train.milestones": ["stable"], "train.checkpoint_every": 1, "train.keep_checkpoints": 1}
+    fork = {"train.fork_from": str(root / "milestone/checkpoints/step-0000003")}
+    longer = {"train.steps": 9, "optim.warmup": 2 / 9, "optim.decay": 1 / 3}
+    launch(
+        2,
+        [
+            *(case(f"{name}-2", changes) for name, changes in PARITY.items()),
+            *(case(f"bf16-{n}", scheme("h-lg", **stage(n, **{"train.precision": "bf16"}))) for n in STAGES),
+            *(case(f"nan-{n}", stage(n, **ACCUMULATE), nan_at=[3]) for n in STAGES),
+            case("diverged", SAVING | {"train.max_skipped": 3, "train.steps": 9}, nan_at=[3, 4, 5, 6]),
+            case("undisturbed", SAVING),
+            case("halfway", SAVING, stop_after=3),
+            case("resized", SAVING, stop_after=1),
+            case("milestone", milestone),
+            case("killed", SAVING, killed_saving=4),
+        ],
+        succeeds=False,
+    )
+    left_by_kill = sorted(path.name for path in (root / "killed/checkpoints").iterdir())
+    launch(
+        1,
+        [
+            *(case(f"{name}-1", changes) for name, changes in PARITY.items() if "stage3" not in name[1:]),
+            *(case(f"moved-{name}", scheme(name, **{"train.steps": 3})) for name in SCHEMES),
+            case("resized", SAVING | stage(0, **ACCUMULATE), stop_after=2),
+            case("disk-full", SAVING, disk_full_at=4),
+            case("out-of-memory", {}, out_of_memory_at=2),
+            case("exploding", {"optim.lr": 1e30, "train.steps": 4}),
+            case("warm", scheme("h-lg", **{"train.init_from": str(root / "pretrained"), "train.steps": 1})),
+        ],
+    )
+    log = launch(
+        2,
+        [
+            case("killed", SAVING),
+            case("resumed", SAVING, copy_of=halfway),
+            case("flipped", SAVING, copy_of=halfway, flip_byte_in="checkpoints/step-0000003/optimizer.safetensors"),
+            case("resized", SAVING | stage(3), stop_after=1),
+            case("resized", SAVING | stage(2)),
+            case("forked", fork | longer),
+            case("longer", longer),
+        ],
+    )
+    launch(3, [case(f"three-ranks-{n}", scheme("i-h-adaln", **stage(n))) for n in (1, 3)])
+    return SimpleNamespace(
+        data=data,
+        root=root,
+        log=log,
+        left_by_kill=left_by_kill,
+        run=lambda name: RunFolder(root / name),
+        weights=lambda name: load_file(root / name / "model/model.safetensors"),
+        config=lambda changes: build_config([tiny_run(data, **changes)], "test"),
+    )
+
+
+def assert_weights(found, expected, tolerance):
+    expected = dict(expected.named_parameters()) if isinstance(expected, LoopedLM) else expected
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+
+
+def column(run, key):
+    return [record[key] for record in run.metrics()]
+
+
+@pytest.mark.parametrize("name", PARITY)
+def test_training_equals_one_plain_process(lab, name):
+    model, losses, norms = train_plainly(lab.config(PARITY[name]), lab.data, RATES)
+    assert min(norms) > 0.25, "clipping must be active"
+    for ranks in (2,) if "stage3" in name[1:] else (1, 2):
+        run = lab.run(f"{name}-{ranks}")
+        assert run.attempts()[0].ranks == ranks
+        assert_weights(lab.weights(run.path.name), model, 1e-5)
+        assert column(run, "loss") == pytest.approx(losses, abs=1e-5)
+        assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
+        assert column(run, "lr") == pytest.approx(RATES)
+
+
+@pytest.mark.parametrize("number", (1, 3))
+def test_three_ranks_which_divide_no_matrix_evenly(lab, number):
+    model, _, _ = train_plainly(lab.config(scheme("i-h-adaln")), lab.data, RATES)
+    assert_weights(lab.weights(f"three-ranks-{number}"), model, 1e-5)
+
+
+def test_deepspeed_is_configured_from_our_config(lab):
+    written = json.loads((lab.root / "stage2-accumulating-2/deepspeed.json").read_text())
+    assert (written["train_micro_batch_size_per_gpu"], written["gradient_accumulation_steps"]) == (1, 3)
+    assert (written["zero_optimization"]["stage"], written["gradient_clipping"]) == (2, 0.25)
+
+
+@pytest.mark.parametrize("number", STAGES)
+def test_bf16_stays_close_to_fp32(lab, number):
+    config = lab.config(scheme("h-lg"))
+    model, losses, _ = train_plainly(config, lab.data, RATES)
+    start, _, _ = train_plainly(config, lab.data, [])
+    found = lab.weights(f"bf16-{number}")
+    error = sum((found[name] - weight).square().sum() for name, weight in model.named_parameters())
+    travelled = sum((a - b).square().sum() for a, b in zip(model.parameters(), start.parameters(), strict=True))
+    assert 1e-4 < (error / travelled).sqrt() < 0.1
+    assert column(lab.run(f"bf16-{number}"), "loss") == pytest.approx(losses, abs=0.01)
+    assert {weight.dtype for weight in found.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("name", [name for name in SCHEMES if name != "base"])
+def test_training_moves_every_adapter_parameter(lab, name):
+    start, _, _ = train_plainly(lab.config(scheme(name)), lab.data, [])
+    found, decayed = (
+        lab.weights(f"moved-{name}"),
+        math.prod(1 - 0.1 * lr for lr in column(lab.run(f"moved-{name}"), "lr")),
+    )
+    adapters = {key: value for key, value in start.named_parameters() if key.startswith(("initial", "history", "time"))}
+    assert adapters
+    for key, value in adapters.items():
+        assert (found[key] - decayed * value).abs().max() > 1e-5, key
+
+
+@pytest.mark.parametrize("name", ["stage1-1", "stage1-accumulating-2", "h-lg-stage3-2", "huginn-stage2-2"])
+def test_validation_during_training(lab, name):
+    model, ids = load_model(lab.root / name), read_split(lab.data, "val")[:5]
+    last = list(lab.run(name).metrics())[-1]
+    for loops in (2, 4, 8, 12):
+        loss = F.cross_entropy(model(ids, loops=loops).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+        assert last[f"val_loss/r{loops}"] == pytest.approx(loss.item(), abs=1e-5)
+    state = model.unroll(model.embed(ids, 12), 5)
+    assert last["state_norm/loop5"] == pytest.approx(state.hidden.norm(dim=-1).mean().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("number", STAGES)
+def test_nan_on_one_rank_skips_the_step_on_all(lab, number):
+    model, _, _ = train_plainly(lab.config({}), lab.data, RATES, skip=[3])
+    run = lab.run(f"nan-{number}")
+    assert_weights(lab.weights(run.path.name), model, 1e-5)
+    assert column(run, "skipped") == [0, 0, 1, 1, 1, 1]
+    assert column(run, "loss")[2] is None
+
+
+def test_repeated_nans_end_the_run_and_keep_the_last_good_checkpoint(lab):
+    run = lab.run("diverged")
+    assert (run.attempts()[-1].outcome, run.checkpoint_steps(), run.is_finished()) == ("diverged", [2], False)
+    assert "3, 4, 5" in run.attempts()[-1].reason
+
+
+def test_a_short_run_that_blows_up_is_not_called_finished(lab):
+    assert (lab.run("exploding").attempts()[-1].outcome, lab.run("exploding").is_finished()) == ("diverged", False)
+
+
+@pytest.mark.parametrize(("name", "from_step"), [("resumed", 3), ("killed", 2), ("flipped", 2)])
+def test_resuming_is_bit_exact(lab, name, from_step):
+    run = lab.run(name)
+    assert [attempt.from_step for attempt in run.attempts()] == [0, from_step]
+    assert_weights(lab.weights(name), lab.weights("undisturbed"), 0)
+    assert column(run, "step") == [1, 2, 3, 4, 5, 6]
+    assert column(run, "loss") == column(lab.run("undisturbed"), "loss")
+
+
+def test_a_kill_in_mid_save_leaves_no_checkpoint_for_that_step(lab):
+    assert lab.left_by_kill == [".partial-step-0000004", "step-0000002"]
+    assert sorted(path.name for path in lab.run("killed").checkpoints.iterdir()) == ["step-0000004", "step-0000006"]
+
+
+def test_a_damaged_checkpoint_is_named_and_kept(lab):
+    assert "warning: " + str(lab.root / "flipped/checkpoints/step-0000003/optimizer.safetensors") in lab.log
+    assert (lab.root / "flipped/checkpoints/damaged-step-0000003").is_dir()
+
+
+def test_resuming_at_other_world_sizes_and_stages(lab):
+    attempts = lab.run("resized").attempts()
+    assert [(each.ranks, each.from_step, each.outcome) for each in attempts] == [
+        (2, 0, "stopped"),
+        (1, 1, "stopped"),
+        (2, 3, "stopped"),
+        (2, 4, "finished"),
+    ]
+    assert_weights(lab.weights("resized"), lab.weights("undisturbed"), 1e-5)
+
+
+def test_a_checkpoint_is_a_model(lab):
+    model, _, _ = train_plainly(lab.config(SAVING), lab.data, RATES[:3])
+    assert_weights(dict(load_model(lab.run("halfway").checkpoint(3)).named_parameters()), model, 1e-5)
+
+
+def test_pruning_keeps_milestones(lab):
+    assert lab.run("milestone").checkpoint_steps() == [3, 6]
+
+
+def test_a_fork_equals_the_longer_run_and_records_its_parent(lab):
+    assert_weights(lab.weights("forked"), lab.weights("longer"), 0)
+    parent = lab.run("forked").info()["parent"]
+    assert (parent["run_id"], parent["step"]) == (lab.run("milestone").info()["id"], 3)
+    assert column(lab.run("forked"), "step") == [4, 5, 6, 7, 8, 9]
+
+
+def test_init_from_starts_at_the_given_weights_with_fresh_adapters(lab):
+    config = lab.config({})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tests.train.plain.LoopedLM", lambda _: tiny_model())
+        _, losses, _ = train_plainly(config, lab.data, [1e-3])
+    assert column(lab.run("warm"), "loss") == pytest.approx(losses, abs=1e-5)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(lab):
+    from pipeline.train.checkpoints import newest_checkpoint
+
+    run = lab.run("disk-full")
+    assert "No space left on device" in run.attempts()[-1].reason
+    assert [path.name for path in run.checkpoints.iterdir()] == ["step-0000002"]
+    assert newest_checkpoint(run).step == 2
+
+
+def test_running_out_of_memory_names_the_settings(lab):
+    attempt = lab.run("out-of-memory").attempts()[-1]
+    assert attempt.outcome == "failed"
+    assert "train.micro_batch (now 6)" in attempt.reason and "train.recompute" in attempt.reason

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ PACKAGES = ("data_prep", "looped_common", "pipeline")
 FROZEN_STATE = "code.json"
 
 
+@cache
 def code_state() -> dict[str, Any]:
     """The git `commit` and the uncommitted `diff`, new source files included. Either may be None."""
     if (SOURCE / FROZEN_STATE).is_file():
@@ -26,6 +28,7 @@ def code_state() -> dict[str, Any]:
     return {"commit": commit, "diff": diff}
 
 
+@cache
 def package_versions() -> dict[str, str]:
     return dict(sorted((each.name, each.version) for each in metadata.distributions() if each.name))
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from looped_common.files import read_json, sync_to_disk, write_json, write_text
 from looped_common.yaml_files import dump_yaml, read_yaml
+from pipeline.runtime.lock import is_held
 from pipeline.runtime.provenance import code_state, package_versions
 
 FORMAT_VERSION = 1
@@ -51,6 +52,18 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def evaluation(self) -> Path:
+        return self.path / "eval"
+
+    @property
+    def analysis(self) -> Path:
+        return self.path / "analysis"
+
+    @property
+    def latency(self) -> Path:
+        return self.path / "latency"
+
+    @property
     def lock(self) -> Path:
         return self.path / "writer.lock"
 
@@ -66,6 +79,14 @@ class RunFolder:
 
     def has_progress(self) -> bool:
         return self.is_finished() or bool(self.checkpoint_steps()) or next(self.metrics(), None) is not None
+
+    def state(self) -> str:
+        """`not started`, `running`, `killed`, or the last attempt's outcome."""
+        if self.is_finished():
+            return "finished"
+        if not (attempts := self.attempts()):
+            return "not started"
+        return attempts[-1].outcome or ("running" if is_held(self.lock) else "killed")
 
     def create(self, info: dict[str, Any], manifest: dict[str, Any]) -> None:
         write_json(self.path / "data_manifest.json", manifest)

@@ -1,5 +1,73 @@
-"""`looped analyze`."""
+"""`looped analyze` and `looped overlay`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from looped_common.errors import UserError
+from looped_common.progress import note
+from pipeline.cli.arguments import Nproc
+from pipeline.cli.options import from_options, parse_numbers
+
 app = typer.Typer()
+
+Lags = Annotated[str | None, typer.Option(help="The lags to summarise. Default: 1-6, as far as they exist.")]
+
+
+@app.command("analyze")
+def analyze_model(
+    context: typer.Context,
+    model: Annotated[Path, typer.Argument(help="A model folder, a checkpoint or a finished run.")],
+    data: Annotated[Path, typer.Option(help="Prepared data. Its validation split is read.")],
+    out: Annotated[Path, typer.Option(help="The folder for the tables and pictures.")],
+    loops: Annotated[int | None, typer.Option(help="The loop count of the analysed pass. Default: 3K.")] = None,
+    sequences: Annotated[int | None, typer.Option(help="Take the first N sequences. Default: 49.")] = None,
+    lags: Lags = None,
+    precision: Annotated[str, typer.Option(help="fp32, or bf16, whose rounding blurs small responses.")] = "fp32",
+    angle_unit: Annotated[str, typer.Option(help="pi (angles from 0 to 1) or radians.")] = "pi",
+    variance_ratio: Annotated[str, typer.Option(help="Divide the variances' means, or per token: tokens.")] = "means",
+    confidence: Annotated[float, typer.Option(help="The level of the intervals.")] = 0.95,
+    resamples: Annotated[int, typer.Option(help="Bootstrap resamples of the sequences.")] = 2000,
+    seed: Annotated[int, typer.Option(help="Seeds the resampling.")] = 0,
+    nproc: Nproc = None,
+) -> None:
+    """Measure how the state moves from loop to loop, and how each block responds when an earlier one is skipped."""
+    from pipeline.analyze import AnalysisRequest, analyze
+    from pipeline.analyze.run import check
+    from pipeline.analyze.tables import summarise
+    from pipeline.runtime.ranks import process_count, run_on_ranks
+
+    chosen = None if lags is None else parse_numbers(lags, "--lags")
+    request = from_options(AnalysisRequest, context.params | {"lags": chosen})
+    if "RANK" not in os.environ and (processes := process_count(nproc)) > 1:
+        _, is_measured = check(request)  # so that bad input is one line here, not a report from each rank
+        if not is_measured:
+            given = {key: value for key, value in context.params.items() if key not in ("model", "nproc")}
+            options = [f"--{key.replace('_', '-')}={value}" for key, value in given.items() if value is not None]
+            raise typer.Exit(run_on_ranks(processes, ["analyze", str(model.absolute()), *options]))
+    if analysis := analyze(request):
+        print(summarise(analysis))
+        note(f"Tables and pictures are in {out}")
+
+
+@app.command()
+def overlay(
+    analyses: Annotated[list[Path], typer.Argument(help="Folders from `looped analyze`. The first is the baseline.")],
+    out: Annotated[Path, typer.Option(help="The folder for the pictures and differences.csv.")],
+    name: Annotated[list[str] | None, typer.Option(help="Once for each folder. Default: its path.")] = None,
+    lags: Lags = None,
+) -> None:
+    """Draw several analysed models together, with their relative differences."""
+    names = name or [str(folder) for folder in analyses]
+    if len(set(names)) != len(names) or len(names) != len(analyses):
+        raise UserError(f"--name: give {len(analyses)} different names, one for each folder")
+    chosen = None if lags is None else parse_numbers(lags, "--lags")
+
+    from pipeline.analyze import write_overlay
+
+    for difference in write_overlay(dict(zip(names, analyses, strict=True)), out, chosen):
+        measure = "C" if difference.measure == "c" else "raw response"
+        print(f"{difference.name} against {difference.baseline}, {measure}: {difference}")
+    note(f"Pictures are in {out}")

@@ -1,0 +1,71 @@
+"""Running the model: everything that an analysis needs, as one row of means for each sequence."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_prep import ShardReader
+from looped_common.progress import Progress
+from pipeline.analyze.geometry import measure_geometry
+from pipeline.analyze.skips import CleanPass
+from pipeline.model import LoopedLM
+from pipeline.runtime.heldout import batches, loss_by_depth
+from pipeline.runtime.precision import Precision, autocast
+from pipeline.runtime.ranks import Ranks
+
+# The first axis is the sequence. `response` is [sequence, source, target]; the others run over loops or blocks.
+Measurements = dict[str, np.ndarray]
+
+TOKENS_AT_ONCE = 2048
+
+
+def measure(
+    model: LoopedLM, reader: ShardReader, sequences: int, loops: int, precision: Precision, ranks: Ranks
+) -> Measurements:
+    """The first `sequences` of `reader`, shared out over the ranks. Every rank returns them all, in order."""
+    mine = ranks.share(range(sequences))
+    batch_size = max(TOKENS_AT_ONCE // reader.manifest.seq_len, 1)
+    blocks = model.layout.executed_depth(loops)
+    label = "Block pairs" if ranks.size == 1 else f"Block pairs on rank 0 of {ranks.size}"
+    with Progress(label, len(mine) * blocks * (blocks - 1) // 2, quiet=not ranks.is_main) as progress:
+        parts = [
+            measure_batch(model, input_ids, loops, precision, progress.advance)
+            for input_ids in batches(reader, mine, batch_size, ranks.device)
+        ]
+    shares = ranks.gather((mine, parts))
+    order = np.argsort([index for indices, _ in shares for index in indices])
+    parts = [part for _, share in shares for part in share]
+    return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+
+
+@torch.inference_mode()
+def measure_batch(
+    model: LoopedLM, input_ids: Tensor, loops: int, precision: Precision, on_pairs: Callable[[int], None]
+) -> Measurements:
+    losses = loss_by_depth(model, input_ids, range(1, loops + 1), precision)
+    with autocast(precision, input_ids.device):
+        clean = CleanPass(model, input_ids, loops)
+        states = [state.hidden for state in clean.states]
+        measured = measure_geometry(states, _state_at_horizon(model, input_ids, states))
+        measured["loss"] = torch.stack([depth.loss for depth in losses], dim=1)
+        measured["update_norm"] = clean.update_norms()
+        measured["response"] = measure_responses(clean, on_pairs)
+    return {name: values.cpu().numpy() for name, values in measured.items()}
+
+
+def measure_responses(clean: CleanPass, on_pairs: Callable[[int], None]) -> Tensor:
+    """[batch, source, target]."""
+    batch, blocks = len(clean.input_ids), len(clean.sites)
+    responses = clean.updates[0].new_zeros(batch, blocks, blocks)
+    for source in range(blocks - 1):
+        responses[:, source] = clean.responses(source)
+        on_pairs(batch * (blocks - 1 - source))
+    return responses
+
+
+def _state_at_horizon(model: LoopedLM, input_ids: Tensor, states: Sequence[Tensor]) -> Tensor:
+    """h_K of this pass; if it stops short of K, of a pass as in training."""
+    horizon = model.layout.loops
+    return states[horizon] if horizon < len(states) else model.unroll(model.embed(input_ids)).hidden

@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.model import LoopedLM, ModelConfig, load_model
+    from pipeline.serve.generation import TextGenerator
 
-__all__ = ["LoopedLM", "ModelConfig", "load_model"]
+__all__ = ["LoopedLM", "ModelConfig", "TextGenerator", "load_model"]
 
 # Imported on first use, so that the command line starts without torch.
-_HOMES = {"LoopedLM": "pipeline.model", "ModelConfig": "pipeline.model", "load_model": "pipeline.model"}
+_HOMES = {
+    "LoopedLM": "pipeline.model",
+    "ModelConfig": "pipeline.model",
+    "load_model": "pipeline.model",
+    "TextGenerator": "pipeline.serve.generation",
+}
 
 
 def __getattr__(name: str) -> Any:

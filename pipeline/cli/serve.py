@@ -1,11 +1,105 @@
 """`looped generate, export, import and latency`."""
 
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from looped_common.errors import UserError
+from looped_common.files import read_text
+from looped_common.progress import format_bytes, note
+from pipeline.cli.options import from_options, parse_numbers
+
+if TYPE_CHECKING:
+    from pipeline.serve.generation import Completion
+    from pipeline.serve.settings import GenerationSettings
+
 app = typer.Typer()
+
+Model = Annotated[Path, typer.Argument(help="A model folder, a checkpoint or a finished run.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU, if there is one.")]
+Precision = Annotated[Literal["auto", "bf16", "fp32"], typer.Option(help="auto is bf16 on a GPU, else fp32.")]
+
+
+@app.command()
+def generate(
+    context: typer.Context,
+    model: Model,
+    prompt: Annotated[list[str] | None, typer.Option(help="The text to continue. Repeat it for a batch.")] = None,
+    prompt_file: Annotated[list[Path] | None, typer.Option(help="A text file that holds one prompt.")] = None,
+    loops: Annotated[int | None, typer.Option(help="Default: as many as in training.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add to each prompt.")] = 64,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")] = False,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token; above 0 samples.")] = 0,
+    top_k: Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")] = None,
+    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that hold this mass.")] = 1,
+    seed: Annotated[int | None, typer.Option(help="For the first prompt; the next gets one more.")] = None,
+    exit_threshold: Annotated[
+        float | None, typer.Option(help="Stop looping on a token once a loop moves its output by less (KL, nats).")
+    ] = None,
+    exit_min_loops: Annotated[int, typer.Option(help="The fewest loops before an early exit.")] = 2,
+    draft_loops: Annotated[int | None, typer.Option(help="Decode speculatively, drafting with this many.")] = None,
+    draft_tokens: Annotated[int, typer.Option(help="Tokens in each draft.")] = 4,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each prompt.")] = False,
+    device: Device = None,
+    precision: Precision = "auto",
+) -> None:
+    """Continue a text."""
+    prompts = [*(prompt or []), *(read_text(path).replace("\r\n", "\n") for path in prompt_file or [])]
+    if not prompts:
+        raise UserError("there is no prompt; give --prompt TEXT or --prompt-file FILE")
+
+    from pipeline.serve.generation import TextGenerator
+    from pipeline.serve.settings import GenerationSettings
+
+    settings = from_options(GenerationSettings, context.params)
+    pieces = TextGenerator(model, device, precision).stream(prompts, **settings.model_dump())
+    is_live, start = len(prompts) == 1 and not as_json, time.monotonic()
+    if is_live:
+        print(prompts[0], end="", flush=True)
+    completions = {}
+    for piece in pieces:
+        completions[piece.index] = piece.completion
+        if is_live:
+            print(piece.text, end="\n" if piece.completion.finish else "", flush=True)
+    if not is_live:
+        for index, completion in completions.items():
+            text = f"--- {index + 1} ---\n{completion.prompt}{completion.text}"
+            print(json.dumps(asdict(completion)) if as_json else text)
+    note(_account(list(completions.values()), settings, time.monotonic() - start))
+
+
+def _account(completions: Sequence["Completion"], settings: "GenerationSettings", seconds: float) -> str:
+    loops = [used for completion in completions for used in completion.loops]
+    parts = [f"{len(loops)} tokens in {seconds:.1f} s", f"loops per token: {sum(loops) / len(loops):.3g}"]
+    if settings.exit_threshold is not None:
+        parts[-1] += f" on average, from {min(loops)} to {max(loops)}"
+    if drafted := sum(completion.drafted for completion in completions):
+        parts.append(f"{sum(completion.accepted for completion in completions)} of {drafted} drafted tokens accepted")
+    if settings.temperature > 0:
+        parts.append(f"seed {completions[0].seed}")
+    if any(completion.finish == "context" for completion in completions):
+        parts.append("stopped where the model's context ends")
+    return "; ".join(parts)
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Argument(help="The folder to create.")],
+    unroll: Annotated[int | None, typer.Option(help="Write a stock Llama or Qwen3 that runs this many loops.")] = None,
+    loops: Annotated[int | None, typer.Option(help="The export's default loop count. Default: K.")] = None,
+    scores: Annotated[Path | None, typer.Option(help="An evaluation for the card. Default: the run's.")] = None,
+) -> None:
+    """Write a folder that transformers loads without Looped."""
+    from pipeline.serve.exporting import export_model
+
+    difference = export_model(model, out, unroll, loops, scores)
+    print(f"Wrote {out}. Loaded by transformers, its logits differ from the original's by at most {difference:.2g}.")
 
 
 @app.command("import")
@@ -18,10 +112,39 @@ def import_(
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")] = None,
 ) -> None:
     """Make a Looped model from a transformers checkpoint."""
+    chosen = None if core == "average" else parse_numbers(core, "--core")
+
     from pipeline.serve.importing import import_model
 
-    origins = import_model(source, out, layout, core, eos_token, revision)
+    origins = import_model(source, out, layout, chosen, eos_token, revision)
     if layout is not None:
         for block, layers in origins.items():
             print(f"{block:<11} {'layer' if len(layers) == 1 else 'mean of layers'} {', '.join(map(str, layers))}")
     print(f"Wrote {out}")
+
+
+@app.command()
+def latency(
+    context: typer.Context,
+    model: Model,
+    loops: Annotated[str | None, typer.Option(help="Such as 1-21 or 1,7,14. Default: 1 to 3K.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Also write latency.csv into this folder.")] = None,
+    prompt_tokens: Annotated[int | None, typer.Option(help="Default: 512, or what the context allows.")] = None,
+    new_tokens: Annotated[int | None, typer.Option(help="Default: 32, or half the context.")] = None,
+    batch: Annotated[int, typer.Option(help="Prompts at once.")] = 1,
+    repeats: Annotated[int, typer.Option(help="Timed runs at each loop count.")] = 3,
+    device: Device = None,
+    precision: Precision = "auto",
+) -> None:
+    """Measure prefill time, decoding time and cache memory at each loop count."""
+    counts = None if loops is None else parse_numbers(loops, "--loops")
+
+    from pipeline.serve.latency import LatencyRequest, measure_latency
+
+    rows = measure_latency(from_options(LatencyRequest, context.params | {"loops": counts}))
+    first = rows[0]
+    print(f"{first.device}, {first.precision}; batch {batch}, {first.prompt_tokens} + {first.new_tokens} tokens")
+    print("loops  depth  prefill ms  decode ms  tokens/s      cache")
+    for row in rows:
+        times = f"{row.prefill_ms:>10.1f}  {row.decode_ms:>9.2f}  {row.tokens_per_second:>8.1f}"
+        print(f"{row.loops:>5}  {row.depth:>5}  {times}  {format_bytes(row.cache_bytes):>9}")

@@ -19,7 +19,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill. It becomes `path` only if the block succeeds."""
     refuse_existing(path)
     target = path.resolve()
-    staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    staging = target.with_name(f"unfinished_{uuid.uuid4().hex}")  # transformers makes a module name of it
     staging.mkdir(parents=True)
     try:
         yield staging

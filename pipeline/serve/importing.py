@@ -22,7 +22,7 @@ def import_model(
     source: str,
     out: Path,
     layout: str | None = None,
-    core: str = "average",
+    core: Sequence[int] | None = None,
     eos_token: str | None = None,
     revision: str | None = None,
 ) -> dict[str, list[int]]:
@@ -51,37 +51,24 @@ def import_model(
     return origins
 
 
-def choose_layers(layers: int, layout: Layout, core: str) -> dict[str, list[int]]:
+def choose_layers(layers: int, layout: Layout, core: Sequence[int] | None) -> dict[str, list[int]]:
     """The first layers become the prelude, the last the coda, and the core is chosen or averaged from the rest."""
     if layout.physical_depth > layers:
         raise UserError(f"--layout: {layout} needs {layout.physical_depth} layers, but the model has {layers}")
     middle = range(layout.prelude, layers - layout.coda)
-    if core == "average":
+    if core is None:
         shared = [list(middle[index :: layout.core]) for index in range(layout.core)]
     else:
-        shared = [[layer] for layer in _parse_layers(core, middle)]
+        shared = [[layer] for layer in core]
         if len(shared) != layout.core:
             raise UserError(f"--core: names {len(shared)} layers, but the core of {layout} has {layout.core}")
+        if not set(core) <= set(middle):
+            raise UserError(f"--core: choose from layers {middle[0]}-{middle[-1]}, which lie between prelude and coda")
     return {
         **{f"prelude.{index}": [index] for index in range(layout.prelude)},
         **{f"core.{index}": sources for index, sources in enumerate(shared)},
         **{f"coda.{index}": [middle.stop + index] for index in range(layout.coda)},
     }
-
-
-def _parse_layers(text: str, middle: range) -> list[int]:
-    layers: list[int] = []
-    for piece in text.split(","):
-        match = re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", piece, re.ASCII)
-        if not match:
-            raise UserError(f"--core: {text!r} is malformed; write average, or layers such as 12-15 or 8,14,20")
-        first, last = int(match[1]), int(match[2] or match[1])
-        if not middle.start <= first <= last < middle.stop:
-            raise UserError(
-                f"--core: {piece.strip()} is not within layers {middle[0]}-{middle[-1]}, between prelude and coda"
-            )
-        layers += range(first, last + 1)
-    return layers
 
 
 def _parse_tokenizer(path: Path) -> Tokenizer:

@@ -46,7 +46,9 @@ class Claim:
             return plan
         if plan.candidates == self._local_files and all(map(is_untouched, plan.source.files)):
             return plan
-        if plan.patterns != self._patterns and (difference := self._input_difference(plan.source, False)):
+        # Under the same patterns, a change is somebody mending the input. Other patterns must find the same text.
+        read_all = not plan.has_more_files
+        if plan.patterns != self._patterns and (difference := self._input_difference(plan.source, read_all)):
             self._refuse(difference)
         return None
 
@@ -96,7 +98,8 @@ class Claim:
 
     def has_downloads(self) -> bool:
         plan = self.workspace.load("plan", Plan) if self.recipe.dataset else None
-        return plan is not None and any(plan.local_path(self.recipe, "").rglob("*"))
+        paths = plan.local_path(self.recipe, "").rglob("*") if plan else []
+        return any(path.is_file() and path.stat().st_size for path in paths)
 
     def _manifest(self) -> Manifest | None:
         if not (self.folder / MANIFEST).exists():

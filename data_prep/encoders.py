@@ -118,11 +118,11 @@ def _rows_with_recent_characters(batch: Batch) -> set[int]:
     """The two libraries carry different editions of Unicode, and so split and normalize its newest characters
     differently. That is too rare for a sample to find, so `tokenizers` gets every document that has one.
     """
-    positions = np.flatnonzero(batch.content >= 0x80)
-    beyond_ascii = batch.content[positions]
-    codes = np.frombuffer(beyond_ascii.tobytes().decode().encode("utf-32-le"), "<u4")
-    recent = [code for code in set(codes.tolist()) if _is_recent(chr(code))]
-    starts = positions[beyond_ascii >= 0xC0][np.isin(codes, recent)]
+    codes = np.frombuffer(str(batch.content[batch.content >= 0x80].data, "utf-8").encode("utf-32-le"), "<u4")
+    recent = [code for code in np.flatnonzero(np.bincount(codes)).tolist() if _is_recent(chr(code))]
+    if not recent:
+        return set()
+    starts = np.flatnonzero(batch.content >= 0xC0)[np.isin(codes, recent)]  # UTF-8's first bytes, one for each code
     return set((np.searchsorted(batch.offsets, starts, side="right") - 1).tolist())
 
 

@@ -52,7 +52,7 @@ def _expand(path: Path) -> list[str]:
         if not format_of(path):
             raise UserError(f"{path}: not a format that can be read; give {_READABLE}")
         return [os.path.abspath(path)]  # noqa: PTH100 (links keep their own names and extensions)
-    if not path.exists() and not glob.has_magic(str(path)):
+    if not path.exists() and not glob.has_magic(path.name if path.parent.is_dir() else str(path)):
         raise UserError(f"{path}: no such file or folder")
     names: list[str] = []
     skipped: list[str] = []

@@ -19,6 +19,10 @@ from looped_common.progress import note, warn
 _FEW_SEQUENCES = 8
 
 
+class _TooLittleTextError(UserError):
+    """The recipe can never complete, so its finished tasks are worth nothing."""
+
+
 def prepare(recipe: Recipe, workers: int | None = None) -> Manifest:
     """Do whatever the recipe's folder still needs, fetching included."""
     return _complete(recipe, workers, alone=True)
@@ -72,6 +76,7 @@ def _count_workers(workers: int | None) -> int:
 
 @contextmanager
 def _working(claim: Claim, shared: bool = False) -> Iterator[None]:
+    """Hold the folder's lock, which parts share, and turn a full disk into advice."""
     workspace = claim.workspace
     had_tokenizer = (claim.folder / TOKENIZER).exists()
     was_begun = (workspace.root / "plan.json").exists() or (claim.folder / MANIFEST).exists()
@@ -98,11 +103,8 @@ def _working(claim: Claim, shared: bool = False) -> Iterator[None]:
         raise UserError(f"{claim.folder}: cannot be written ({error.strerror}); {advice}") from error
 
 
-class _TooLittleTextError(UserError):
-    pass
-
-
 def _open(claim: Claim, may_download: bool) -> TaskRunner:
+    """Load the folder's plan, or make it, and see that its files are here."""
     recipe, plan = claim.recipe, claim.saved_plan()
     if recipe.dataset and not may_download and not (plan and plan.is_fetched):
         raise UserError(f"{claim.folder}: nothing is fetched yet; run `looped data fetch` with this recipe first")
@@ -112,8 +114,8 @@ def _open(claim: Claim, may_download: bool) -> TaskRunner:
         write_text(claim.folder / TOKENIZER, runner.tokenizer.to_str())
     if not plan.is_fetched:
         _take_files(runner, recipe.train_tokens_wanted)
-    elif recipe.dataset and may_download:
-        _restore_downloads(recipe, plan)
+    elif recipe.dataset:
+        _restore_downloads(recipe, plan, may_download)
     return runner
 
 
@@ -122,12 +124,16 @@ def _take_files(runner: TaskRunner, tokens: int | None) -> None:
     runner.workspace.save("plan", runner.plan)
 
 
-def _restore_downloads(recipe: Recipe, plan: Plan) -> None:
+def _restore_downloads(recipe: Recipe, plan: Plan, may_download: bool) -> None:
     """Scratch space gets purged."""
-    from data_prep.download import download_text
-
     for file in plan.source.files:
-        download_text(plan.source, file.name, recipe.text_column, plan.local_path(recipe, file.name))
+        if (path := plan.local_path(recipe, file.name)).exists():
+            continue
+        if not may_download:
+            raise UserError(f"{path}: was fetched, but is gone; run `looped data fetch` with this recipe again")
+        from data_prep.download import download_text
+
+        download_text(plan.source, file.name, recipe.text_column, path)
 
 
 def _within_budget(runner: TaskRunner, receipt_of: Callable[[Task], Receipt | None]) -> list[Task]:
@@ -177,6 +183,7 @@ def _tokenize(runner: TaskRunner, workers: int, alone: bool) -> list[Receipt]:
 
 
 def _make(runner: TaskRunner, workers: int, alone: bool) -> Manifest:
+    """Tokenize, cut at the budget, pack, and write the manifest. `alone` means that no parts ran before."""
     recipe, plan = runner.recipe, runner.plan
     while True:
         receipts, files = _tokenize(runner, workers, alone), plan.source.files

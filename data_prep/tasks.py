@@ -56,7 +56,8 @@ class TaskRunner:
     def run(self, tasks: list[Task], workers: int) -> None:
         if not tasks:
             return
-        if self.workspace.fallback_reason or self._fast is None:
+        is_fast = not self.workspace.fallback_reason and self._fast is not None
+        if not is_fast:
             note(f"using the slower tokenizers library: {self.workspace.fallback_reason}")
         weight_left, weight_done, tokens = sum(task.weight for task in tasks), 1, 0
         with in_workers(self._run_one, tasks, workers) as results, Progress("tokenizing", len(tasks)) as progress:
@@ -65,6 +66,8 @@ class TaskRunner:
                 tokens += sum(receipt.tokens.values())
                 speed = f"{format_count(tokens)} tokens  {format_count(tokens / progress.elapsed)} tokens/s"
                 progress.advance(1, speed, progress.elapsed * weight_left / weight_done)
+        if is_fast and (reason := self.workspace.fallback_reason):
+            note(f"changed to the slower tokenizers library, which redoes all of gigatoken's work: {reason}")
 
     @cached_property
     def _fast(self) -> FastEncoder | None:

@@ -50,8 +50,12 @@ def verify(folder: str | Path, workers: int | None = None) -> Verified:
         raise UserError(f"{folder}: the shard {', '.join(sorted(problems)[:10])}{others}; {REMEDY}")
 
     tokenizer = load_tokenizer(folder / TOKENIZER)
-    # A separator that is also a plain word of the vocabulary can occur inside documents.
-    only_separates = manifest.eos_id not in tokenizer.encode(manifest.eos_token).ids
+    # A separator that is also a plain word of the vocabulary, or stands for unknown text, can occur inside documents.
+    only_separates = (
+        manifest.eos_id in tokenizer.get_added_tokens_decoder()
+        and manifest.eos_id not in tokenizer.encode(manifest.eos_token).ids
+        and manifest.eos_token != getattr(tokenizer.model, "unk_token", None)
+    )
     for split, found in separators.items():
         documents, dropped = getattr(manifest.documents, split), manifest.split(split).dropped_tokens
         if found < documents - dropped or (only_separates and found > documents - bool(dropped)):

@@ -1,0 +1,163 @@
+"""Files as people have them."""
+
+import gzip
+import json
+
+import pyarrow as pa
+import pytest
+
+from data_prep import prepare, read_texts
+from looped_common.errors import UserError
+from tests.data_prep.helpers import EOS, assert_holds, jsonl, make_texts, parquet_bytes, shard_bytes, write_jsonl
+
+TEXTS = [*make_texts(120), "a\u2028b\u2029c\x85d\x0ce", f"spelled {EOS} out", "crlf\r\ninside", " ", "[not] {json}"]
+CLEAN = jsonl(TEXTS, ensure_ascii=False)
+RECORDS = [{"text": text} for text in TEXTS]
+
+
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+VARIANTS = {
+    "bom.jsonl": CLEAN.encode("utf-8-sig"),
+    "utf16.jsonl": CLEAN.encode("utf-16"),
+    "utf16-no-bom.jsonl": CLEAN.encode("utf-16-be"),
+    "crlf.jsonl": CLEAN.replace("\n", "\r\n").encode(),
+    "cr.jsonl": CLEAN.replace("\n", "\r").encode(),
+    "blank-lines.jsonl": ("\n \n" + CLEAN.replace("\n", "\n\n")).encode(),
+    "no-final-newline.jsonl": CLEAN[:-1].encode(),
+    "joined-boms.jsonl": (jsonl(TEXTS[:9]).encode("utf-8-sig") + jsonl(TEXTS[9:]).encode("utf-8-sig")),
+    "UPPER CASE [1].JSONL": CLEAN.encode(),
+    "array.json": json.dumps(RECORDS).encode(),
+    "array-in.jsonl": json.dumps(RECORDS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-16"),
+    "indented.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+    "capital.jsonl": jsonl(TEXTS, "Text").encode(),
+    "extra.jsonl": "\n".join(
+        json.dumps({f"k{n}": [n], "id": n % 2 or "x"} | r) for n, r in enumerate(RECORDS)
+    ).encode(),
+    "members.jsonl.GZ": gzip.compress(CLEAN.encode()[:999]) + gzip.compress(CLEAN.encode()[999:]),
+    "frames.jsonl.zst": zstd(CLEAN.encode("utf-16")[:999]) + zstd(CLEAN.encode("utf-16")[999:]),
+    "unpacked.jsonl.gz": CLEAN.encode(),
+    "groups.parquet": parquet_bytes({"id": range(len(TEXTS)), "text": TEXTS}, row_group_size=7),
+    "large.PARQUET": parquet_bytes({"Text": pa.array(TEXTS, pa.large_string()), "meta": [{"text": "no"}] * len(TEXTS)}),
+    "view.parquet": parquet_bytes({"text": pa.array(TEXTS, pa.string_view())}),
+    "dictionary.parquet": parquet_bytes({"text": pa.array(TEXTS).dictionary_encode()}),
+    "binary.parquet": parquet_bytes({"text": [text.encode() for text in TEXTS]}),
+}
+
+
+def test_every_variant_gives_the_same_shards(recipe, tmp_path, bpe):
+    clean = recipe("clean", input=[write_jsonl(tmp_path / "clean.jsonl", TEXTS)])
+    prepare(clean)
+    assert_holds(clean.out, bpe, TEXTS)
+    for name, content in VARIANTS.items():
+        (tmp_path / name).write_bytes(content)
+        made = recipe(f"out {name}", input=[tmp_path / name])
+        prepare(made, workers=1)
+        assert shard_bytes(made.out) == shard_bytes(clean.out), name
+
+
+def test_json_array_is_read_across_buffer_ends(tmp_path, monkeypatch):
+    path = tmp_path / "array.json"
+    path.write_text(json.dumps([record | {"n": -1.5e-7, "ok": False} for record in RECORDS], indent=1))
+    for chunk in (1, 7, 100):
+        monkeypatch.setattr("data_prep.text_files._CHUNK", chunk)
+        assert list(read_texts([path])) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("unit", "expected"),
+    [
+        ("file", ["one\ntwo\u2028still\n\n \nthree"]),
+        ("paragraph", ["one\ntwo\u2028still", "three"]),
+        ("line", ["one", "two\u2028still", "three"]),
+    ],
+)
+def test_text_files(recipe, tmp_path, bpe, unit, expected):
+    content = "one\ntwo\u2028still\n\n \nthree\n"
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts/a.txt").write_text(content)
+    (tmp_path / "texts/b.TXT").write_bytes(content[:-1].replace("\n", "\r\n").encode("utf-16"))
+    (tmp_path / "texts/c.txt.gz").write_bytes(gzip.compress(f"\n{content}\n".encode("utf-8-sig")))
+    made = recipe(input=[tmp_path / "texts"], text_unit=unit, seq_len=2, val_fraction=0)
+    prepare(made)
+    assert_holds(made.out, bpe, expected * 3)
+
+
+def test_null_empty_and_surrogates_are_counted(recipe, tmp_path, bpe, texts):
+    write_jsonl(tmp_path / "odd/a.jsonl", [None, "lone \ud83d high, lone \ude00 low", "", *texts, "whole \U0001f600"])
+    raw = pa.array([b"raw \xed\xa0\x80 half", None, b"", b"fine"]).view(pa.string())
+    (tmp_path / "odd/b.parquet").write_bytes(parquet_bytes({"text": raw}))
+    (tmp_path / "odd/c.parquet").write_bytes(parquet_bytes({"text": [None, None]}))
+    (tmp_path / "odd/d.parquet").write_bytes(parquet_bytes({"text": pa.array([], pa.string())}))
+    (tmp_path / "odd/e.jsonl").touch()
+    made = recipe(input=[tmp_path / "odd"], val_fraction=0, seq_len=2)
+    documents = prepare(made).documents
+    assert (documents.read, documents.empty, documents.repaired) == (len(texts) + 10, 6, 2)
+    repaired = ["lone \ufffd high, lone \ufffd low", *texts, "whole \U0001f600", "raw \ufffd half", "fine"]
+    assert_holds(made.out, bpe, [*repaired, *[""] * 6])
+
+
+GOOD = jsonl(make_texts(150)).encode()
+BAD = {
+    "cut.jsonl": (GOOD + b'{"text": "no end\n' + GOOD, "line 151: not valid JSON"),
+    "cut.jsonl.gz": (gzip.compress(b"\n" + GOOD + b"{]\n"), "line 152: not valid JSON"),
+    "two-on-a-line.jsonl": (b'{"text": "a"} {"text": "b"}\n', "line 1: not valid JSON"),
+    "latin1.jsonl": (GOOD + '{"text": "café"}\n'.encode("latin-1"), "line 151: not UTF-8"),
+    "latin1.txt": (b"a\n" * 9000 + "café\n".encode("latin-1"), "line 9001: not UTF-8"),
+    "number.jsonl": (GOOD + b'{"text": 5}\n', "line 151: 'text' holds 5"),
+    "bare.jsonl": (GOOD + b'"text"\n', "line 151: expected a JSON object"),
+    "column.jsonl": (b'{"id": 1, "body": "x"}\n', "line 1: no column 'text'.*'id', 'body'"),
+    "ambiguous.jsonl": (b'{"Text": "a", "TEXT": "b"}\n', "no column 'text'.*'Text', 'TEXT'"),
+    "comma.json": (b'[\n{"text": "a"}\n{"text": "b"}]', "line 3: not valid JSON"),
+    "unclosed.json": (b'[\n{"text": "a"},\n{"text": "b"}', "line 3: not valid JSON"),
+    "short.jsonl.gz": (gzip.compress(GOOD)[:-200], "cut short"),
+    "short.jsonl.zst": (zstd(GOOD)[:-200], "cut short"),
+    "column.parquet": (parquet_bytes({"id": [1], "body": ["x"]}), "no column 'text'.*'id', 'body'"),
+    "numbers.parquet": (parquet_bytes({"text": [1]}), "holds int64"),
+    "lists.parquet": (parquet_bytes({"text": [["a"]]}), "holds list"),
+    "latin1.parquet": (parquet_bytes({"text": [b"a", b"b", b"caf\xe9"]}, row_group_size=2), "row 3: not UTF-8"),
+    "short.parquet": (parquet_bytes({"text": TEXTS})[:-50], "cut short"),
+    "table.csv": (b"text\nhello\n", "not a format that can be read"),
+    "long.jsonl": (GOOD + jsonl(["a" * 30_000]).encode(), "line 151: .*limit of 20,000 bytes"),
+    "wide.jsonl": (jsonl(["é" * 15_000], ensure_ascii=False).encode(), "line 1: .*limit of 20,000 bytes"),
+    "long.json": (json.dumps([{"text": "a" * 3_000_000}]).encode(), "line 1: .*limit of 20,000 bytes"),
+    "long.txt": (b"line\n" * 5000, "limit of 20,000 bytes.*text_unit"),
+    "long.parquet": (parquet_bytes({"text": ["a", "a" * 30_000]}), "row 2: .*limit of 20,000 bytes"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_file_is_named_in_one_line(recipe, tmp_path, name):
+    content, message = BAD[name]
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"{name}.*{message}") as error:
+        prepare(recipe(input=[tmp_path / name], max_document_bytes=20_000))
+    assert "\n" not in str(error.value)
+    assert not (recipe().out / "manifest.json").exists()
+
+
+def test_paths_and_globs(tmp_path, capsys):
+    root = tmp_path / "my [raw] data"
+    for name in ("a[1].jsonl", "a1.jsonl", "B.JSONL", "deep/c.jsonl", ".hidden.jsonl"):
+        write_jsonl(root / name, [name])
+    (root / "README.md").write_text("not a document")
+    assert list(read_texts([root / "a[1].jsonl"])) == ["a[1].jsonl"]
+    assert list(read_texts([root / "*.jsonl"])) == ["B.JSONL", "a1.jsonl", "a[1].jsonl"]
+    assert (
+        list(read_texts([root]))
+        == list(read_texts([root / "**/*.jsonl"]))
+        == ["B.JSONL", "a1.jsonl", "a[1].jsonl", "deep/c.jsonl"]
+    )
+    assert list(read_texts([root / "deep", root / "a1.jsonl", root / "deep/*"])) == ["deep/c.jsonl", "a1.jsonl"]
+    warnings = capsys.readouterr().err
+    assert "README.md" in warnings and "more than once" in warnings
+    for pattern, message in (("*.parquet", "matches no file"), ("typo.jsonl", "no such file")):
+        with pytest.raises(UserError, match=message):
+            list(read_texts([root / "a1.jsonl", root / pattern]))
+
+
+def test_output_inside_the_input_folder_is_not_input(recipe, tmp_path):
+    made = recipe(input=[tmp_path])
+    assert prepare(made) == prepare(made)

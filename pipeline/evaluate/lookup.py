@@ -16,6 +16,8 @@ from looped_common.progress import note, warn
 from pipeline.evaluate.catalog import GROUPS, HARNESS_FILES, TASKS, VALIDATION
 from pipeline.evaluate.record import DEFINITIONS
 
+_HARNESS = Path(lm_eval.tasks.__file__).parent
+
 
 @dataclass(frozen=True)
 class Definition:
@@ -34,7 +36,7 @@ def find_definitions(names: Sequence[str], bbh_subtasks: Sequence[str]) -> list[
         if name == "bbh":
             paths |= {f"bbh/{subtask}": DEFINITIONS / "bbh" / f"{subtask}.yaml" for subtask in bbh_subtasks}
         elif name in HARNESS_FILES:
-            paths[name] = Path(lm_eval.tasks.__file__).parent / HARNESS_FILES[name]
+            paths[name] = _HARNESS / HARNESS_FILES[name]
         elif name in TASKS:
             paths[name] = DEFINITIONS / f"{name}.yaml"
         elif not name.endswith(".yaml"):
@@ -47,8 +49,27 @@ def find_definitions(names: Sequence[str], bbh_subtasks: Sequence[str]) -> list[
 
 
 @cache
+def _skim_harness() -> tuple[dict[str, Path], set[str]]:
+    """The file of each of the harness's tasks, and every word that could name a group or a tag.
+
+    Parsing all its files takes many times as long, which is too long to wait for news of a typo.
+    """
+    tasks: dict[str, Path] = {}
+    words: set[str] = set()
+    for path in sorted(_HARNESS.rglob("*"), key=Path.as_posix):
+        if path.suffix in (".yaml", ".yml", "") and path.is_file():
+            text = path.read_text(encoding="utf-8", errors="replace")
+            keys = dict(re.findall(r"""^"?(task|group|tag)"?: *["']?([^\s"']*)""", text, re.MULTILINE))
+            if path.suffix == ".yaml" and keys.get("task") and "group" not in keys:
+                tasks.setdefault(keys["task"], path)
+            if keys.keys() - {"task"}:
+                words.update(re.findall(r"""[^\s"',\[\]]+""", text))
+    return tasks, words
+
+
+@cache
 def _harness_index() -> dict[str, Any]:
-    note("Searching lm-evaluation-harness's tasks")
+    note("Indexing lm-evaluation-harness's groups")
     return lm_eval.tasks.TaskManager().task_index
 
 
@@ -56,12 +77,15 @@ def _harness_tasks(name: str) -> Iterator[tuple[str, Path]]:
     """The task of that name, or the members of that group or tag."""
     if name.startswith(("bbh/", "bbh_mc_")):
         raise UserError(f"--tasks: '{name}' is a subtask; write --tasks bbh and name it in --bbh-subtasks")
-    index = _harness_index()
-    if name not in index:
-        nearest = difflib.get_close_matches(name.lower(), TASKS, 1, 0.7) or difflib.get_close_matches(name, index, 1)
+    tasks, words = _skim_harness()
+    if name in tasks:
+        yield name, tasks[name]
+        return
+    if name not in words or name not in _harness_index():
+        nearest = difflib.get_close_matches(name.lower(), TASKS, 1, 0.7) or difflib.get_close_matches(name, tasks, 1)
         hint = f"did you mean '{nearest[0]}'? " if nearest else ""
         raise UserError(f"--tasks: unknown task '{name}'; {hint}Give {', '.join(TASKS)}, or a harness task")
-    entry = index[name]
+    entry = _harness_index()[name]
     if entry.kind.name not in ("GROUP", "TAG"):
         yield name, entry.yaml_path
         return

@@ -1,7 +1,7 @@
 """An evaluation from start to end: check everything, score what is missing, write the results."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 from data_prep import load_tokenizer, tokenizer_hash
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_file, sha256_json, write_json
-from looped_common.progress import warn
+from looped_common.progress import note, warn
+from pipeline.evaluate.task import Task
 from pipeline.evaluate.choices import ITEM_SCHEMA, EncodedTask
 from pipeline.evaluate.curves import draw_curves
 from pipeline.evaluate.display import missing_tasks
@@ -35,14 +36,16 @@ SEQUENCES, CURVES, WORK = "validation.parquet", "curves.png", "work"
 @dataclass(frozen=True)
 class Plan:
     model: ModelFolder
+    encoder: Encoder
     loop_counts: tuple[int, ...]
     validation: Validation | None
-    tasks: list[EncodedTask]
+    tasks: list[Task]
 
 
 def make_plan(request: EvalRequest) -> Plan:
     """Read all the input but the weights, so that anything wrong with it shows before any scoring."""
     model = ModelFolder.open(request.model)
+    encoder = Encoder(load_tokenizer(model.tokenizer), model.eos_token, model.config.context_length)
     horizon = model.config.shape.loops
     loop_counts = request.loops or tuple(range(1, 2 if horizon == 1 else min(3 * horizon, MAX_LOOPS) + 1))
     validation = None
@@ -50,27 +53,26 @@ def make_plan(request: EvalRequest) -> Plan:
         validation = Validation(open_heldout(request.data, model), request.sequences or request.limit)
     elif request.sequences is not None:
         raise UserError("--sequences: counts validation sequences, so it needs --data")
-    tasks = _encode_tasks(request, model) if request.task_names else []
+    tasks = _load_tasks(request) if request.task_names else []
     try:
         request.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=request.out).close()
     except OSError as error:
         raise UserError(f"{request.out}: cannot be written to ({error.strerror}); choose another --out") from error
-    return Plan(model, loop_counts, validation, tasks)
+    return Plan(model, encoder, loop_counts, validation, tasks)
 
 
-def _encode_tasks(request: EvalRequest, model: ModelFolder) -> list[EncodedTask]:
-    encoder = Encoder(load_tokenizer(model.tokenizer), model.eos_token, model.config.context_length)
+def _load_tasks(request: EvalRequest) -> list[Task]:
     # lm_eval takes seconds to import, and the validation loss does not need it.
     from pipeline.evaluate.harness import load_tasks
     from pipeline.evaluate.lookup import find_definitions
 
     tasks = load_tasks(find_definitions(request.task_names, request.bbh_subtasks), request.task_data, request.limit)
     if request.headline != "auto":
-        tasks = [replace(task, headline=request.headline) for task in tasks]
-    elif len({task.headline for task in tasks if task.name.startswith("bbh/")}) > 1:
+        return [replace(task, headline=request.headline) for task in tasks]
+    if len({task.headline for task in tasks if task.name.startswith("bbh/")}) > 1:
         raise UserError("the BBH subtasks differ in their headline metric; choose one with --headline")
-    return [EncodedTask(task, encoder) for task in tasks]
+    return tasks
 
 
 def run(request: EvalRequest) -> list[Score]:
@@ -86,15 +88,18 @@ def run(request: EvalRequest) -> list[Score]:
 
     identity = [record[key] for key in ("format_version", "weights_sha256", "tokenizer_hash", "precision")]
     store = Store(request.out / WORK, sha256_json([identity, asdict(config)]))
-    pieces = [piece for task in plan.tasks for piece in task.pieces(scorer)]
+    if plan.tasks and ranks.is_main:
+        note(f"Tokenizing {sum(len(task.items) for task in plan.tasks):,} items")
+    encoded = [EncodedTask(task, plan.encoder) for task in plan.tasks]
+    pieces = [piece for task in encoded for piece in task.pieces(scorer)]
     pieces += plan.validation.pieces(scorer) if plan.validation else []
     results = complete(pieces, plan.loop_counts, store, ranks)
-    return _write(request.out, plan, results, record) if ranks.is_main else []
+    return _write(request.out, plan, encoded, results, record) if ranks.is_main else []
 
 
 def _describe(request: EvalRequest, plan: Plan, precision: str) -> dict[str, Any]:
     model = plan.model
-    hashes = {encoded.task.name: encoded.task.sha256 for encoded in plan.tasks}
+    hashes = {task.name: task.sha256 for task in plan.tasks}
     return {
         "format_version": FORMAT_VERSION,
         "model": str(model.path.resolve()),
@@ -115,7 +120,7 @@ def _describe(request: EvalRequest, plan: Plan, precision: str) -> dict[str, Any
     }
 
 
-def _write(out: Path, plan: Plan, results: Mapping[str, ByLoops], record: dict[str, Any]) -> list[Score]:
+def _write(out: Path, plan: Plan, encoded: Sequence[EncodedTask], results: Mapping[str, ByLoops], record: dict[str, Any]) -> list[Score]:
     # An earlier evaluation's files must not pass for this one's.
     for name in (RECORD, SCORES, ITEMS, SEQUENCES, CURVES):
         (out / name).unlink(missing_ok=True)
@@ -126,12 +131,11 @@ def _write(out: Path, plan: Plan, results: Mapping[str, ByLoops], record: dict[s
         with atomic_file(out / SEQUENCES) as temporary:
             pq.write_table(table, temporary)
     if plan.tasks:
-        tasks = [encoded.task for encoded in plan.tasks]
         with atomic_file(out / ITEMS) as temporary, pq.ParquetWriter(temporary, ITEM_SCHEMA) as writer:
             for loops in plan.loop_counts:
-                tables = {encoded.task.name: encoded.tabulate(results, loops) for encoded in plan.tasks}
+                tables = {each.task.name: each.tabulate(results, loops) for each in encoded}
                 writer.write_table(pa.concat_tables(tables.values()))
-                scores += summarize(tasks, tables, loops, layout)
+                scores += summarize(plan.tasks, tables, loops, layout)
     write_scores(out, scores)
     draw_curves(scores, layout.loops, out / CURVES)
     outcome = {

@@ -116,6 +116,7 @@ def _from_hub(definition: Definition) -> Split:
     source = f"{config.get('dataset_path')} ({definition.name})"
     options = {key: value for key, value in (config.get("dataset_kwargs") or {}).items() if key != "trust_remote_code"}
     metadata = config.get("metadata") or {}
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # telemetry
     try:
         with without_progress_bars():
             if callable(config.get("custom_dataset")):

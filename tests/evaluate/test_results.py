@@ -1,0 +1,124 @@
+"""What an evaluation reports, from items to groups."""
+
+import math
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline import load_model
+from pipeline.evaluate import EvalRequest, evaluate, read_item_scores, read_record, read_scores, roll_up
+from pipeline.evaluate.display import print_scores
+from tests.evaluate.samples import EOS, read_rows, write_rows
+
+KNOWLEDGE = [("sciq", "acc_norm"), ("arc_easy", "acc_norm"), ("piqa", "acc_norm")]
+REASONING = [(task, "acc_norm") for task in ("arc_challenge", "openbookqa", "hellaswag")] + [
+    (task, "acc") for task in ("winogrande", "commonsense_qa", "proofwriter", "clutrr", "bbh")
+]
+
+
+@pytest.fixture(scope="module")
+def full(model_folder, task_data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("full")
+    evaluate(EvalRequest(model=model_folder, task_data=task_data, loops="2,5", out=out))
+    return out
+
+
+def by_name(folder, loops):
+    return {(score.task, score.metric): score for score in read_scores(folder) if score.loops == loops}
+
+
+def items(folder, task, loops):
+    return pq.read_table(folder / "items.parquet", filters=[("task", "=", task), ("loops", "=", loops)]).to_pylist()
+
+
+def test_groups_average_the_headline_metrics(full):
+    scores = by_name(full, 5)
+    knowledge, reasoning = (np.mean([scores[key].value for key in group]) for group in (KNOWLEDGE, REASONING))
+    assert scores["knowledge", "score"].value == pytest.approx(knowledge)
+    assert scores["reasoning", "score"].value == pytest.approx(reasoning)
+    assert scores["overall", "score"].value == pytest.approx((3 * knowledge + 8 * reasoning) / 11)
+    assert {key for key, score in scores.items() if score.headline and score.kind == "task"} == {*KNOWLEDGE, *REASONING}
+    assert all(score.ci_low <= score.value <= score.ci_high and not score.partial for score in scores.values())
+    assert read_record(full)["missing_tasks"] == {}
+
+
+def test_bbh_is_the_mean_of_its_14_subtasks(full):
+    subtasks = [task for task in read_record(full)["tasks"] if task.startswith("bbh/")]
+    means = [np.mean([np.argmax(row["logprobs"]) == row["gold"] for row in items(full, task, 2)]) for task in subtasks]
+    assert len(subtasks) == 14
+    assert by_name(full, 2)["bbh", "acc"].value == pytest.approx(np.mean(means))
+
+
+def test_item_scores_roll_up_to_the_reported_scores(full):
+    means = roll_up({task: values.mean() for task, values in read_item_scores(full, loops=2).items()})
+    reported = {s.task: s.value for s in by_name(full, 2).values() if s.headline and s.kind != "difficulty"}
+    assert means == pytest.approx(reported)
+
+
+def test_scores_by_difficulty_and_their_baselines(full, task_data):
+    scores, answers = by_name(full, 5), ["True", "False", "Unknown"]
+    rows = read_rows(task_data / "proofwriter.jsonl")
+    picks = [answers[np.argmax(item["logprobs"])] for item in items(full, "proofwriter", 5)]
+    for depth in range(3):
+        pairs = [(pick, row["answer"]) for pick, row in zip(picks, rows, strict=True) if row["QDep"] == depth]
+        score, truths = scores[f"proofwriter/depth_{depth}", "acc"], [truth for _, truth in pairs]
+        assert score.value == pytest.approx(np.mean([pick == truth for pick, truth in pairs]))
+        assert (score.n, score.chance) == (len(pairs), pytest.approx(1 / 3))
+        assert score.majority == pytest.approx(max(map(truths.count, answers)) / len(truths))
+    assert [scores[f"clutrr/length_{length}", "acc"].n for length in (2, 10)] == [4, 4]
+    assert scores["arc_challenge", "acc"].chance == pytest.approx((3 / 3 + 3 / 4 + 2 / 5) / 8)
+    assert scores["sciq", "acc"].majority == 0.25
+
+
+def test_limits_and_missing_tasks_are_marked(model_folder, task_data, tmp_path, capsys):
+    options = {"tasks": "sciq,arc_easy,piqa,clutrr", "limit": 3, "loops": "4", "headline": "acc"}
+    print_scores(evaluate(EvalRequest(model=model_folder, task_data=task_data, out=tmp_path, **options)))
+
+    scores, printed = by_name(tmp_path, 4), capsys.readouterr().out
+    assert all(score.partial for score in scores.values())
+    assert [score.task for score in scores.values() if score.kind == "group"] == ["knowledge"]
+    knowledge = np.mean([scores[task, "acc"].value for task, _ in KNOWLEDGE])
+    assert scores["knowledge", "score"].value == pytest.approx(knowledge)
+    assert "winogrande" in read_record(tmp_path)["missing_tasks"]["overall"]
+    for text in ("knowledge*", f"{100 * knowledge:.1f} ±", "No overall score: missing arc_challenge", "horizon"):
+        assert text in printed
+
+
+def test_ties_malformed_items_and_empty_contexts(model_folder, tmp_path, capsys):
+    same = dict.fromkeys(("distractor1", "distractor2", "distractor3", "correct_answer"), "cold water")
+    write_rows(tmp_path / "sciq.jsonl", [{"support": "", "question": "is", **same}])
+    choices = {"text": ["the bird", "a stone"], "label": ["A", "B"]}
+    write_rows(
+        tmp_path / "openbookqa.jsonl",
+        [{"question_stem": stem, "choices": choices, "answerKey": "A"} for stem in ("", EOS)],
+    )
+    options = "Which?\nOptions:\n(A) red\n(B) cold"
+    snarks = [(options, "(B)"), (options, "red, cold"), ("Which?\nOptions:\n(A) red", "(A)"), ("Which?", "(A)")]
+    write_rows(tmp_path / "bbh" / "snarks.jsonl", [{"input": text, "target": target} for text, target in snarks])
+    out = tmp_path / "out"
+    settings = {"tasks": "sciq,openbookqa,bbh", "bbh_subtasks": "snarks", "loops": "1"}
+    print_scores(evaluate(EvalRequest(model=model_folder, task_data=tmp_path, out=out, **settings)))
+
+    (tie,) = items(out, "sciq", 1)
+    assert (len(set(tie["logprobs"])), tie["acc"], tie["acc_norm"]) == (1, 0, 0)
+    empty, spelled_out = items(out, "openbookqa", 1)
+    assert all(map(math.isfinite, empty["logprobs"]))
+    assert empty["logprobs"] != spelled_out["logprobs"]
+    found = [(row["malformed"], row["gold"], row["acc"]) for row in items(out, "bbh/snarks", 1)]
+    assert found[1:] == [(True, None, 0), (True, 0, 1), (True, None, 0)]
+    assert "Malformed items: bbh 3." in capsys.readouterr().out
+
+
+def test_a_diverged_model_scores_nothing(model_folder, tokenizer_file, task_data, shards, tmp_path, capsys):
+    model = load_model(model_folder)
+    model.history.lags[0].data.fill_(math.nan)  # first used in the third loop
+    model.save(tmp_path / "model", tokenizer=tokenizer_file, eos_token=EOS)
+    options = {"tasks": "piqa", "task_data": task_data, "data": shards, "loops": "2,3"}
+    print_scores(evaluate(EvalRequest(model=tmp_path / "model", out=tmp_path, **options)))
+
+    sound, diverged = by_name(tmp_path, 2), by_name(tmp_path, 3)
+    assert sound["piqa", "acc"].non_finite == 0
+    assert (diverged["piqa", "acc"].value, diverged["piqa", "acc"].non_finite) == (0, 8)
+    assert math.isnan(diverged["validation", "loss"].value)
+    assert "Non-finite items" in capsys.readouterr().out

@@ -1,0 +1,124 @@
+"""Finding tasks and reading their data."""
+
+import json
+
+import pytest
+
+from looped_common.errors import UserError
+from pipeline.evaluate.catalog import BBH_MULTIPLE_CHOICE
+from tests.evaluate.samples import read_rows, write_rows
+
+PIQA = {"goal": "Boil café water\u2028fast", "sol1": "heat", "sol2": "cool", "label": 0}
+
+
+def load(folder, *names, subtasks=()):
+    from pipeline.evaluate.harness import load_tasks
+    from pipeline.evaluate.lookup import find_definitions
+
+    return load_tasks(find_definitions(names, subtasks), folder, None)
+
+
+def test_the_wording_of_our_own_tasks(tmp_path):
+    story = {"story": "[Ann] met her son, [Bob].", "query": "('Ann', 'Bob')", "target_text": "son"}
+    write_rows(tmp_path / "clutrr.jsonl", [story | {"task_name": "task_1.10"}])
+    proof = {"theory": "Bob is red.", "question": "Bob is big.", "answer": "Unknown", "QDep": 2, "config": "depth-5"}
+    others = [proof | {"config": "depth-3"}, proof | {"id": "AttNeg-CWA-D5-1"}]
+    write_rows(tmp_path / "proofwriter.jsonl", [*others, proof])
+    write_rows(tmp_path / "bbh" / "snarks.jsonl", [{"input": "(C) or?\nOptions:\n(A) x (D)\n(B) y", "target": "(B)"}])
+
+    (kin,), (logic,), (snark,) = (t.items for t in load(tmp_path, "clutrr", "proofwriter", "bbh", subtasks=["snarks"]))
+    question = "Ann met her son, Bob.\nQuestion: How is Bob related to Ann?\nAnswer: Bob is Ann's"
+    assert (kin.pairs[kin.golds[0]], len(kin.pairs), kin.difficulty) == ((question, " son"), 18, 10)
+    question = "Bob is red.\nQuestion: Bob is big. True, False, or Unknown?\nAnswer:"
+    assert logic.pairs == [(question, " True"), (question, " False"), (question, " Unknown")]
+    assert (logic.golds, logic.difficulty) == ([2], 2)
+    assert ([choice for _, choice in snark.pairs], snark.golds) == ([" (A)", " (B)"], [1])
+
+
+def test_the_real_bbh_has_four_malformed_items(real_data):
+    tasks = load(real_data / "tasks", "bbh", subtasks=BBH_MULTIPLE_CHOICE)
+    broken = [task.name for task in tasks for item in task.items if not item.golds or len(item.pairs) < 2]
+    assert sorted(broken) == ["bbh/movie_recommendation", "bbh/ruin_names", "bbh/ruin_names", "bbh/snarks"]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n"), ("utf-8", "\r")])
+def test_files_as_people_save_them(tmp_path, encoding, newline):
+    write_rows(tmp_path / "clean" / "piqa.jsonl", [PIQA, PIQA])
+    (tmp_path / "piqa.jsonl").write_bytes(newline.join([json.dumps(PIQA, ensure_ascii=False)] * 2).encode(encoding))
+    assert load(tmp_path, "piqa") == load(tmp_path / "clean", "piqa")
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ([], "piqa.jsonl: has no rows"),
+        ([PIQA, "{oops"], "piqa.jsonl, line 2: not valid JSON"),
+        ([[PIQA]], "line 1: not a JSON object"),
+        ([{"goal": "x", "sol1": "y", "label": 0}], "line 1: column 'sol2' is missing"),
+        ([PIQA, "", PIQA | {"goal": None}], "line 3: column 'goal' is missing or null"),
+        ([PIQA, PIQA | {"label": "1"}], "column 'label' must hold one type"),
+        ([PIQA | {"label": "1"}], "no answer is among its item's choices"),
+    ],
+)
+def test_bad_files(tmp_path, lines, message):
+    (tmp_path / "piqa.jsonl").write_text("\n".join(x if isinstance(x, str) else json.dumps(x) for x in lines))
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, "piqa")
+
+
+def test_a_row_that_cannot_be_worded_is_named(task_data, tmp_path):
+    rows = read_rows(task_data / "winogrande.jsonl")
+    rows[2]["sentence"] = "There is no blank."
+    write_rows(tmp_path / "winogrande.jsonl", rows)
+    with pytest.raises(UserError, match=r"winogrande\.jsonl, line 3: does not fit"):
+        load(tmp_path, "winogrande")
+
+
+def test_missing_files(tmp_path):
+    with pytest.raises(UserError, match=r"lacks piqa\.jsonl, bbh/snarks\.jsonl"):
+        load(tmp_path, "piqa", "bbh", subtasks=["snarks"])
+    with pytest.raises(UserError, match="no such folder"):
+        load(tmp_path / "absent", "piqa")
+
+
+def test_a_task_file_replaces_the_task_of_its_name(task_data, tmp_path):
+    definition = {"task": "piqa", "output_type": "multiple_choice", "test_split": "test", "doc_to_target": "label"}
+    definition |= {"doc_to_text": "How to {{goal}}?", "doc_to_choice": "{{[sol1, sol2]}}"}
+    path = tmp_path / "mine.yaml"
+    path.write_text(json.dumps(definition))
+    (task,) = load(task_data, str(path), "piqa")
+    assert task.items[0].pairs[0][0] == f"How to {read_rows(task_data / 'piqa.jsonl')[0]['goal']}?"
+
+    for change, message in [({"task": "overall"}, "one name"), ({"output_type": "loglikelihood"}, "multiple_choice")]:
+        path.write_text(json.dumps(definition | change))
+        with pytest.raises(UserError, match=message):
+            load(task_data, str(path))
+    with pytest.raises(UserError, match=r"absent\.yaml: cannot be loaded"):
+        load(task_data, str(tmp_path / "absent.yaml"))
+
+
+def test_other_harness_tasks_work_by_name(task_data, tmp_path):
+    write_rows(tmp_path / "boolq.jsonl", [{"passage": "Ice is cold.", "question": "is ice cold", "label": 1}])
+    (boolq,) = load(tmp_path, "boolq")
+    assert boolq.items[0].pairs[1] == ("Ice is cold.\nQuestion: is ice cold?\nAnswer:", " yes")
+    assert (boolq.items[0].golds, boolq.headline) == ([1], "acc")
+
+    refused = {
+        "helaswag": "unknown task 'helaswag'; did you mean 'hellaswag'",
+        "gsm8k": "not multiple_choice",
+        "truthfulqa_mc2": "process_results",
+        "bbh/snarks": "--bbh-subtasks",
+    }
+    for name, message in refused.items():
+        with pytest.raises(UserError, match=message):
+            load(task_data, name)
+
+
+@pytest.mark.slow
+def test_every_name_in_the_harness_is_found(task_data):
+    from pipeline.evaluate.lookup import _harness_index, _skim_harness
+
+    assert [task.name for task in load(task_data, "ai2_arc")] == ["arc_challenge", "arc_easy"]
+    (skimmed, words), index = _skim_harness(), _harness_index()
+    assert [name for name in index if name not in skimmed and name not in words] == []
+    assert [name for name in skimmed.keys() & index.keys() if index[name].yaml_path not in (skimmed[name], None)] == []

@@ -1,7 +1,7 @@
 """Looped's scorer beside stock lm-evaluation-harness, on the same weights. docs/evaluation.md gives the method.
 
-    python benchmarks/evaluate_sweep.py --task-data DIR             # speed and memory
-    python benchmarks/evaluate_sweep.py --task-data DIR --scores    # both tools' scores for SmolLM2-135M
+python benchmarks/evaluate_sweep.py --task-data DIR             # speed and memory
+python benchmarks/evaluate_sweep.py --task-data DIR --scores    # both tools' scores for SmolLM2-135M
 """
 
 import argparse
@@ -171,7 +171,9 @@ def compare_scores(arguments: argparse.Namespace, scratch: Path) -> None:
 def main() -> None:
     test_data = os.environ.get("LOOPED_TEST_DATA")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--task-data", type=Path, default=test_data and Path(test_data, "tasks"), required=not test_data)
+    parser.add_argument(
+        "--task-data", type=Path, default=test_data and Path(test_data, "tasks"), required=not test_data
+    )
     parser.add_argument("--shrink", type=int, choices=(1, 2, 4, 8), default=8, help="1 is the real Qwen 4x7")
     parser.add_argument("--every", type=int, default=400, help="score one item in this many")
     parser.add_argument("--scores", action="store_true", help="compare full OpenBookQA and WinoGrande scores")

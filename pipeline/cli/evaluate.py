@@ -1,18 +1,14 @@
 """`looped eval` and `looped fetch-tasks`."""
 
 import os
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from looped_common.errors import UserError
 from looped_common.progress import note
 from pipeline.cli.arguments import Nproc
-
-if TYPE_CHECKING:
-    from pipeline.evaluate import EvalRequest
+from pipeline.cli.options import from_options
 
 app = typer.Typer()
 
@@ -25,7 +21,7 @@ def evaluate_model(
     loops: Annotated[str | None, typer.Option(help="Such as 1-21 or 1,7,14. Default: 1 to 3K.")] = None,
     tasks: Annotated[
         str | None,
-        typer.Option(help="Names or .yaml files, separated by commas. Default: all; none with --data alone."),
+        typer.Option(help="Tasks, groups or .yaml files, separated by commas. Default: all; none with --data alone."),
     ] = None,
     task_data: Annotated[Path | None, typer.Option(help="Read the tasks' data from this folder, not the Hub.")] = None,
     data: Annotated[Path | None, typer.Option(help="Prepared data, for the loss on its validation split.")] = None,
@@ -38,10 +34,10 @@ def evaluate_model(
     nproc: Nproc = None,
 ) -> None:
     """Score a model at many loop counts: multiple-choice tasks, validation loss, or both."""
-    from pipeline.evaluate import evaluate
+    from pipeline.evaluate import EvalRequest, evaluate
     from pipeline.evaluate.display import print_scores
 
-    request = _request({key: value for key, value in context.params.items() if key != "nproc"})
+    request = from_options(EvalRequest, context.params)
 
     from pipeline.evaluate.run import make_plan
     from pipeline.runtime.ranks import process_count, run_on_ranks
@@ -57,23 +53,14 @@ def evaluate_model(
 @app.command("fetch-tasks")
 def fetch_task_data(
     out: Annotated[Path, typer.Argument(help="The folder to give to `looped eval --task-data`.")],
-    tasks: Annotated[str, typer.Option(help="Names or .yaml files, separated by commas.")] = "all",
+    tasks: Annotated[str, typer.Option(help="Tasks, groups or .yaml files, separated by commas.")] = "all",
 ) -> None:
     """Copy the tasks' data from the Hub into a folder, for nodes without internet."""
-    request = _request({"model": "", "out": out, "tasks": tasks, "bbh_subtasks": "all"})
+    from pipeline.evaluate import EvalRequest
+
+    request = from_options(EvalRequest, {"model": "", "out": out, "tasks": tasks, "bbh_subtasks": "all"})
 
     from pipeline.evaluate.lookup import find_definitions
     from pipeline.evaluate.sources import fetch_tasks
 
     fetch_tasks(find_definitions(request.task_names, request.bbh_subtasks), request.out)
-
-
-def _request(options: dict[str, Any]) -> "EvalRequest":
-    from looped_common.settings import validate
-    from pipeline.evaluate import EvalRequest
-
-    try:
-        return validate(EvalRequest, {key: value for key, value in options.items() if value is not None}, "")
-    except UserError as error:
-        # Name the option as it was typed.
-        raise UserError(re.sub(r"^: (\w+)", lambda key: f"--{key[1].replace('_', '-')}", str(error))) from error

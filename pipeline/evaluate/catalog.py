@@ -1,5 +1,7 @@
 """The study's eleven tasks and how they are grouped."""
 
+from types import UnionType
+
 GROUPS = {
     "knowledge": ("sciq", "arc_easy", "piqa"),
     "reasoning": (
@@ -65,17 +67,32 @@ HARNESS_FILES = {
     "commonsense_qa": "commonsense_qa/default.yaml",
 }
 
-# What every row must fill. A template would print a null as "None", and the item would be scored like that.
-COLUMNS = {
-    "sciq": ("support", "question", "distractor1", "distractor2", "distractor3", "correct_answer"),
-    "arc_easy": ("question", "choices", "answerKey"),
-    "piqa": ("goal", "sol1", "sol2", "label"),
-    "arc_challenge": ("question", "choices", "answerKey"),
-    "winogrande": ("sentence", "option1", "option2", "answer"),
-    "openbookqa": ("question_stem", "choices", "answerKey"),
-    "hellaswag": ("activity_label", "ctx_a", "ctx_b", "endings", "label"),
-    "commonsense_qa": ("question", "choices", "answerKey"),
-    "proofwriter": ("theory", "question", "answer", "QDep"),
-    "clutrr": ("story", "query", "target_text", "task_name"),
-    "bbh": ("input", "target"),
+# The rows in each published split. ProofWriter is left out, because studies sample it in different ways.
+SIZES = {
+    "sciq": 1000,
+    "arc_easy": 2376,
+    "piqa": 1838,
+    "arc_challenge": 1172,
+    "winogrande": 1267,
+    "openbookqa": 500,
+    "hellaswag": 10042,
+    "commonsense_qa": 1221,
+    "clutrr": 1048,
+    **{f"bbh/{subtask}": 250 for subtask in BBH_MULTIPLE_CHOICE},
+} | {"bbh/causal_judgement": 187, "bbh/penguins_in_a_table": 146, "bbh/snarks": 178}
+
+# What every row must fill, and with what. A template would print a null as "None" or a list in brackets, and a text
+# in place of a list would give one choice for each character.
+COLUMNS: dict[str, dict[str, type | UnionType]] = {
+    "sciq": dict.fromkeys(("support", "question", "distractor1", "distractor2", "distractor3", "correct_answer"), str),
+    "arc_easy": {"question": str, "choices": dict, "answerKey": str},
+    "piqa": {"goal": str, "sol1": str, "sol2": str, "label": int},
+    "arc_challenge": {"question": str, "choices": dict, "answerKey": str},
+    "winogrande": {"sentence": str, "option1": str, "option2": str, "answer": str},
+    "openbookqa": {"question_stem": str, "choices": dict, "answerKey": str},
+    "hellaswag": {"activity_label": str, "ctx_a": str, "ctx_b": str, "endings": list, "label": str | int},
+    "commonsense_qa": {"question": str, "choices": dict, "answerKey": str},
+    "proofwriter": {"theory": str, "question": str, "answer": str, "QDep": str | int},
+    "clutrr": {"story": str, "query": str | list, "target_text": str, "task_name": str},
+    "bbh": {"input": str, "target": str},
 }

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pipeline.evaluate.catalog import DIFFICULTY, GROUPS, VALIDATION
+from pipeline.evaluate.catalog import BBH_DEFAULT, DIFFICULTY, GROUPS, SIZES, VALIDATION
 from pipeline.evaluate.scores import Score
 
 Column = list[Score]  # one task's headline metric at each loop count
@@ -102,6 +102,12 @@ def _remarks(scores: Sequence[Score]) -> Iterator[str]:
         yield "* Partial: a limit left items out, so this is not comparable with a full run."
     for group, missing in missing_tasks(scores).items() if tasks else ():
         yield f"No {group} score: missing {', '.join(missing)}."
+    subtasks = {score.task.removeprefix("bbh/") for score in scores if score.kind == "subtask"}
+    if subtasks and subtasks != set(BBH_DEFAULT):
+        yield f"bbh is not the default {len(BBH_DEFAULT)} subtasks, but the mean of {', '.join(sorted(subtasks))}."
+    sizes = {score.task: score.n for score in scores if score.task in SIZES and not score.partial}
+    if odd := [f"{task} {size:,} of {SIZES[task]:,}" for task, size in sizes.items() if size != SIZES[task]]:
+        yield f"The data does not have the published number of items: {', '.join(odd)}."
     for problem in ("truncated", "malformed", "non_finite"):
         counts = {
             column[0].task: max(getattr(score, problem) for score in column)

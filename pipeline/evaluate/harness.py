@@ -56,24 +56,24 @@ def _load(definition: Definition, split: Split, limit: int | None) -> Task:
     items = []
     for index, doc in enumerate(docs.select(range(min(limit or len(docs), len(docs))))):
         try:
-            items.append(_item(task, doc, name))
+            items.append(_item(task, doc, definition))
         except Exception as error:
             place = split.places[index] if len(docs) == len(split.rows) else f"{split.source}, item {index}"
             raise UserError(f"{place}: does not fit the task {name} ({one_line(error)})") from error
     if not any(item.golds for item in items):
         raise UserError(f"{split.source}: no answer is among its item's choices; check the labels and their type")
-    metrics = [entry["metric"] for entry in definition.config.get("metric_list") or [{"metric": "acc_norm"}]]
     return Task(
         name=name,
         items=items,
         partial=len(items) < len(docs),
-        headline="acc_norm" if "acc_norm" in metrics else "acc",
+        headline="acc_norm" if definition.has_acc_norm else "acc",
         answer_is_fixed=isinstance(definition.config.get("doc_to_target"), int),
         sha256=split.sha256,
     )
 
 
-def _item(task: ConfigurableTask, doc: dict[str, Any], name: str) -> Item:
+def _item(task: ConfigurableTask, doc: dict[str, Any], definition: Definition) -> Item:
+    name = definition.name
     context = task.fewshot_context(doc, num_fewshot=0, gen_prefix=task.doc_to_prefix(doc))
     pairs = [request.args for request in task.construct_requests(doc, context, metadata=(name, 0, 1))]
     choices = task.doc_to_choice(doc)
@@ -83,8 +83,9 @@ def _item(task: ConfigurableTask, doc: dict[str, Any], name: str) -> Item:
     if isinstance(gold, str):
         gold = choices.index(gold) if gold in choices else None
     golds = [int(index) for index in (gold if isinstance(gold, list) else [gold]) if index in range(len(choices))]
-    # Where the context varies, as in WinoGrande, every choice scores the same text.
-    lengths = [1 if task.multiple_input else len(choice) for choice in choices]
+    # Where the context varies, as in WinoGrande, every choice scores the same text, so there is nothing to normalise.
+    # If such a task asks for acc_norm all the same, the harness divides by the context's length.
+    lengths = [len(choice) if definition.has_acc_norm or not task.multiple_input else 1 for choice in choices]
     return Item(pairs, lengths, golds, _difficulty(name, doc))
 
 

@@ -28,6 +28,12 @@ class Definition:
     def split(self) -> str:
         return self.config.get("test_split") or self.config["validation_split"]
 
+    @property
+    def has_acc_norm(self) -> bool:
+        """It is among the harness's defaults, so a task that names no metrics has it."""
+        metrics = self.config.get("metric_list")
+        return not metrics or any(entry["metric"] == "acc_norm" for entry in metrics)
+
 
 def find_definitions(names: Sequence[str], bbh_subtasks: Sequence[str]) -> list[Definition]:
     """A user's task file replaces a task of the same name, wherever it comes in the list."""

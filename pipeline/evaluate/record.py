@@ -1,12 +1,13 @@
 """evaluation.json: what a finished evaluation was made from. It is written last, so it vouches for the other files."""
 
+import re
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from looped_common.errors import UserError
-from looped_common.files import read_json, sha256_file, sha256_json
+from looped_common.files import read_json, read_text, sha256_file, sha256_json
 from pipeline.evaluate.request import EvalRequest
 
 RECORD = "evaluation.json"
@@ -47,8 +48,20 @@ def hash_inputs(request: EvalRequest, model: Path, tasks: Iterable[str]) -> str:
     settings = request.model_dump(include={"loops", "limit", "sequences", "headline", "precision"})
     if request.task_names:
         settings |= {"tasks": request.task_names, "bbh": request.bbh_subtasks, "lm_eval": version("lm-eval")}
-        files += sorted(path for path in DEFINITIONS.rglob("*") if path.is_file() and path.suffix != ".pyc")
-        files += [Path(name) for name in request.task_names if name.endswith(".yaml")]
+        files += sorted(path for path in DEFINITIONS.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
+        files += _with_references([Path(name) for name in request.task_names if name.endswith(".yaml")])
         if request.task_data is not None:
             files += [request.task_data / f"{task}.jsonl" for task in tasks]
     return sha256_json([settings, [sha256_file(path) for path in files]])
+
+
+def _with_references(task_files: list[Path]) -> list[Path]:
+    """A user's task files, the files that they include, and the Python beside them that they name."""
+    files = [path.resolve() for path in task_files]
+    for path in files:  # it grows as references are found
+        text = "" if path.suffix == ".py" else read_text(path)
+        names = re.findall(r"""\binclude"?: *["']?([^\s"']+)""", text)
+        names += [f"{module.replace('.', '/')}.py" for module in re.findall(r"!function +(\S+)\.\w+", text)]
+        found = dict.fromkeys((path.parent / name).resolve() for name in names)
+        files += [other for other in found if other.is_file() and other not in files]
+    return files

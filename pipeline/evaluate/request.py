@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from looped_common.errors import UserError, suggest
 from looped_common.settings import Settings
-from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, TASKS
+from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, GROUPS, TASKS
 
 # The model's own bound, which cannot be imported without torch.
 MAX_LOOPS = 1024
@@ -79,7 +79,8 @@ class EvalRequest(Settings):
         """`data` alone asks for no tasks."""
         if self.tasks is None:
             return () if self.data is not None and self.task_data is None else TASKS
-        return tuple(dict.fromkeys(task for name in self.tasks for task in (TASKS if name == "all" else [name])))
+        members = GROUPS | {"all": TASKS}
+        return tuple(dict.fromkeys(task for name in self.tasks for task in members.get(name, [name])))
 
     def arguments(self) -> list[str]:
         """This request as the arguments of `looped`."""

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from data_prep import load_tokenizer, tokenizer_hash
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_file, sha256_json, write_json
 from looped_common.progress import note, warn
-from pipeline.evaluate.task import Task
 from pipeline.evaluate.choices import ITEM_SCHEMA, EncodedTask
 from pipeline.evaluate.curves import draw_curves
 from pipeline.evaluate.display import missing_tasks
@@ -23,14 +23,16 @@ from pipeline.evaluate.request import MAX_LOOPS, EvalRequest
 from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.scores import ITEMS, SCORES, Score, write_scores
 from pipeline.evaluate.summary import summarize
+from pipeline.evaluate.task import Task
 from pipeline.evaluate.validation import Validation
 from pipeline.evaluate.work import ByLoops, Store, complete
 from pipeline.model import ModelFolder, load_model
 from pipeline.runtime.heldout import open_heldout
+from pipeline.runtime.lock import WriterLock
 from pipeline.runtime.precision import resolve_precision
 from pipeline.runtime.ranks import Ranks
 
-SEQUENCES, CURVES, WORK = "validation.parquet", "curves.png", "work"
+SEQUENCES, CURVES, WORK, LOCK = "validation.parquet", "curves.png", "work", ".lock"
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,12 @@ def _load_tasks(request: EvalRequest) -> list[Task]:
 def run(request: EvalRequest) -> list[Score]:
     ranks = Ranks.join()
     plan = make_plan(request)
+    # Two evaluations writing at once would leave one's record vouching for the other's scores.
+    with WriterLock(request.out / LOCK) if ranks.is_main else nullcontext():
+        return _run(request, plan, ranks)
+
+
+def _run(request: EvalRequest, plan: Plan, ranks: Ranks) -> list[Score]:
     config = plan.model.config
     if ranks.is_main and plan.validation and plan.validation.length > config.context_length:
         warn(f"{request.data}: its sequences are longer than the model's context, {config.context_length} tokens")
@@ -120,7 +128,9 @@ def _describe(request: EvalRequest, plan: Plan, precision: str) -> dict[str, Any
     }
 
 
-def _write(out: Path, plan: Plan, encoded: Sequence[EncodedTask], results: Mapping[str, ByLoops], record: dict[str, Any]) -> list[Score]:
+def _write(
+    out: Path, plan: Plan, encoded: Sequence[EncodedTask], results: Mapping[str, ByLoops], record: dict[str, Any]
+) -> list[Score]:
     # An earlier evaluation's files must not pass for this one's.
     for name in (RECORD, SCORES, ITEMS, SEQUENCES, CURVES):
         (out / name).unlink(missing_ok=True)

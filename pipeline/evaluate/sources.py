@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import datasets
 import pyarrow as pa
@@ -18,6 +18,8 @@ from pipeline.evaluate.catalog import COLUMNS
 from pipeline.evaluate.lookup import Definition, one_line
 
 Row = dict[str, Any]
+
+_JSON_TYPES: dict[Any, str] = {str: "text in quotes", int: "a whole number", list: "a list", dict: "an object"}
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,8 @@ def read_split(definition: Definition, folder: Path | None) -> Split:
     split = _from_hub(definition) if folder is None else _from_file(task_file(folder, definition.name))
     if not split.rows:
         raise UserError(f"{split.source}: has no rows")
-    for column in COLUMNS.get(definition.name.partition("/")[0], ()):
-        for place, row in zip(split.places, split.rows, strict=True):
-            if _has_null(row.get(column)):
-                raise UserError(f"{place}: column '{column}' is missing or null, and {definition.name} needs it")
+    for place, row in zip(split.places, split.rows, strict=True):
+        _check_row(row, place, definition.name)
     return split
 
 
@@ -84,6 +84,16 @@ def without_progress_bars() -> Iterator[None]:
     finally:
         if were_on:
             datasets.enable_progress_bars()
+
+
+def _check_row(row: Row, place: str, task: str) -> None:
+    for column, kind in COLUMNS.get(task.partition("/")[0], {}).items():
+        value = row.get(column)
+        if _has_null(value):
+            raise UserError(f"{place}: column '{column}' is missing or null, and {task} needs it")
+        if not isinstance(value, kind):
+            wanted = " or ".join(_JSON_TYPES[each] for each in get_args(kind) or [kind])
+            raise UserError(f"{place}: column '{column}' must be {wanted}, not {json.dumps(value)[:40]}")
 
 
 def _has_null(value: Any) -> bool:

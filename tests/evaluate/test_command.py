@@ -26,6 +26,7 @@ def test_loop_counts():
         ({"data": "d", "task_data": "t"}, TASKS),
         ({"data": "d", "tasks": "all,boolq,piqa"}, (*TASKS, "boolq")),
         ({"tasks": "piqa, sciq,piqa"}, ("piqa", "sciq")),
+        ({"tasks": "clutrr,knowledge"}, ("clutrr", "sciq", "arc_easy", "piqa")),
     ],
 )
 def test_which_tasks_are_run(options, tasks):
@@ -69,7 +70,9 @@ print("torch" in sys.modules)
 evaluate(request)
 print(sorted({"lm_eval", "datasets", "transformers", "mlflow"} & set(sys.modules)))
 """
-    done = subprocess.run([sys.executable, "-c", script, model_folder, shards, tmp_path], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, model_folder, shards, tmp_path], capture_output=True, text=True
+    )
     assert done.stdout.split() == ["False", "[]"], done.stderr
 
 
@@ -77,7 +80,10 @@ def test_two_ranks_give_the_scores_of_one(save_model, task_data, shards, tmp_pat
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     options = {"model": save_model(variant="huginn"), "task_data": task_data, "data": shards, "precision": "fp32"}
     options |= {"tasks": "piqa,winogrande,bbh", "bbh_subtasks": "snarks,navigate", "loops": "1,5"}
-    one, two = EvalRequest(out=tmp_path / "one", **options), EvalRequest(out=tmp_path / "two", batch_tokens=64, **options)
+    one, two = (
+        EvalRequest(out=tmp_path / "one", **options),
+        EvalRequest(out=tmp_path / "two", batch_tokens=64, **options),
+    )
     evaluate(one)
     result = CliRunner().invoke(app, [*two.arguments(), "--nproc=2"], catch_exceptions=False)
 

@@ -107,7 +107,10 @@ def test_ties_malformed_items_and_empty_contexts(model_folder, tmp_path, capsys)
     assert empty["logprobs"] != spelled_out["logprobs"]
     found = [(row["malformed"], row["gold"], row["acc"]) for row in items(out, "bbh/snarks", 1)]
     assert found[1:] == [(True, None, 0), (True, 0, 1), (True, None, 0)]
-    assert "Malformed items: bbh 3." in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Malformed items: bbh 3." in printed
+    assert "bbh is not the default 14 subtasks, but the mean of snarks." in printed
+    assert "published number of items: sciq 1 of 1,000, openbookqa 2 of 500, bbh/snarks 4 of 178." in printed
 
 
 def test_a_diverged_model_scores_nothing(model_folder, tokenizer_file, task_data, shards, tmp_path, capsys):

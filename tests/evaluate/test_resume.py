@@ -6,6 +6,7 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
+from looped_common.errors import UserError
 from pipeline.evaluate import EvalRequest, evaluate, is_up_to_date
 from pipeline.evaluate.scorer import Scorer
 from tests.evaluate.samples import read_rows, write_rows
@@ -68,6 +69,27 @@ def test_only_new_loop_counts_new_tasks_and_damaged_pieces_are_scored(options, s
     repaired = run(options, **wider)
     assert scored == [[1, 2, 3, 4]]
     assert repaired == run(options, **wider, out=tmp_path / "fresh")
+
+
+def test_a_second_writer_is_refused(options, monkeypatch):
+    monkeypatch.setattr(Scorer, "logprobs", lambda *_: run(options, loops="2"))
+    with pytest.raises(UserError, match="out: is in use by process"):
+        run(options)
+
+
+@pytest.mark.parametrize("edited", ["base", "wording.py"])
+def test_a_task_file_counts_with_all_that_it_refers_to(options, tmp_path, edited):
+    (tmp_path / "mine.yaml").write_text("include: base\ntask: piqa\n")
+    (tmp_path / "base").write_text(
+        "output_type: multiple_choice\ntest_split: test\ndoc_to_text: !function wording.ask\n"
+        "doc_to_choice: ['red', 'blue']\ndoc_to_target: label\n"
+    )
+    (tmp_path / "wording.py").write_text("def ask(doc):\n    return doc['goal'] + ' red'\n")
+    options["tasks"] = str(tmp_path / "mine.yaml")
+    run(options)
+    assert is_up_to_date(EvalRequest(**options))
+    (tmp_path / edited).write_text((tmp_path / edited).read_text().replace("red", "green"))
+    assert not is_up_to_date(EvalRequest(**options))
 
 
 def edit_json(path, change):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from looped_common.errors import UserError
-from pipeline.evaluate.catalog import BBH_MULTIPLE_CHOICE
+from pipeline.evaluate.catalog import BBH_MULTIPLE_CHOICE, SIZES
 from tests.evaluate.samples import read_rows, write_rows
 
 PIQA = {"goal": "Boil café water\u2028fast", "sol1": "heat", "sol2": "cool", "label": 0}
@@ -56,8 +56,10 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ([[PIQA]], "line 1: not a JSON object"),
         ([{"goal": "x", "sol1": "y", "label": 0}], "line 1: column 'sol2' is missing"),
         ([PIQA, "", PIQA | {"goal": None}], "line 3: column 'goal' is missing or null"),
-        ([PIQA, PIQA | {"label": "1"}], "column 'label' must hold one type"),
-        ([PIQA | {"label": "1"}], "no answer is among its item's choices"),
+        ([PIQA, PIQA | {"label": "1"}], "line 2: column 'label' must be a whole number, not \"1\""),
+        ([PIQA | {"goal": ["Boil"]}], "line 1: column 'goal' must be text in quotes"),
+        ([PIQA | {"id": 1}, PIQA | {"id": "2"}], "column 'id' must hold one type"),
+        ([PIQA | {"label": -1}], "no answer is among its item's choices"),
     ],
 )
 def test_bad_files(tmp_path, lines, message):
@@ -72,6 +74,17 @@ def test_a_row_that_cannot_be_worded_is_named(task_data, tmp_path):
     write_rows(tmp_path / "winogrande.jsonl", rows)
     with pytest.raises(UserError, match=r"winogrande\.jsonl, line 3: does not fit"):
         load(tmp_path, "winogrande")
+
+
+def test_a_list_saved_as_text_is_not_one_choice_for_each_character(task_data, tmp_path):
+    rows = [row | {"endings": str(row["endings"])} for row in read_rows(task_data / "hellaswag.jsonl")]
+    write_rows(tmp_path / "hellaswag.jsonl", rows)
+    with pytest.raises(UserError, match="line 1: column 'endings' must be a list"):
+        load(tmp_path, "hellaswag")
+
+
+def test_the_real_files_have_the_published_sizes(real_data):
+    assert {task: len((real_data / "tasks" / f"{task}.jsonl").read_bytes().splitlines()) for task in SIZES} == SIZES
 
 
 def test_missing_files(tmp_path):
@@ -95,6 +108,16 @@ def test_a_task_file_replaces_the_task_of_its_name(task_data, tmp_path):
             load(task_data, str(path))
     with pytest.raises(UserError, match=r"absent\.yaml: cannot be loaded"):
         load(task_data, str(tmp_path / "absent.yaml"))
+
+
+@pytest.mark.parametrize(("metric", "lengths"), [("acc", [1, 1]), ("acc_norm", [3, 8])])
+def test_varying_contexts_are_normalised_only_where_the_harness_does_it(tmp_path, metric, lengths):
+    definition = {"task": "cloze", "output_type": "multiple_choice", "test_split": "test", "doc_to_text": "label"}
+    definition |= {"doc_to_choice": "starts", "doc_to_target": "end", "metric_list": [{"metric": metric}]}
+    (tmp_path / "cloze.yaml").write_text(json.dumps(definition))
+    write_rows(tmp_path / "cloze.jsonl", [{"starts": ["Ann", "The bird"], "end": "sings.", "label": 1}])
+    ((item,),) = (task.items for task in load(tmp_path, str(tmp_path / "cloze.yaml")))
+    assert (item.pairs, item.golds, item.lengths) == ([("Ann", " sings."), ("The bird", " sings.")], [1], lengths)
 
 
 def test_other_harness_tasks_work_by_name(task_data, tmp_path):

@@ -27,6 +27,8 @@ class Claim:
         self._found: tuple[Tokenizer, TokenizerRecord] | None = None
         if self.folder.exists() and not self.folder.is_dir():
             raise UserError(f"{self.folder}: is a file; --out takes a folder")
+        if self.workspace.is_foreign():
+            raise UserError(f"{self.workspace.root}: holds files that Looped did not write; choose another --out")
 
     def complete(self) -> Manifest | None:
         """The manifest, if the folder already holds all that the recipe asks for."""
@@ -57,11 +59,10 @@ class Claim:
         recipe, damaged = self.recipe, self._manifest()
         if damaged:
             note(f"{self.folder}: a file is missing or cut short, so the data is made again")
-        elif not self.workspace.load("plan", Plan):
-            self._check_vacant()
-        if damaged and (self.folder / TOKENIZER).exists():
-            tokenizer, record = self.tokenizer(damaged.tokenizer), damaged.tokenizer
+        if earlier := damaged or self.workspace.load("plan", Plan):
+            tokenizer, record = self.tokenizer(earlier.tokenizer), earlier.tokenizer
         else:
+            self._check_vacant()
             tokenizer, record = self._resolve()
         source, size = Source(), None
         if recipe.dataset:
@@ -91,7 +92,12 @@ class Claim:
             if tokenizer_hash(self.folder / TOKENIZER) != record.hash:
                 raise UserError(f"{self.folder / TOKENIZER}: was altered; delete it and run the command again")
             return load_tokenizer(self.folder / TOKENIZER)
-        tokenizer, found = self._resolve()
+        # A lost copy is fetched at the pinned commit, wherever the Hub's branch has moved since.
+        pinned = {
+            "tokenizer_revision": record.revision or self.recipe.tokenizer_revision,
+            "eos_token": record.eos_token,
+        }
+        tokenizer, found = self._found or resolve_tokenizer(self.recipe.model_copy(update=pinned))
         if found.hash != record.hash:
             self._refuse(f"another version of the tokenizer {record.name}")
         return tokenizer

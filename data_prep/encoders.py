@@ -17,6 +17,7 @@ _EXCERPT_CHARACTERS = 1 << 16
 _CACHE_LIFE_BYTES = 1 << 29
 
 _PROBES = (
+    "",
     "The quick brown fox's friends can't, WON'T and wouldn't've; they'Re 'tis I'M o’clock.",
     " leading space",
     "trailing space ",

@@ -24,12 +24,12 @@ _FORMATS: dict[str, Format] = {
     ".text": "text",
     ".md": "text",
 }
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$", re.IGNORECASE)
 _READABLE = "Parquet, JSONL, JSON or text (.parquet, .jsonl, .json, .txt, .md; all but Parquet may end in .gz or .zst)"
 
 
 def format_of(name: str | Path) -> Format | None:
-    bare = re.sub(r"\.(gz|gzip|zst|zstd)$", "", Path(name).name.lower())
-    return _FORMATS.get(Path(bare).suffix)
+    return _FORMATS.get(Path(_COMPRESSED.sub("", Path(name).name.lower())).suffix)
 
 
 def find_files(patterns: Iterable[str | Path], out: Path | None = None) -> list[str]:
@@ -112,8 +112,24 @@ def describe_file(name: str) -> SourceFile:
         raise UserError(f"{path}: cannot be read ({error.strerror})") from error
 
 
+def warn_of_copies(files: list[SourceFile]) -> None:
+    """A copy, a link or an unpacked archive beside its original would be trained on twice."""
+    first: dict[str, str] = {}
+    copies = {}
+    for file in files:
+        for mark in (_COMPRESSED.sub("", file.name), file.sha256):
+            if mark and file.bytes and first.setdefault(mark, file.name) != file.name:
+                copies[file.name] = first[mark]
+    if copies:
+        copy, original = min(copies.items())
+        warn(f"{len(copies)} input file(s) seem to repeat another, as {copy} does {original}; all are read")
+
+
 def is_untouched(file: SourceFile) -> bool:
-    status = Path(file.name).stat()
+    try:
+        status = Path(file.name).stat()
+    except FileNotFoundError:
+        return False
     return (status.st_size, status.st_mtime_ns) == (file.bytes, file.modified_ns)
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tokenizers import Tokenizer
 
 from data_prep.documents import Piece, cut_into_pieces, read_piece
-from data_prep.inputs import describe_file
+from data_prep.inputs import describe_file, warn_of_copies
 from data_prep.manifest import Source, SourceFile, TokenizerRecord
 from data_prep.recipe import Recipe
 from data_prep.reference import reference_ids
@@ -39,11 +39,10 @@ class Plan(BaseModel):
         return len(self.source.files) < len(self.candidates)
 
     def key(self, task: Task) -> str:
-        """A name for the task's output that changes with its input."""
-        files = self.source.files
-        return sha256_json([(index, files[index].sha256 or files[index].name, piece) for index, piece in task.pieces])[
-            :24
-        ]
+        """A name for the task's output that changes with all that decides it, so no stale output is ever taken."""
+        files, tokenizer = self.source.files, self.tokenizer
+        pieces = [(index, files[index].sha256 or files[index].name, piece) for index, piece in task.pieces]
+        return sha256_json([self.settings, tokenizer.hash, tokenizer.eos_id, self.source.revision, pieces])[:24]
 
     def local_path(self, recipe: Recipe, name: str) -> Path:
         if not self.source.dataset:
@@ -78,6 +77,7 @@ def take_files(plan: Plan, recipe: Recipe, tokenizer: Tokenizer, tokens: int | N
         if tokens and expected >= tokens:
             break
     plan.is_fetched = True
+    warn_of_copies(plan.source.files)
 
 
 def _next_files(plan: Plan, recipe: Recipe, one_by_one: bool) -> Iterator[SourceFile]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from data_prep.claim import Claim
+from data_prep.inputs import is_untouched
 from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, DocumentCounts, EncoderRecord, Manifest
 from data_prep.packing import Packer
 from data_prep.plan import Plan, Task, take_files
@@ -187,6 +188,8 @@ def _make(runner: TaskRunner, workers: int, alone: bool) -> Manifest:
     recipe, plan = runner.recipe, runner.plan
     while True:
         receipts, files = _tokenize(runner, workers, alone), plan.source.files
+        if not recipe.dataset and (changed := [file.name for file in files if not is_untouched(file)]):
+            raise UserError(f"{changed[0]}: changed while it was being read; run the command again once it is whole")
         tokens, wanted = sum(receipt.tokens["train"] for receipt in receipts), recipe.train_tokens_wanted
         if tokens < recipe.seq_len:
             problem = f"the input gives {tokens:,} training tokens, too few for one sequence of {recipe.seq_len}"

@@ -37,7 +37,8 @@ class TaskRunner:
         self.recipe, self.plan, self.workspace, self.tokenizer = recipe, plan, workspace, tokenizer
 
     def receipt(self, task: Task) -> Receipt | None:
-        return self.workspace.load(f"tasks/{self.plan.key(task)}", Receipt)
+        key = self.plan.key(task)
+        return self.workspace.load(f"tasks/{key}", Receipt) if self.output(key, "ledger").exists() else None
 
     def trusted_receipt(self, task: Task) -> Receipt | None:
         """Once gigatoken has been wrong anywhere, none of its work counts."""

@@ -13,12 +13,14 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from data_prep.manifest import FORMAT_VERSION, WORK
+from data_prep.manifest import FORMAT_VERSION, SPLITS, WORK
 from looped_common.errors import UserError
 from looped_common.files import read_json, read_text, write_json, write_text
 from looped_common.progress import note
 
 RecordT = TypeVar("RecordT", bound=BaseModel)
+
+_OURS = ("lock", "plan.lock", "plan.json", "fallback.txt", "tasks", "shards")
 
 
 class Workspace:
@@ -46,9 +48,13 @@ class Workspace:
         if self.fallback_reason is None:
             write_text(self.root / "fallback.txt", reason)
 
+    def is_foreign(self) -> bool:
+        """Whether somebody else's files have the workspace's name. It gets deleted, so this is asked first."""
+        return self.root.is_file() or any(path.name not in _OURS for path in self.root.glob("[!.]*"))
+
     def remove_temporary_files(self) -> None:
         """What killed writers left. Only for the holder of the exclusive lock."""
-        for pattern in (".*.tmp", "*/.*.tmp", f"{WORK}/*/.*.tmp"):
+        for pattern in (".*.json.*.tmp", *(f"{split}/.*.tmp" for split in SPLITS), f"{WORK}/**/.*.tmp"):
             for path in self.folder.glob(pattern):
                 path.unlink(missing_ok=True)
 

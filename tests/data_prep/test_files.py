@@ -158,6 +158,15 @@ def test_paths_and_globs(tmp_path, capsys):
             list(read_texts([root / "a1.jsonl", root / pattern]))
 
 
+def test_copies_of_a_file_are_warned_of(recipe, corpus, tmp_path, capsys):
+    prepare(recipe("single"))
+    assert "repeat" not in capsys.readouterr().err
+    (tmp_path / "corpus.jsonl.gz").write_bytes(gzip.compress(corpus.read_bytes()))
+    (tmp_path / "link.jsonl").symlink_to(corpus)
+    assert prepare(recipe(input=[tmp_path / "*.jsonl*"])).documents.kept == 600
+    assert "2 input file(s) seem to repeat another" in capsys.readouterr().err
+
+
 def test_output_inside_the_input_folder_is_not_input(recipe, tmp_path):
     made = recipe(input=[tmp_path])
     assert prepare(made) == prepare(made)

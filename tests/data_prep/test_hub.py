@@ -145,6 +145,20 @@ def test_interrupted_fetch_goes_on_at_the_pinned_revision(web, hub):
     assert {stop for name, _, stop in set(before) & set(hub.served)} == {len(FILES[last])}  # only its footer again
 
 
+@pytest.mark.parametrize("loses_copy", [False, True])
+def test_mended_input_keeps_the_pinned_tokenizer(recipe, hub, bpe, corpus, texts, loses_copy):
+    made = recipe(tokenizer="lab/model")
+    prepare_part(made, 0, 2)
+    moved_on = json.loads(bpe.read_text())
+    del moved_on["model"]["merges"][20:]
+    hub.publish("lab/model", {"tokenizer.json": json.dumps(moved_on).encode()})
+    corpus.touch()
+    if loses_copy:
+        (made.out / "tokenizer.json").unlink()
+    prepare(made)
+    assert_holds(made.out, bpe, texts)
+
+
 def test_storage_gets_no_token_and_expired_links_are_renewed(web, hub):
     hub.storage = storage = Hub()
     try:

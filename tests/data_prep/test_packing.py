@@ -143,11 +143,11 @@ def test_built_in_recipes_cover_a_whole_run(family, tokens, eos):
     assert (made.eos_token, made.seq_len, str(made.out)) == (eos, 2048, f"data/fineweb-edu-{family}")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "encoder"), [("openai-community/gpt2", "gigatoken"), ("HuggingFaceTB/SmolLM2-135M", "tokenizers")]
 )
 def test_real_corpus_and_tokenizers(real_data, tmp_path, name, encoder):
+    import webdataset
     from huggingface_hub import hf_hub_download
 
     files = sorted((real_data / "corpus").glob("*.parquet"))
@@ -156,3 +156,5 @@ def test_real_corpus_and_tokenizers(real_data, tmp_path, name, encoder):
     texts = [text for file in files for text in pq.read_table(file)["text"].to_pylist()]
     assert_holds(tmp_path / "out", hf_hub_download(name, "tokenizer.json"), texts)
     assert verify(tmp_path / "out").manifest == manifest
+    shards = webdataset.WebDataset(sorted(map(str, tmp_path.glob("out/train/*.tar"))), shardshuffle=False)
+    assert [sample["npy"].tolist() for sample in shards.decode()] == read_with_tarfile(tmp_path / "out", "train")

@@ -168,6 +168,14 @@ def test_parts_and_whole_runs_at_the_same_time(recipe, undisturbed):
     assert all_bytes(made.out) == undisturbed
 
 
+def test_purged_ledgers_are_made_again(recipe):
+    right, made = recipe("right", tokens=3000), recipe(tokens=3000)
+    prepare_part(made, 0, 1)
+    for path in made.out.glob("unfinished/tasks/*.ledger"):
+        path.unlink()
+    assert prepare(made) == prepare(right)
+
+
 def test_purged_intermediate_tokens_are_made_again(recipe, undisturbed):
     prepare_part(recipe(), 0, 1)
     next(recipe().out.glob("unfinished/tasks/*.train")).unlink()
@@ -239,9 +247,26 @@ def test_wrong_column_does_not_reserve_the_folder(recipe):
     assert prepare(recipe()).sequences("train")
 
 
-def test_foreign_folder_is_not_written_into(recipe):
-    write_jsonl(recipe().out / "train/mine.jsonl", ["mine"])
+def test_tasks_of_another_recipe_are_not_taken_when_the_plan_is_lost(recipe, undisturbed):
+    prepare_part(recipe(val_fraction=0.5), 0, 1)
+    (recipe().out / "unfinished/plan.json").unlink()
+    prepare(recipe())
+    assert all_bytes(recipe().out) == undisturbed
+
+
+def test_input_that_grows_during_the_run_is_refused(recipe, bpe, corpus, texts, monkeypatch):
+    with monkeypatch.context() as patch:
+        before_rename(6, lambda: write_jsonl(corpus, [*texts, "late"]), patch.setattr)
+        with pytest.raises(UserError, match=r"corpus\.jsonl: changed while"):
+            prepare(recipe(), workers=1)
+    prepare(recipe())
+    assert_holds(recipe().out, bpe, [*texts, "late"])
+
+
+@pytest.mark.parametrize(("name", "message"), [("train", "already holds train"), ("unfinished", "did not write")])
+def test_foreign_folder_is_not_written_into(recipe, name, message):
+    write_jsonl(recipe().out / name / "mine.jsonl", ["mine"])
     before = all_bytes(recipe().out)
-    with pytest.raises(UserError, match="already holds train"):
+    with pytest.raises(UserError, match=message):
         prepare(recipe())
     assert all_bytes(recipe().out) == before

@@ -116,6 +116,14 @@ def test_fast_path_on_awkward_text(recipe, bpe, tmp_path, style):
     assert_holds(made.out, path, [*texts, "end " * 40])
 
 
+@pytest.mark.parametrize("style", ["prefix", "sentencepiece"])
+def test_empty_document_gets_no_prefix(recipe, bpe, tmp_path, texts, style):
+    path, texts = save(styled(bpe, style), tmp_path / style), [*texts[:9], "", None, *texts[9:]]
+    made = recipe(input=[write_jsonl(tmp_path / "gaps.jsonl", texts)], tokenizer=path)
+    prepare(made)
+    assert_holds(made.out, path, texts)
+
+
 def test_refused_tokenizer_falls_back_and_says_why(recipe, bpe, tmp_path, texts, capsys):
     tokenizer = Tokenizer.from_file(str(bpe))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])

@@ -43,7 +43,7 @@ class Analysis:
         try:
             measurements = load_file(folder / MEASUREMENTS)
         except (OSError, SafetensorError) as error:
-            raise UserError(f"{folder / MEASUREMENTS}: missing or damaged; remove it and analyse again") from error
+            raise UserError(f"{folder / MEASUREMENTS}: missing or damaged; run `looped analyze` again") from error
         return cls(record, measurements, validate(AnalysisSettings, record["settings"], str(folder / RECORD)))
 
     @cached_property

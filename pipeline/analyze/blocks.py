@@ -1,6 +1,7 @@
 """The executed blocks of a pass, and the pairs of them that the summaries cover."""
 
 from collections.abc import Collection, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -65,8 +66,11 @@ class ExecutedBlocks:
         )
 
 
+def describe_numbers(numbers: Sequence[int]) -> str:
+    """Rising numbers as `1–4, 7`."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
 def describe_lags(lags: Sequence[int]) -> str:
-    if len(lags) == 1:
-        return f"lag {lags[0]}"
-    is_run = list(lags) == list(range(lags[0], lags[-1] + 1))
-    return f"lags {lags[0]}–{lags[-1]}" if is_run else f"lags {', '.join(map(str, lags))}"
+    return f"{'lag' if len(lags) == 1 else 'lags'} {describe_numbers(lags)}"

@@ -50,7 +50,7 @@ def measure_batch(
         states = [state.hidden for state in clean.states]
         measured = measure_geometry(states, _state_at_horizon(model, input_ids, states))
         measured["loss"] = torch.stack([depth.loss for depth in losses], dim=1)
-        measured["update_norm"] = clean.update_norms()
+        measured |= clean.norms()
         measured["response"] = measure_responses(clean, on_pairs)
     return {name: values.cpu().numpy() for name, values in measured.items()}
 

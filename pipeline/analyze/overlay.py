@@ -48,7 +48,8 @@ def open_analyses(folders: Mapping[str, Path], lags: Sequence[int] | None = None
     for name, analysis in analyses.items():
         # The same sequences are resampled together, and different ones independently.
         seed = first.settings.seed + samples.index(_sample(analysis))
-        usable = tuple(lag for lag in lags if lag in analysis.blocks.lags)
+        # All of the lags or none, or means over different lags would be compared.
+        usable = tuple(lags) if set(lags) <= set(analysis.blocks.lags) else ()
         opened[name] = replace(analysis, settings=first.settings.model_copy(update={"lags": usable, "seed": seed}))
     return opened
 

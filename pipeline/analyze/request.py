@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt
+from safetensors import SafetensorError, safe_open
 
 from data_prep import read_manifest
 from looped_common.errors import UserError
-from looped_common.files import read_json, sha256_file
+from looped_common.files import read_json, sha256_json
 from looped_common.settings import Settings
 from pipeline.model import MAX_LOOPS, ModelError, ModelFolder
+from pipeline.runtime.depths import default_loop_counts
 from pipeline.runtime.precision import Precision
+from pipeline.runtime.weights import identify_weights
 
 FORMAT_VERSION = 1
 RECORD, MEASUREMENTS = "analysis.json", "measurements.safetensors"
@@ -26,7 +29,7 @@ class AnalysisSettings(Settings):
 
     loops: int | None = Field(default=None, ge=1, le=MAX_LOOPS)
     sequences: int | None = Field(default=None, ge=1)
-    precision: Precision = "fp32"
+    precision: Precision = "fp32"  # auto is fp32 too, on a GPU as well: bf16's rounding adds to every response
     lags: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
     angle_unit: Literal["pi", "radians"] = "pi"
     variance_ratio: Literal["means", "tokens"] = "means"
@@ -41,17 +44,8 @@ class AnalysisRequest(AnalysisSettings):
     out: Path
 
 
-def read_record(folder: Path) -> dict[str, Any] | None:
-    """The folder's analysis.json, if it holds a whole analysis that this release can read."""
-    try:
-        record = read_json(folder / RECORD, FORMAT_VERSION)
-    except UserError:
-        return None
-    return record if all((folder / name).is_file() for name in (MEASUREMENTS, *record.get("files", []))) else None
-
-
-def describe(request: AnalysisRequest, earlier: dict[str, Any] | None) -> dict[str, Any]:
-    """The analysis.json that `request` leads to. An `earlier` one saves hashing weights that have not been touched."""
+def describe(request: AnalysisRequest) -> dict[str, Any]:
+    """The analysis.json that `request` leads to."""
     model, manifest = ModelFolder.open(request.model), read_manifest(request.data)
     available = manifest.sequences("val")
     if request.sequences is not None and request.sequences > available:
@@ -59,37 +53,49 @@ def describe(request: AnalysisRequest, earlier: dict[str, Any] | None) -> dict[s
             f"{request.data}: has {available} validation sequences, fewer than the {request.sequences} asked for; "
             "lower --sequences, or prepare the data with a larger --val-fraction"
         )
-    status = model.weights.stat()
-    stamp = [status.st_size, status.st_mtime_ns, status.st_ino]
-    known = earlier.get("weights_sha256") if earlier and earlier.get("weights_stamp") == stamp else None
     return {
         "format_version": FORMAT_VERSION,
         "model": str(model.path.resolve()),
-        "weights_sha256": known or sha256_file(model.weights),
-        "weights_stamp": stamp,
+        **identify_weights(model.weights, _read_record(request.out)),
         "model_config": asdict(model.config),
         "lineage": model.lineage,
         "data": str(request.data.resolve()),
         "data_fingerprint": manifest.fingerprint,
         "seq_len": manifest.seq_len,
-        "loops": request.loops or min(3 * model.config.shape.loops, MAX_LOOPS),
+        "loops": request.loops or default_loop_counts(model.config.shape)[-1],
         "sequences": request.sequences or min(PAPER_SEQUENCES, available),
-        "precision": request.precision,
+        "precision": "fp32" if request.precision == "auto" else request.precision,
         "settings": request.model_dump(mode="json", include=set(AnalysisSettings.model_fields)),
     }
 
 
-def same_measurements(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return all(first.get(key) == second.get(key) for key in _MEASURED_UNDER)
+def measurement_label(record: dict[str, Any]) -> dict[str, str]:
+    """Kept inside the measurements' file, so that they can be reused whatever becomes of the other files."""
+    return {"measured_under": sha256_json([FORMAT_VERSION, *(record.get(key) for key in _MEASURED_UNDER)])}
+
+
+def holds_measurements(folder: Path, record: dict[str, Any]) -> bool:
+    try:
+        with safe_open(folder / MEASUREMENTS, "numpy") as file:
+            return file.metadata() == measurement_label(record)
+    except (OSError, SafetensorError):
+        return False
 
 
 def is_up_to_date(request: AnalysisRequest) -> bool:
     """Whether `request.out` holds this analysis of these very weights and data. False if they do not exist yet."""
-    stored = read_record(request.out)
-    if stored is None:
+    stored = _read_record(request.out)
+    if stored is None or not all((request.out / name).is_file() for name in stored.get("files", [])):
         return False
     try:
-        wanted = describe(request, stored)
+        wanted = describe(request)
     except (UserError, ModelError):
         return False
-    return same_measurements(stored, wanted) and stored.get("settings") == wanted["settings"]
+    return holds_measurements(request.out, wanted) and stored.get("settings") == wanted["settings"]
+
+
+def _read_record(folder: Path) -> dict[str, Any] | None:
+    try:
+        return read_json(folder / RECORD, FORMAT_VERSION)
+    except UserError:
+        return None

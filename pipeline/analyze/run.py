@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save
+from safetensors.numpy import load_file, save
 
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, write_json
 from looped_common.progress import note, warn
+from looped_common.tables import write_csv
 from pipeline.analyze.analysis import Analysis
-from pipeline.analyze.blocks import ExecutedBlocks
+from pipeline.analyze.blocks import ExecutedBlocks, describe_numbers
 from pipeline.analyze.figures import FIGURES, draw
 from pipeline.analyze.measure import Measurements, measure
 from pipeline.analyze.overlay import Difference, differences, open_analyses
@@ -22,28 +23,30 @@ from pipeline.analyze.request import (
     RECORD,
     AnalysisRequest,
     describe,
-    read_record,
-    same_measurements,
+    holds_measurements,
+    measurement_label,
 )
-from pipeline.analyze.tables import tables, write_table
+from pipeline.analyze.tables import tables
 from pipeline.model import ModelFolder, load_model
 from pipeline.runtime.heldout import open_heldout
 from pipeline.runtime.plots import save_figure
 from pipeline.runtime.ranks import Ranks
+from pipeline.runtime.weights import check_unchanged
 
 _TABLES_OF_PAIRS = ("interaction.csv", "lags.csv", "summary.csv", "pairings.csv")
 _DIFFERENCES = "differences.csv"
+# An update is the difference of two fp32 states. Below this share of their size, it keeps under three digits.
+_SMALLEST_CLEAR_UPDATE = 1e-4
 
 
 def check(request: AnalysisRequest) -> tuple[dict[str, Any], bool]:
     """Refuse a bad request before any work. Returns its record, and whether its measurements are already stored."""
     model = ModelFolder.open(request.model)
     open_heldout(request.data, model)
-    stored = read_record(request.out)
-    record = describe(request, stored)
+    record = describe(request)
     ExecutedBlocks(model.config.shape, record["loops"]).summary_lags(request.lags)
     request.out.mkdir(parents=True, exist_ok=True)
-    return record, stored is not None and same_measurements(stored, record)
+    return record, holds_measurements(request.out, record)
 
 
 def analyze(request: AnalysisRequest) -> Analysis | None:
@@ -56,16 +59,16 @@ def analyze(request: AnalysisRequest) -> Analysis | None:
         if not ranks.is_main:
             return None
         note(f"{request.out}: already holds these measurements; summarising them again")
-        measurements = Analysis.open(request.out).measurements
+        measurements = load_file(request.out / MEASUREMENTS)
     else:
-        model, reader = (
-            load_model(request.model, ranks.device),
-            open_heldout(request.data, ModelFolder.open(request.model)),
-        )
-        measurements = measure(model, reader, record["sequences"], record["loops"], request.precision, ranks)
+        folder = ModelFolder.open(request.model)
+        model, reader = load_model(folder.path, ranks.device), open_heldout(request.data, folder)
+        check_unchanged(folder.weights, record)
+        measurements = measure(model, reader, record["sequences"], record["loops"], record["precision"], ranks)
         if not ranks.is_main:
             return None
-        _check_values(request.model, measurements)
+        _refuse_non_finite(request.model, measurements)
+    _warn_of_faint_updates(measurements)
     analysis = Analysis(record, measurements, request)
     _write(analysis, request.out)
     return analysis
@@ -76,14 +79,17 @@ def write_overlay(folders: Mapping[str, Path], out: Path, lags: Sequence[int] | 
         raise UserError(f"{out}: holds an analysis, whose pictures the overlay would replace; name another folder")
     analyses = open_analyses(folders, lags)
     for name, analysis in analyses.items():
-        if not analysis.summary_lags and not any(analysis.blocks.lags):
-            note(f"{name} has no lag summary: {analysis.blocks.why_missing(1)}")
+        if not analysis.summary_lags:
+            reason = "set --lags to some that all have" if any(analysis.blocks.lags) else analysis.blocks.why_missing(1)
+            warn(f"{name} has no lag summary: {reason}")
+    if len({analysis.record["precision"] for analysis in analyses.values()}) > 1:
+        warn("these analyses differ in precision, and bf16's rounding adds to every response")
     _write_figures(analyses, out)
     found = differences(analyses)
     (out / _DIFFERENCES).unlink(missing_ok=True)
     if found:
         rows = [asdict(row) | {"lags": " ".join(map(str, row.lags)), "paired": int(row.paired)} for row in found]
-        write_table(out / _DIFFERENCES, rows)
+        write_csv(out / _DIFFERENCES, rows)
     return found
 
 
@@ -100,26 +106,37 @@ def _warn_of_limits(request: AnalysisRequest, record: dict[str, Any]) -> None:
         warn(f"there will be no lag summary: {blocks.why_missing(1)}")
 
 
-def _check_values(model: Path, measurements: Measurements) -> None:
+def _refuse_non_finite(model: Path, measurements: Measurements) -> None:
     if not all(np.isfinite(values).all() for values in measurements.values()):
         loops = np.flatnonzero(~np.isfinite(measurements["loss"] + measurements["variance"]).all(axis=0)) + 1
         where = f"from loop {loops[0]} on" if loops.size else "within these loops"
         raise UserError(
             f"{model}: its states overflow or are NaN {where}; analyse fewer --loops, if it has not diverged"
         )
-    if idle := np.flatnonzero(~measurements["update_norm"].any(axis=0)).tolist():
-        warn(f"executed blocks {', '.join(map(str, idle))} never change their input; C is 0 where they are the target")
+
+
+def _warn_of_faint_updates(measurements: Measurements) -> None:
+    update, state = (measurements[name].mean(0, dtype=np.float64) for name in ("update_norm", "input_norm"))
+    problems = {
+        "never change their input; C is 0 where they are the target": update == 0,
+        f"change their input by under {_SMALLEST_CLEAR_UPDATE:g} of its size, so rounding blurs their responses": (
+            (update > 0) & (update < _SMALLEST_CLEAR_UPDATE * state)
+        ),
+    }
+    for problem, blocks in problems.items():
+        if blocks.any():
+            warn(f"executed blocks {describe_numbers(np.flatnonzero(blocks).tolist())} {problem}")
 
 
 def _write(analysis: Analysis, out: Path) -> None:
     """analysis.json goes first and comes back last, so a folder that has one is whole and of one piece."""
-    rows = tables(analysis)
     for name in (RECORD, *_TABLES_OF_PAIRS):
         (out / name).unlink(missing_ok=True)
     with atomic_file(out / MEASUREMENTS) as temporary:
-        temporary.write_bytes(save(analysis.measurements))
+        temporary.write_bytes(save(analysis.measurements, measurement_label(analysis.record)))
+    rows = tables(analysis)
     for name, table in rows.items():
-        write_table(out / name, table)
+        write_csv(out / name, table)
     model = Path(analysis.record["model"])
     pictures = _write_figures({(model.parent if model.name == "model" else model).name: analysis}, out)
     write_json(out / RECORD, analysis.record | {"files": [*rows, *pictures]})

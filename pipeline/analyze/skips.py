@@ -37,9 +37,10 @@ class CleanPass:
         self.updates.append(output - x)
         return output
 
-    def update_norms(self) -> Tensor:
-        """Each sequence's mean ‖u_j‖, [batch, blocks]."""
-        return torch.stack([_mean_norm(update) for update in self.updates], dim=1)
+    def norms(self) -> dict[str, Tensor]:
+        """Each sequence's mean norm of each block's input and of its update, [batch, blocks]."""
+        kinds = {"input_norm": self.inputs, "update_norm": self.updates}
+        return {name: torch.stack([_mean_norm(each) for each in tensors], dim=1) for name, tensors in kinds.items()}
 
     def responses(self, source: int) -> Tensor:
         """Each sequence's mean ‖u_j with `source` skipped − u_j‖, [batch, blocks]; 0 for j ≤ source."""

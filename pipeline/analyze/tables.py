@@ -1,13 +1,10 @@
 """An analysis as CSV files, and as text for the terminal."""
 
-import csv
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from looped_common.files import atomic_file
 from pipeline.analyze.analysis import Analysis
 from pipeline.analyze.blocks import describe_lags
 
@@ -41,19 +38,6 @@ def summarise(analysis: Analysis) -> str:
         interval = f" [{row['c_low']:.4g}, {row['c_high']:.4g}]" if "c_low" in row else ""
         lines.append(f"Mean C over {describe_lags(lags)} ({row['pairs']:,} pairs beyond K): {row['c']:.4g}{interval}")
     return "\n".join(lines)
-
-
-def write_table(path: Path, rows: Sequence[Row]) -> None:
-    with atomic_file(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return f"'{value}"  # or a spreadsheet would run the name as a formula
-    return f"{value:.9g}" if isinstance(value, float) else value
 
 
 def _interaction_rows(analysis: Analysis) -> Iterator[Row]:

@@ -22,7 +22,9 @@ def analyze_model(
     model: Annotated[Path, typer.Argument(help="A model folder, a checkpoint or a finished run.")],
     data: Annotated[Path, typer.Option(help="Prepared data. Its validation split is read.")],
     out: Annotated[Path, typer.Option(help="The folder for the tables and pictures.")],
-    loops: Annotated[int | None, typer.Option(help="The loop count of the analysed pass. Default: 3K.")] = None,
+    loops: Annotated[
+        int | None, typer.Option(help="The loop count of the analysed pass. Default: 3K; 1 for NonLoop.")
+    ] = None,
     sequences: Annotated[int | None, typer.Option(help="Take the first N sequences. Default: 49.")] = None,
     lags: Lags = None,
     precision: Annotated[str, typer.Option(help="fp32, or bf16, whose rounding blurs small responses.")] = "fp32",

@@ -114,13 +114,15 @@ def import_(
     """Make a Looped model from a transformers checkpoint."""
     chosen = None if core == "average" else parse_numbers(core, "--core")
 
+    from pipeline.model import ModelFolder
     from pipeline.serve.importing import import_model
 
     origins = import_model(source, out, layout, chosen, eos_token, revision)
     if layout is not None:
         for block, layers in origins.items():
             print(f"{block:<11} {'layer' if len(layers) == 1 else 'mean of layers'} {', '.join(map(str, layers))}")
-    print(f"Wrote {out}")
+    written = ModelFolder.open(out)
+    print(f"Wrote {out}: layout {written.config.layout}, document separator {written.eos_token or 'none'}")
 
 
 @app.command()

@@ -16,6 +16,7 @@ from looped_common.progress import warn
 from looped_common.settings import flatten
 from pipeline.model import LoopedLM, ModelFolder
 from pipeline.model.cost import count_parameters
+from pipeline.runtime.run_folder import RunFolder
 
 # By loop count, then by column heading.
 Scores = dict[int, dict[str, str]]
@@ -26,7 +27,7 @@ _KINDS = ("group", "validation", "task")
 
 def find_scores(model: ModelFolder, weights_sha256: str, given: Path | None) -> Scores:
     """The headline scores in `given`, or else in the run's eval/ folder; never those of other weights."""
-    folder = given or model.path.resolve().parent / "eval"
+    folder = given or RunFolder(model.path.resolve().parent).evaluation
     if not (folder / "evaluation.json").is_file():
         if given is None:
             return {}
@@ -81,7 +82,7 @@ def model_card(name: str, model: ModelFolder, weights_sha256: str, loops: int, u
         "## Lineage",
         _table(("Key", "Value"), lineage.items()),
         "## Scores",
-        _scores({loops: scores[loops]} if unrolled and loops in scores else {} if unrolled else scores),
+        _scores({count: row for count, row in scores.items() if count == loops or not unrolled}),
     ]
     return "\n\n".join(sections) + "\n"
 

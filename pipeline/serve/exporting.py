@@ -16,10 +16,11 @@ from torch import Tensor
 import pipeline.model
 from data_prep import load_tokenizer
 from looped_common.errors import UserError
-from looped_common.files import sha256_file, write_json, write_text
+from looped_common.files import write_json, write_text
 from looped_common.progress import warn
 from pipeline.model import LoopedLM, ModelConfig, ModelFolder, check_loops, load_model
 from pipeline.model.storage import CONFIG, TOKENIZER, WEIGHTS
+from pipeline.runtime.weights import check_unchanged, identify_weights
 from pipeline.serve.card import find_scores, model_card
 from pipeline.serve.folders import new_folder, refuse_existing
 from pipeline.serve.unrolling import check_unrollable, stock_config, stock_weights
@@ -45,12 +46,14 @@ def export_model(
         check_unrollable(config)
     else:
         raise UserError("--loops: an unrolled export runs the loops that --unroll gives; leave one of them out")
-    weights_sha256 = sha256_file(original.weights)
+    identity = identify_weights(original.weights)
+    weights_sha256 = identity["weights_sha256"]
     evaluation = find_scores(original, weights_sha256, scores)
     tokenizer = load_tokenizer(original.tokenizer) if (original.path / TOKENIZER).is_file() else None
     if tokenizer is None:
         warn(f"{original.path}: has no {TOKENIZER}, so the export has no tokenizer either")
     model = load_model(original.path)
+    check_unchanged(original.weights, identity)
 
     with new_folder(out) as folder:
         if unroll is None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any, overload
+from typing import Any, get_args, overload
 
 import torch
 from tokenizers import Tokenizer
@@ -45,6 +45,8 @@ class TextGenerator:
     def __init__(
         self, model: str | PathLike[str], device: str | torch.device | None = None, precision: Precision = "auto"
     ) -> None:
+        if precision not in get_args(Precision):
+            raise UserError(f"precision: {precision!r} is unknown; choose from {', '.join(get_args(Precision))}")
         folder = ModelFolder.open(model)
         self.tokenizer = load_tokenizer(folder.tokenizer)
         self.eos_id = None if folder.eos_token is None else self.tokenizer.token_to_id(folder.eos_token)

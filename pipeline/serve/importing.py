@@ -9,8 +9,8 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from data_prep import load_tokenizer
 from looped_common.errors import UserError
-from looped_common.files import read_text
 from looped_common.progress import warn
 from pipeline.model import Layout, LoopedLM, ModelConfig
 from pipeline.model.folder import assemble
@@ -39,8 +39,10 @@ def import_model(
     if tokenizer is None:
         warn(f"{source} has no tokenizer.json, so the model can be trained but cannot evaluate or generate text")
     else:
-        parsed = _parse_tokenizer(tokenizer)
-        if added := parsed.encode("").tokens[: parsed.num_special_tokens_to_add(False)]:
+        load_tokenizer(tokenizer)  # refuses a damaged file, but drops the additions that matter here
+        parsed = Tokenizer.from_file(str(tokenizer))
+        parsed.no_padding()
+        if added := parsed.encode("").tokens:
             warn(f"{source}'s tokenizer adds {' '.join(added)} to each text; Looped adds nothing, so scores may differ")
         eos_token = eos_token or pretrained.eos_token(parsed)
         if eos_token is None:
@@ -69,14 +71,6 @@ def choose_layers(layers: int, layout: Layout, core: Sequence[int] | None) -> di
         **{f"core.{index}": sources for index, sources in enumerate(shared)},
         **{f"coda.{index}": [middle.stop + index] for index in range(layout.coda)},
     }
-
-
-def _parse_tokenizer(path: Path) -> Tokenizer:
-    text = read_text(path)
-    try:
-        return Tokenizer.from_str(text)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise UserError(f"{path}: not a readable tokenizer.json ({error})") from error
 
 
 def _read(pretrained: Pretrained, config: ModelConfig) -> LoopedLM:

@@ -1,23 +1,24 @@
 """What depth costs: the time to the first token, the time for each later one, and the cache's size."""
 
-import csv
-import io
 import platform
 import statistics
-from dataclasses import asdict, astuple, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from time import perf_counter
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 
 from looped_common.errors import UserError
-from looped_common.files import sha256_file, write_json, write_text
+from looped_common.files import write_json
 from looped_common.progress import Progress
 from looped_common.settings import Settings
+from looped_common.tables import write_csv
 from pipeline.model import MAX_LOOPS, LoopedLM, ModelFolder, load_model
+from pipeline.runtime.depths import default_loop_counts
 from pipeline.runtime.precision import Precision, resolve_precision
+from pipeline.runtime.weights import check_unchanged, identify_weights
 from pipeline.serve.decoder import cast_for_decoding
 from pipeline.serve.decoding import Decoding
 from pipeline.serve.generation import choose_device
@@ -77,10 +78,11 @@ def measure_latency(request: LatencyRequest) -> list[Latency]:
         if (request.out / TABLE).exists():
             raise UserError(f"{request.out / TABLE}: already exists, and nothing is overwritten; choose another --out")
         request.out.mkdir(parents=True, exist_ok=True)
-    deepest = 1 if layout.loops == 1 else min(3 * layout.loops, MAX_LOOPS)
-    counts = sorted(set(request.loops or range(1, deepest + 1)))
+    counts = sorted(set(request.loops or default_loop_counts(layout)))
 
+    record = _record(folder, request.repeats)
     model = cast_for_decoding(load_model(folder.path, device), request.precision)
+    check_unchanged(folder.weights, record)
     random = torch.Generator().manual_seed(0)
     prompts = torch.randint(folder.config.vocab_size, (request.batch, prompt_tokens), generator=random).tolist()
     runs: dict[int, list[tuple[float, float, int]]] = {loops: [] for loops in counts}
@@ -114,7 +116,8 @@ def measure_latency(request: LatencyRequest) -> list[Latency]:
             )
         )
     if request.out is not None:
-        _write(request.out, rows, folder, request.repeats)
+        write_json(request.out / RECORD, record)
+        write_csv(request.out / TABLE, [asdict(row) for row in rows])
     return rows
 
 
@@ -134,19 +137,13 @@ def _describe(device: torch.device) -> str:
     return f"{name} (threads: {torch.get_num_threads()})"
 
 
-def _write(out: Path, rows: list[Latency], model: ModelFolder, repeats: int) -> None:
-    record = {
+def _record(model: ModelFolder, repeats: int) -> dict[str, Any]:
+    return {
         "format_version": FORMAT_VERSION,
         "model": str(model.path.resolve()),
-        "weights_sha256": sha256_file(model.weights),
+        **identify_weights(model.weights),
         "model_config": asdict(model.config),
         "lineage": model.lineage,
         "repeats": repeats,
         "torch": torch.__version__,
     }
-    write_json(out / RECORD, record)
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(field.name for field in fields(Latency))
-    writer.writerows([f"{cell:.6g}" if isinstance(cell, float) else cell for cell in astuple(row)] for row in rows)
-    write_text(out / TABLE, text.getvalue())

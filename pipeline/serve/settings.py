@@ -30,6 +30,11 @@ class GenerationSettings(Settings):
     def _no_setting_is_idle(self) -> Self:
         if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
             raise ValueError("top-k and top-p apply to sampling; also set a temperature above 0, such as 1")
+        defaults = {key: field.default for key, field in GenerationSettings.model_fields.items()}
+        if self.exit_threshold is None and self.exit_min_loops != defaults["exit_min_loops"]:
+            raise ValueError("the fewest loops apply to early exit; also set an exit threshold, such as 0.001")
+        if self.draft_loops is None and self.draft_tokens != defaults["draft_tokens"]:
+            raise ValueError("draft tokens apply to speculative decoding; also set the draft's loops")
         if self.exit_threshold is not None and self.draft_loops is not None:
             raise ValueError("early exit is an approximation and speculative decoding is exact; choose one of them")
         return self

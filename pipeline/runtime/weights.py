@@ -1,0 +1,27 @@
+"""Telling whether a result was made from the weights that are in a file now."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from looped_common.errors import UserError
+from looped_common.files import sha256_file
+
+
+def identify_weights(path: Path, earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """A record's `weights_sha256` and `weights_stamp`. An `earlier` record saves hashing a file that is untouched."""
+    stamp = _stamp(path)
+    known = earlier.get("weights_sha256") if earlier and earlier.get("weights_stamp") == stamp else None
+    return {"weights_sha256": known or sha256_file(path), "weights_stamp": stamp}
+
+
+def check_unchanged(path: Path, record: Mapping[str, Any]) -> None:
+    """Call it after loading the weights, so that `record` cannot name other ones than those in memory."""
+    if _stamp(path) != record["weights_stamp"]:
+        raise UserError(f"{path}: changed while it was being read; run this again")
+
+
+def _stamp(path: Path) -> list[int]:
+    """Any write changes it, even one that puts the old modification time back."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from looped_common.progress import note
-from pipeline.cli import analyze, data, evaluate, serve, train
+from pipeline.cli import analyze, data, evaluate, plan, serve, study, tracking, train
 
 app = typer.Typer(
     help="Pretrain looped language models, and evaluate them at any depth.",
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(data.app, name="data")
-for _commands in (train, evaluate, analyze, serve):
+for _commands in (study, plan, train, evaluate, analyze, serve, tracking):
     app.add_typer(_commands.app)
 
 

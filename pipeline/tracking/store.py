@@ -1,0 +1,107 @@
+"""Which store holds a folder, and who may touch it."""
+
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from looped_common.errors import UserError
+from pipeline.runtime.lock import LockHeld, WriterLock, is_held
+from pipeline.tracking.evaluations import Evaluation
+from pipeline.tracking.sources import ARTIFACTS, DAMAGE, kind_of
+
+RUNS = Path("runs")
+DATABASE = "mlflow.db"
+_SQLITE = "sqlite:///"
+_LOCK_WAIT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class RemoteStore:
+    """A tracking server or a database server, which orders its writers itself."""
+
+    uri: str
+
+    def __str__(self) -> str:
+        return re.sub(r"//[^/]*@", "//", self.uri)  # without the password
+
+
+@dataclass(frozen=True)
+class EmbeddedStore:
+    """An SQLite file. Its own locks cannot be trusted across hosts, so one host uses it at a time."""
+
+    file: Path
+
+    def __str__(self) -> str:
+        return str(self.file.relative_to(Path.cwd()) if self.file.is_relative_to(Path.cwd()) else self.file)
+
+    @property
+    def uri(self) -> str:
+        from sqlalchemy import URL
+
+        return str(URL.create("sqlite", database=str(self.file)))
+
+    @property
+    def artifacts(self) -> Path:
+        return self.file.with_name(ARTIFACTS)
+
+    def exists(self) -> bool:
+        return self.file.is_file() and self.file.stat().st_size > 0
+
+    def ui_lock(self, host: str) -> Path:
+        return self.file.with_name(f".mlflow-ui.{host}.lock")
+
+    def ui_elsewhere(self) -> str | None:
+        """Another host on which `looped ui` has the store open."""
+        locks = self.file.parent.glob(self.ui_lock("*").name)
+        hosts = (lock.stem.removeprefix(".mlflow-ui.") for lock in locks if is_held(lock))
+        return next((host for host in hosts if host != socket.gethostname()), None)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        with ExitStack() as stack:
+            while True:
+                try:
+                    stack.enter_context(WriterLock(self.file.with_name(".mlflow.lock")))
+                    break
+                except LockHeld:  # each try takes a moment, so this does not spin
+                    if time.monotonic() > deadline:
+                        raise
+            if host := self.ui_elsewhere():
+                raise UserError(f"{self}: `looped ui` on {host} has it open and keeps it up to date; use or stop that")
+            yield
+
+
+Store = RemoteStore | EmbeddedStore
+
+
+def find_store(folder: Path) -> Store:
+    if not (uri := os.environ.get("MLFLOW_TRACKING_URI", "").strip()):
+        return EmbeddedStore(_home(Path(os.path.normpath(folder.absolute()))).resolve() / DATABASE)
+    if uri.startswith(_SQLITE):
+        return EmbeddedStore(Path(uri.removeprefix(_SQLITE)).resolve())
+    return RemoteStore(uri)
+
+
+def _home(folder: Path) -> Path:
+    """The folder for the embedded store."""
+    if folder.is_relative_to(RUNS.absolute()) or folder.resolve().is_relative_to(RUNS.resolve()):
+        return RUNS
+    kind = kind_of(folder)
+    if kind == "evaluation":
+        with suppress(*DAMAGE):
+            if run := Evaluation.open(folder).run():
+                return _home(run.path)
+    if kind is None and not (folder / DATABASE).is_file() and (folder / RUNS).is_dir():
+        return folder / RUNS
+    above = (place for place in (folder, *folder.parents) if os.access(place / DATABASE, os.W_OK))
+    if existing := next(above, None):
+        return existing
+    if kind == "study" and folder.parent.name == "studies":
+        return folder.parents[1]
+    return folder.parent if kind or folder.name == "studies" else folder

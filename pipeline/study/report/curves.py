@@ -1,0 +1,131 @@
+"""Scores against what they cost: executed depth, FLOPs or measured time."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from pipeline.runtime.plots import as_text, mark_horizon
+from pipeline.serve.latency import Latency
+from pipeline.study.report.arms import Arm, having
+from pipeline.study.report.caveats import Caveats
+from pipeline.study.report.drawing import arm_legend, arm_style, grid
+from pipeline.study.report.measures import Measure
+from pipeline.study.report.published import published_scores
+
+_MOST_BANDS = 7
+_SAME_HORIZON = 0.02  # adapters add a few FLOPs
+
+
+@dataclass(frozen=True)
+class Cost:
+    label: str
+    of: Callable[[Arm, int], float]  # at a loop count; NaN if it was not measured
+
+
+DEPTH = Cost("Executed depth (blocks)", lambda arm, loops: arm.layout.executed_depth(loops))
+
+
+def flops(arms: Sequence[Arm]) -> Cost:
+    unit, size = ("GFLOPs", 1e9) if max(arm.flops(arm.loops[-1]) for arm in arms) >= 1e9 else ("MFLOPs", 1e6)
+    return Cost(f"Inference {unit} per token", lambda arm, loops: arm.flops(loops) / size)
+
+
+def time_taken(timings: dict[Arm, list[Latency]], column: str, label: str) -> Cost:
+    times = {(arm, row.loops): getattr(row, column) for arm, rows in timings.items() for row in rows}
+    return Cost(label, lambda arm, loops: times.get((arm, loops), math.nan))
+
+
+def draw_curves(arms: Sequence[Arm], measures: Sequence[Measure], cost: Cost, notes: Sequence[str] = ()) -> Figure:
+    """A panel for each measure. A lone one gets a close-up beside it, if its extremes hide the differences."""
+    arms = [arm for arm in arms if any(map(arm.has, measures))]
+    close_up = _close_up(arms, measures[0]) if len(measures) == 1 else None
+    shown = [*measures, *measures] if close_up else measures
+    size = (5.4, 3.9) if len(shown) == 1 else (4.5, 3.6) if len(shown) <= 4 else (3.3, 2.6)
+    figure, panels = grid(len(shown), 2 if len(shown) <= 4 else 3, size)
+    keys: dict[str, Artist] = {}
+    for panel, measure in zip(panels, shown, strict=True):
+        keys |= _draw_panel(panel, having(arms, measure), measure, cost)
+    if close_up:
+        panels[1].set_ylim(close_up)
+        panels[1].set_title("Close-up", loc="right", size=9, color="0.35")
+    for text, key in keys.items():
+        key.set_label(text)
+    caveats = Caveats.of(arms, measures)
+    caveats.general += notes
+    arm_legend(figure, arms, caveats, [Patch(visible=False, label=" "), *keys.values()])
+    return figure
+
+
+def _draw_panel(panel: Axes, arms: Sequence[Arm], measure: Measure, cost: Cost) -> dict[str, Artist]:
+    """Returns the legend's key to what it drew."""
+    keys: dict[str, Artist] = {}
+    for arm in arms:
+        keys |= _draw_arm(panel, arm, measure, cost, with_band=len(arms) <= _MOST_BANDS)
+    chance = arms[0].evaluation.scores[measure.task][0].chance
+    if chance is not None and panel.get_ylim()[0] - 2 <= 100 * chance <= panel.get_ylim()[1] + 2:
+        panel.axhline(100 * chance, color="0.5", linestyle="-.", linewidth=0.8, zorder=1)
+        keys["chance"] = Line2D([], [], color="0.5", linestyle="-.", linewidth=0.8)
+    panel.set(xlabel=cost.label, ylabel=as_text(measure.label))
+    panel.ticklabel_format(useOffset=False)
+    if cost is DEPTH:
+        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
+    horizons = [cost.of(arm, arm.layout.loops) for arm in arms if arm.layout.loops > 1]
+    if horizons := [horizon for horizon in horizons if math.isfinite(horizon)]:
+        mark_horizon(panel, max(horizons), "K" if min(horizons) >= (1 - _SAME_HORIZON) * max(horizons) else "last K")
+        keys["extrapolation"] = Patch(color="0.5", alpha=0.15, linewidth=0)
+    return keys
+
+
+def _draw_arm(panel: Axes, arm: Arm, measure: Measure, cost: Cost, with_band: bool) -> dict[str, Artist]:
+    style, keys = arm_style(arm), dict[str, Artist]()
+    colour, loops = style["color"], np.array(arm.loops)
+    x = np.array([cost.of(arm, count) for count in arm.loops], dtype=float)
+    x, loops, values = x[np.isfinite(x)], loops[np.isfinite(x)], arm.values(measure)[:, np.isfinite(x)]
+    mean, at_horizon = values.mean(0), loops == arm.layout.loops
+    panel.plot(x, mean, **style | ({} if with_band else {"linewidth": 1.1, "markersize": 2.5}))
+    if at_horizon.any():
+        ring = {"marker": "o", "markersize": 8, "markerfacecolor": "none", "linestyle": "none"}
+        panel.plot(x[at_horizon], mean[at_horizon], color=colour, zorder=3, **ring)  # type: ignore[arg-type]
+        keys["at K, as trained"] = Line2D([], [], color="0.35", **ring)  # type: ignore[arg-type]
+    if len(x) == 1 and np.isfinite(mean[0]):  # a NonLoop: the level that the looped arms are to reach
+        panel.axhline(mean[0], color=colour, linewidth=0.8, linestyle=":", zorder=1)
+    if with_band and len(values) > 1:
+        if len(x) == 1:
+            panel.vlines(x, values.min(0), values.max(0), color=colour, alpha=0.3, linewidth=5)
+        panel.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.18, linewidth=0)
+        keys["range over seeds"] = Patch(color=arm_style(arm)["color"], alpha=0.25, linewidth=0)
+    if cost is DEPTH:
+        for depth, scores in published_scores(arm.training).items():
+            if measure.task in scores:
+                star = {"marker": "*", "markersize": 10, "markeredgecolor": "white", "markeredgewidth": 0.5}
+                panel.plot(depth, scores[measure.task], color=colour, zorder=4, **star)  # type: ignore[arg-type]
+                keys["published"] = Line2D([], [], color="0.35", linestyle="none", **star)  # type: ignore[arg-type]
+    return keys
+
+
+def _close_up(arms: Sequence[Arm], measure: Measure) -> tuple[float, float] | None:
+    """Limits that hold every arm's best score, its score at K, and the better half of all the points."""
+    costs = [-measure.direction * arm.values(measure).mean(0) for arm in arms]
+    everything = np.concatenate(costs)
+    everything = everything[np.isfinite(everything)]
+    if len(everything) < 4:
+        return None
+    at_horizon = [c[arm.loops.index(arm.layout.loops)] for arm, c in zip(arms, costs, strict=True) if _has_horizon(arm)]
+    best, worst = everything.min(), np.nanmax([np.median(everything), *at_horizon])
+    if not 0 < 3 * (worst - best) < everything.max() - best:
+        return None
+    margin = 0.15 * (worst - best)
+    low, high = sorted(-measure.direction * float(end) for end in (best - margin, worst + 2 * margin))
+    return low, high
+
+
+def _has_horizon(arm: Arm) -> bool:
+    return arm.layout.loops in arm.loops

@@ -20,8 +20,10 @@ def find_config(name: str | Path, *, beside: Path | None = None, built_in: Path 
         if candidate.is_file() and not (beside and candidate.samefile(beside)):
             return candidate
     known = {path.relative_to(built_in).with_suffix("").as_posix(): path for path in built_in.rglob("*.yaml")}
-    matches = [path for path in known.values() if path.stem == str(name)]
+    matches = sorted(other for other, path in known.items() if path.stem == str(name))
     if len(matches) == 1:
-        return matches[0]
+        return known[matches[0]]
     origin = f"{beside}: " if beside else ""
+    if matches:
+        raise UserError(f"{origin}'{name}' names several built-in configs; choose from {', '.join(matches)}")
     raise UserError(f"{origin}'{name}' is neither a file nor a built-in config; {suggest(str(name), known)}")

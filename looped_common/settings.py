@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from looped_common.bundled import find_config
 from looped_common.errors import UserError, suggest
-from looped_common.yaml_files import parse_yaml, read_yaml
+from looped_common.yaml_files import Spelled, blank_keys, parse_yaml, read_yaml
 
 Tree = dict[str, Any]
 
@@ -22,11 +22,37 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_bool_as_number(cls, value: Any, info: ValidationInfo) -> Any:
-        annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
-            raise ValueError("takes a value, not true or false")
-        return value
+    def _before_coercion(cls, value: Any, info: ValidationInfo) -> Any:
+        return _as_meant(value, cls.model_fields[str(info.field_name)].annotation, str(info.field_name))
+
+
+def _as_meant(value: Any, annotation: Any, key: str) -> Any:
+    """Keep pydantic from taking true for the number 1, and the text 1.10 for "1.1"."""
+    if dataclasses.is_dataclass(annotation) and isinstance(value, Mapping):
+        types = {field.name: field.type for field in dataclasses.fields(annotation)}
+        return {name: _as_meant(item, types.get(name, Any), f"{key}.{name}") for name, item in value.items()}
+    kinds = _leaf_types(annotation)
+    if not kinds <= {bool, int, float, str, Path}:
+        return value  # anything goes, or it is a section that checks itself
+    if isinstance(value, list):
+        return [_as_meant(item, annotation, key) for item in value]
+    if isinstance(value, Mapping):
+        return {name: _as_meant(item, annotation, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, bool):
+        if bool not in kinds:
+            raise ValueError(f"{key + ': ' if '.' in key else ''}takes a value, not true or false")
+    elif isinstance(value, int | float) and kinds <= {str, Path}:
+        return value.spelling if isinstance(value, Spelled) else str(value)
+    return value
+
+
+def _leaf_types(annotation: Any) -> set[Any]:
+    """The types of the single values that `annotation` accepts, alone or in a list or mapping."""
+    origin, members = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return {type(member) for member in members}
+    members = members[:1] if origin is Annotated else members[1:] if origin is dict else members
+    return (set().union(*map(_leaf_types, members)) if members else {annotation}) - {type(None), Ellipsis}
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -49,7 +75,14 @@ def read_layers(path: Path, _children: tuple[Path, ...] = ()) -> list[Tree]:
     parent = tree.pop("extends", None)
     if parent is None:
         return [tree]
-    return [*read_layers(find_config(str(parent), beside=path), (*_children, path.resolve())), tree]
+    if isinstance(parent, list | dict):
+        raise UserError(f"{path}: 'extends' takes one file or built-in config, not {parent!r}")
+    layers = read_layers(find_config(str(parent), beside=path), (*_children, path.resolve()))
+    inherited: Tree = reduce(merge, layers, {})
+    for key in blank_keys(path):
+        if isinstance(inherited.get(key), Mapping):
+            del tree[key]  # a section whose lines are all commented out changes nothing
+    return [*layers, tree]
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
@@ -78,6 +111,7 @@ def parse_overrides(overrides: Iterable[str]) -> Tree:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise UserError(f"'{override}' is not an override; write key=value, such as train.seed=1")
+        parsed.pop(key, None)  # the last one wins, over a whole section given in between too
         parsed[key] = _parse_value(text, override)
     return parsed
 
@@ -96,14 +130,14 @@ def validate(kind: type[SettingsT], tree: Mapping[str, Any], source: str) -> Set
     except ValidationError as error:
         # A misspelt key also makes the right one missing, and the misspelling is the news.
         problem = min(error.errors(), key=lambda found: found["type"] not in _UNKNOWN_KEY)
-        raise UserError(f"{source}: {_describe(kind, problem)}") from error
+        raise UserError(f"{source}: {_describe(kind, tree, problem)}") from error
 
 
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 
 
-def _describe(kind: type, problem: Mapping[str, Any]) -> str:
-    key = ".".join(str(part) for part in problem["loc"])
+def _describe(kind: type, tree: Mapping[str, Any], problem: Mapping[str, Any]) -> str:
+    key = _key_at(tree, problem["loc"])
     if problem["type"] in _UNKNOWN_KEY:
         return f"unknown key '{key}'; {_suggest_key(key, list(_keys(kind)))}"
     if problem["type"] == "missing":
@@ -114,6 +148,20 @@ def _describe(kind: type, problem: Mapping[str, Any]) -> str:
     if problem["type"] in ("model_type", "dataclass_type"):
         return f"{key} is a section and takes keys of its own, not {problem['input']!r}"
     return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r}"
+
+
+def _key_at(tree: Any, location: Iterable[str | int]) -> str:
+    """pydantic's `location` as a dotted key, less the names that it gives to the members of a union."""
+    parts = []
+    for part in location:
+        if isinstance(tree, Mapping):
+            tree = tree.get(part, {})
+        elif isinstance(tree, list | tuple) and isinstance(part, int) and part < len(tree):
+            tree = tree[part]
+        else:
+            continue
+        parts.append(str(part))
+    return ".".join(parts)
 
 
 def _suggest_key(key: str, known: list[str]) -> str:

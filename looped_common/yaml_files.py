@@ -4,6 +4,7 @@ PyYAML reads `1e-3` as text, `4:00:00` as 14400 and `0x7` as 7, and keeps the la
 """
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,6 +22,20 @@ _SCALARS = {
 }
 
 
+class Spelled:
+    """A number that does not print as it was written, so that a folder called 2026_01 or 1.10 can keep its name."""
+
+    spelling: str
+
+
+class _SpelledInt(Spelled, int):
+    pass
+
+
+class _SpelledFloat(Spelled, float):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
@@ -28,14 +43,39 @@ class _Loader(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        first_lines: dict[str, int] = {}
-        for key, _ in node.value:
-            name = str(key.value)
-            if name in first_lines:
-                problem = f"duplicate key '{name}' (first on line {first_lines[name]}); keep one"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            first_lines[name] = key.start_mark.line + 1
+        _refuse_duplicates((str(key.value), key) for key, _ in node.value)
+        _refuse_duplicates(_dotted_keys(node))  # `train.seed` beside `train: {seed: ...}`
         return node
+
+    def construct_number(self, node: yaml.ScalarNode) -> int | float:
+        is_int = node.tag.endswith(":int")
+        number = self.construct_yaml_int(node) if is_int else self.construct_yaml_float(node)
+        if str(number) == node.value:
+            return number
+        spelled = _SpelledInt(number) if is_int else _SpelledFloat(number)
+        spelled.spelling = node.value
+        return spelled
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+
+
+def _dotted_keys(node: yaml.Node, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:
+    for key, value in node.value:
+        if isinstance(value, yaml.MappingNode):
+            yield from _dotted_keys(value, f"{prefix}{key.value}.")
+        else:
+            yield f"{prefix}{key.value}", key
+
+
+def _refuse_duplicates(keys: Iterator[tuple[str, yaml.Node]]) -> None:
+    first_lines: dict[str, int] = {}
+    for name, key in keys:
+        if name in first_lines:
+            problem = f"duplicate key '{name}' (first on line {first_lines[name]}); keep one"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        first_lines[name] = key.start_mark.line + 1
 
 
 def parse_yaml(text: str, source: str) -> Any:
@@ -56,10 +96,20 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
+def blank_keys(path: Path) -> list[str]:
+    """The top-level keys of a readable file that have nothing after them, not even `null`."""
+    root = yaml.compose(read_text(path), Loader=_Loader)
+    return [key.value for key, value in root.value if value.tag.endswith(":null") and not value.value]
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes whatever this module's loader, or a stock one, would take for something other than text."""
 
     yaml_implicit_resolvers = yaml.SafeDumper.yaml_implicit_resolvers | _Loader.yaml_implicit_resolvers
+
+
+_Dumper.add_representer(_SpelledInt, _Dumper.represent_int)
+_Dumper.add_representer(_SpelledFloat, _Dumper.represent_float)
 
 
 def dump_yaml(content: Any) -> str:

@@ -93,6 +93,7 @@ class ModelConfig:
                 object.__setattr__(self, field.name, defaults[field.name])
         object.__setattr__(self, "layout", str(Layout.parse(self.layout)))
         object.__setattr__(self, "rope_scaling", check_scaling(self.rope_scaling))
+        self._check_types()
         self._check_sizes()
         self._check_conditioning()
         VARIANTS[self.variant].check(self)
@@ -109,6 +110,15 @@ class ModelConfig:
     @property
     def qk_norm(self) -> bool:
         return self.family == "qwen"
+
+    def _check_types(self) -> None:
+        """Python and config.json come here unchecked, and the text "false" would count as true."""
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool and not isinstance(value, bool):
+                raise ModelError(f"model.{field.name}: must be true or false, not {value!r}")
+            if field.type is float and (isinstance(value, bool) or not isinstance(value, int | float)):
+                raise ModelError(f"model.{field.name}: must be a number, not {value!r}")
 
     def _check_sizes(self) -> None:
         optional = () if self.max_position_embeddings is None else ("max_position_embeddings",)
@@ -135,3 +145,5 @@ class ModelConfig:
         check_choice("model.loop_gate_base", self.loop_gate_base, ["state", "input"])
         if not 0 <= self.state_noise < math.inf:
             raise ModelError(f"model.state_noise: must be 0 or more, not {self.state_noise!r}")
+        if type(self.noise_seed) is not int or not 0 <= self.noise_seed < 2**63:
+            raise ModelError(f"model.noise_seed: must be a whole number from 0 to 2^63 - 1, not {self.noise_seed!r}")

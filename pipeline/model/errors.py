@@ -9,7 +9,7 @@ class ModelError(ValueError):
 
 
 def check_choice(key: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
         hint = f" (did you mean '{nearest[0]}'?)" if nearest else ""
         raise ModelError(f"{key}: {value!r} is unknown{hint}; choose from {', '.join(choices)}")

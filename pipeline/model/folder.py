@@ -30,7 +30,7 @@ class ModelFolder:
     @classmethod
     def open(cls, folder: str | PathLike[str]) -> "ModelFolder":
         """`folder` is a model folder, a checkpoint, or a finished run."""
-        path = Path(folder)
+        path = Path(folder).expanduser()
         if not (path / CONFIG).is_file() and (path / "model" / CONFIG).is_file():
             path /= "model"
         for name in (CONFIG, WEIGHTS):

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .errors import ModelError
@@ -16,6 +17,16 @@ def check_loops(loops: int, key: str = "loops") -> int:
     if isinstance(loops, bool) or not hasattr(loops, "__index__") or not 1 <= loops <= MAX_LOOPS:
         raise ModelError(f"{key}: a loop count is a whole number from 1 to {MAX_LOOPS}, not {loops!r}")
     return operator.index(loops)
+
+
+def check_path(loops: int | Sequence[int]) -> tuple[int, ...]:
+    """The relative size of each loop's time step, given those sizes or a number of even steps."""
+    if not isinstance(loops, list | tuple):
+        return (1,) * check_loops(loops)  # type: ignore[arg-type]
+    check_loops(len(loops))
+    if not all(hasattr(size, "__index__") and size >= 1 for size in loops):
+        raise ModelError(f"loops: the sizes of time steps are whole numbers of at least 1, not {loops!r}")
+    return tuple(loops)
 
 
 @dataclass(frozen=True)

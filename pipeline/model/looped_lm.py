@@ -15,7 +15,7 @@ from .config import ModelConfig
 from .errors import ModelError
 from .history import HISTORY
 from .layers import AttentionInputs, Linear, RMSNorm, at_least_fp32
-from .layout import check_loops
+from .layout import check_loops, check_path
 from .noise import Noise
 from .rope import rotation
 from .scheme import Scheme
@@ -59,6 +59,10 @@ class LoopedLM(nn.Module):
         self.variant.initialise(self)
 
     def forward(self, input_ids: Tensor, loops: int | None = None, attention_mask: Tensor | None = None) -> Output:
+        loops = None if loops is None else check_loops(loops)  # `embed` would take [7, 14] for two uneven steps
+        if attention_mask is not None and attention_mask.shape != input_ids.shape:
+            shapes = f"{list(input_ids.shape)}, not {list(attention_mask.shape)}"
+            raise ModelError(f"attention_mask: expected the shape of input_ids, {shapes}")
         context = None if attention_mask is None else Context.padded(attention_mask, input_ids.shape[-1])
         state = self.unroll(self.embed(input_ids, loops, context))
         return Output(self.lm_head(self.read_out(state)))
@@ -69,8 +73,7 @@ class LoopedLM(nn.Module):
         """The state before the first loop. `loops` is a count, or the relative sizes of uneven time steps."""
         if input_ids.ndim != 2 or 0 in input_ids.shape:
             raise ModelError(f"input_ids: expected a shape of [batch, length], not {list(input_ids.shape)}")
-        loops = self.layout.loops if loops is None else loops
-        path = tuple(loops) if isinstance(loops, Sequence) else (1,) * check_loops(loops)
+        path = check_path(self.layout.loops if loops is None else loops)
         context = context or Context()
         positions = context.positions
         if positions is None:
@@ -106,6 +109,8 @@ class LoopedLM(nn.Module):
     ) -> Iterator[LoopState]:
         """The last state at each loop count, in rising order, from one unrolling where the model allows it."""
         counts = sorted({check_loops(count) for count in loop_counts})
+        if not counts:
+            return
         state = self.embed(input_ids, counts[-1], context)
         for count in counts:
             if self.is_time_conditioned:

@@ -17,9 +17,10 @@ _LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_p
 def check_scaling(scaling: dict[str, Any] | None) -> dict[str, Any] | None:
     if scaling is None:
         return None
-    if scaling.get("rope_type") != "llama3" or set(scaling) != {"rope_type", *_LLAMA3_KEYS}:
+    is_llama3 = isinstance(scaling, dict) and scaling.get("rope_type") == "llama3"
+    if not is_llama3 or set(scaling) != {"rope_type", *_LLAMA3_KEYS}:
         raise ModelError(f"model.rope_scaling: must be null, or have rope_type: llama3 and {', '.join(_LLAMA3_KEYS)}")
-    if not all(isinstance(scaling[key], int | float) and scaling[key] > 0 for key in _LLAMA3_KEYS):
+    if not all(isinstance(scaling[key], int | float) and 0 < scaling[key] < math.inf for key in _LLAMA3_KEYS):
         raise ModelError(f"model.rope_scaling: {', '.join(_LLAMA3_KEYS)} must be positive numbers")
     if scaling["low_freq_factor"] >= scaling["high_freq_factor"]:
         raise ModelError("model.rope_scaling: low_freq_factor must be below high_freq_factor")

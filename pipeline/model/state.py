@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .errors import ModelError
+
 Part = Literal["prelude", "core", "coda"]
 
 
@@ -62,5 +64,7 @@ class LoopState:
     @property
     def clock(self) -> tuple[float, float]:
         """t and Δ of the next loop."""
+        if self.loop >= len(self.path):
+            raise ModelError(f"loops: a time-conditioned model cannot run past the {len(self.path)} loops planned")
         total = sum(self.path)
         return sum(self.path[: self.loop]) / total, self.path[self.loop] / total

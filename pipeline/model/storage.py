@@ -29,9 +29,12 @@ def write_model(
     lineage: dict[str, Any] | None,
 ) -> None:
     """Files move in only once all are written, config.json last: a folder that has one is whole."""
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
+    if tokenizer is None and (folder / TOKENIZER).is_file():
+        tokenizer = folder  # it stays, so it must fit the new weights too
     if tokenizer is not None:
-        tokenizer = Path(tokenizer, TOKENIZER) if Path(tokenizer).is_dir() else Path(tokenizer)
+        tokenizer = Path(tokenizer).expanduser()
+        tokenizer = tokenizer / TOKENIZER if tokenizer.is_dir() else tokenizer
         _check_tokenizer(tokenizer, eos_token, config.vocab_size)
     content = {"format_version": FORMAT_VERSION, **asdict(config), "eos_token": eos_token, "lineage": lineage or {}}
     folder.mkdir(parents=True, exist_ok=True)

@@ -14,3 +14,8 @@ def real_data():
     if not os.environ.get("LOOPED_TEST_DATA"):
         pytest.skip("LOOPED_TEST_DATA is not set")
     return Path(os.environ["LOOPED_TEST_DATA"]).resolve()
+
+
+def missing_tool(reason):
+    """Skip, unless LOOPED_TEST_REQUIRE_TOOLS says that the tool must be there."""
+    (pytest.fail if os.environ.get("LOOPED_TEST_REQUIRE_TOOLS") else pytest.skip)(reason)

@@ -1,34 +1,13 @@
-"""A small data folder of made-up text with some structure to learn."""
+"""A small data folder of made-up text, and a config that trains on it."""
 
-import json
-import random
-
-from tokenizers import Tokenizer, models, pre_tokenizers
-
-from data_prep import Recipe, prepare
+from pipeline.study.doctor import SEPARATOR, make_up_data
 from tests.tiny import WIDTHS
 
-EOS = "<|endoftext|>"
+EOS = SEPARATOR
 
 
 def make_data(folder, seed=0, documents=300, seq_len=16):
-    folder.mkdir(parents=True, exist_ok=True)
-    words = [f"w{index}" for index in range(WIDTHS["vocab_size"] - 1)]
-    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens([EOS])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    draw = random.Random(seed)
-    with (folder / "text.jsonl").open("w") as file:
-        for _ in range(documents):
-            index, text = draw.randrange(len(words)), []
-            for _ in range(draw.randint(5, 40)):
-                index = (index + draw.choice((1, 1, 2))) % len(words)
-                text.append(words[index])
-            print(json.dumps({"text": " ".join(text)}), file=file)
-    source = {"input": [folder / "text.jsonl"], "tokenizer": folder / "tokenizer.json", "encoder": "tokenizers"}
-    prepare(Recipe(**source, out=folder / "data", seq_len=seq_len, val_fraction=0.1), workers=1)
-    return folder / "data"
+    return make_up_data(folder, WIDTHS["vocab_size"], seq_len, seed, documents)
 
 
 def tiny_run(data, folder=None, **changes):

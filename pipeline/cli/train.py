@@ -1,22 +1,111 @@
-"""`looped train`."""
+"""`looped train`, `looped status` and `looped doctor`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pipeline.cli.arguments import Nproc, Overrides
+from looped_common.errors import UserError
+from looped_common.progress import note
+from pipeline.cli.arguments import Cluster, DryRun, Nodes, Nproc, Overrides
+from pipeline.cli.submitting import submission_for
+
+if TYPE_CHECKING:
+    from pipeline.study.launch import Placement
+    from pipeline.train.preflight import Job
 
 app = typer.Typer()
 
+EXIT_STOPPED = 75  # EX_TEMPFAIL: nothing is wrong, but the run is not done
+
 
 @app.command()
-def train(config: Annotated[str, typer.Argument()], overrides: Overrides = None, nproc: Nproc = None) -> None:
-    from looped_common.bundled import find_config
-    from looped_common.settings import parse_overrides, read_layers
-    from pipeline.study.launch import check_job, launch
-    from pipeline.train.config import build_config
+def train(
+    name: Annotated[
+        str, typer.Argument(metavar="CONFIG", help="A file, a built-in config (qwen/4x7) or an arm's name.")
+    ],
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    nodes: Nodes = None,
+    cluster: Cluster = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Train a model. The same command resumes it."""
+    from looped_common.settings import parse_overrides
+    from pipeline.study.cluster.jobs import submit_training
+    from pipeline.study.launch import Placement, check_job
+    from pipeline.study.lookup import load_config
+    from pipeline.train.preflight import check_settings, preflight, with_absolute_paths
 
-    job = check_job(
-        build_config([*read_layers(find_config(config)), parse_overrides(overrides or [])], config), nproc or 1
-    )
-    print(launch(job, nproc or 1).reason)
+    config = load_config(name, parse_overrides(overrides or []))
+    root = Path(config.run.dir).expanduser().parent if config.run.dir else Path(config.run.root)
+    if submission := submission_for(cluster, dry_run, root, nproc=nproc, nodes=nodes):
+        check_settings(config, submission.profile.ranks)
+        data_job = submission.queued("finish", Path(str(config.data.path)).expanduser())
+        if not (dry_run or data_job) and (run := preflight(config, submission.profile.ranks).run).is_finished():
+            print(f"Already finished; the model is in {run.model}")
+        else:
+            submit_training(submission, with_absolute_paths(config), [data_job])
+        return
+    placement = Placement.from_options(nproc, nodes)
+    job = check_job(config, placement.ranks)
+    if job.run.is_finished():
+        print(f"Already finished; the model is in {job.run.model}")
+    else:
+        _train_here(job, placement)
+
+
+def _train_here(job: "Job", placement: "Placement") -> None:
+    from pipeline.study.cluster.slurm import requeue_unless_cancelled
+    from pipeline.study.launch import launch
+
+    try:
+        attempt = launch(job, placement)
+    except KeyboardInterrupt:
+        note("Stopped before training began.")
+    else:
+        if attempt.outcome == "finished":
+            print(f"Finished: {attempt.reason}; the model is in {job.run.model}")
+            return
+        if attempt.outcome != "stopped":
+            raise UserError(f"{job.run.path.name} {attempt.outcome}: {attempt.reason}")
+        note(f"Stopped: {attempt.reason}. The same command resumes.")
+    if placement.srun_nodes and requeue_unless_cancelled():
+        note("The job is requeued.")
+    raise typer.Exit(EXIT_STOPPED)
+
+
+@app.command()
+def status(folder: Annotated[Path, typer.Argument(help="A run, a study or a folder of runs.")] = Path("runs")) -> None:
+    """Show each run's progress, and why each of its attempts ended."""
+    from pipeline.cli.tables import print_table
+    from pipeline.study.status import describe_attempts, runs_under, summarise
+
+    runs = runs_under(folder)
+    print_table(summarise(name, run) for name, run in runs.items())
+    for name, run in runs.items():
+        if lines := describe_attempts(run):
+            print(f"\n{name}", *lines, sep="\n  ")
+
+
+@app.command()
+def doctor(
+    folder: Annotated[Path, typer.Argument(help="Where runs will be kept; its storage is tested.")] = Path("runs"),
+    nproc: Nproc = None,
+    nodes: Nodes = None,
+    cluster: Cluster = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Check the collectives, the shared storage, the updates and resuming, on the ranks that training would use."""
+    folder = folder.expanduser().absolute()
+    if submission := submission_for(cluster, dry_run, folder, nproc=nproc, nodes=nodes):
+        profile = submission.profile
+        arguments = ["doctor", str(folder), f"--nodes={profile.nodes}", f"--nproc={profile.processes}"]
+        submission.job("doctor", folder, arguments, "train", options={"time": "20"})
+        return
+
+    from pipeline.study.doctor import run_doctor
+    from pipeline.study.launch import Placement
+
+    run_doctor(folder, Placement.from_options(nproc, nodes))
+    print("All checks passed.")

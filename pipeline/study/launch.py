@@ -1,13 +1,13 @@
-"""`looped train`: check everything, start the ranks through accelerate, and see them to the end."""
+"""Starting the ranks through accelerate, and seeing them to the end."""
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -20,12 +20,60 @@ from looped_common.progress import note, warn
 from looped_common.yaml_files import dump_yaml
 from pipeline.runtime.lock import WriterLock
 from pipeline.runtime.provenance import SOURCE
-from pipeline.runtime.ranks import free_port, one_node_environment
+from pipeline.runtime.ranks import free_port, one_node_environment, process_count
 from pipeline.runtime.run_folder import Attempt, RunFolder
+from pipeline.study.cluster.slurm import first_node_address
+from pipeline.tracking import mirroring
 from pipeline.train.config import RunConfig
 from pipeline.train.preflight import Job, preflight
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`nproc` ranks here or, through srun, on each of `srun_nodes` nodes of this Slurm allocation."""
+
+    nproc: int
+    srun_nodes: int | None = None
+
+    @classmethod
+    def from_options(cls, nproc: int | None, nodes: int | None) -> "Placement":
+        if nodes is None:
+            return cls(process_count(nproc))
+        first_node_address()
+        # The shell of an allocation may be on a login node, whose GPUs say nothing of the nodes'.
+        if nproc is None or min(nproc, nodes) < 1:
+            raise UserError("--nodes: needs --nproc, the processes on each node, and both must be 1 or more")
+        return cls(nproc, nodes)
+
+    @property
+    def ranks(self) -> int:
+        return self.nproc * (self.srun_nodes or 1)
+
+    def command(self, arguments: Sequence[str]) -> list[str]:
+        nodes = self.srun_nodes
+        srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit"]
+        return [*(srun if nodes else []), "bash", str(LAUNCH / "accelerate.sh"), *arguments]
+
+    def environment(self) -> dict[str, str]:
+        """The variables that launch/accelerate.sh reads."""
+        several_nodes = (self.srun_nodes or 1) > 1
+        environment = dict(os.environ) if several_nodes else one_node_environment(self.nproc)
+        environment.pop("NODE_RANK", None)  # under srun, each node takes its own from Slurm
+        if not self.srun_nodes:
+            environment["NODE_RANK"] = "0"
+            if not torch.cuda.is_available():
+                environment["DS_ACCELERATOR"] = "cpu"
+        return environment | {
+            "PYTHON": sys.executable,
+            # accelerate adds the working directory, which may hold other code under our names.
+            "PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), os.environ.get("PYTHONPATH")))),
+            "NODES": str(self.srun_nodes or 1),
+            "NPROC": str(self.nproc),
+            "MAIN_HOST": os.environ.get("MAIN_HOST") or first_node_address() if several_nodes else "127.0.0.1",
+            "MAIN_PORT": str(free_port()),
+        }
 
 
 def check_job(config: RunConfig, ranks: int) -> Job:
@@ -39,47 +87,24 @@ def check_job(config: RunConfig, ranks: int) -> Job:
     return job
 
 
-def launch(job: Job, nproc: int, srun_nodes: int | None = None) -> Attempt:
-    """Run one attempt with `nproc` ranks here, or on each of this Slurm job's nodes, and return how it ended."""
+def launch(job: Job, placement: Placement) -> Attempt:
+    """Make one attempt at the run, and return how it ended."""
     earlier_attempts = len(job.run.attempts())
     # In the run's folder, since every node must see them; the name is this launch's own.
     stem = job.run.path / f".launch-{uuid.uuid4().hex[:8]}"
     config_file, stop_file = stem.with_suffix(".yaml"), stem.with_suffix(".stop")
-    command = ["bash", str(LAUNCH / "accelerate.sh"), str(config_file)]
-    if srun_nodes:
-        command = ["srun", f"--nodes={srun_nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit", *command]
-    environment = worker_environment(nproc, srun_nodes) | {"LOOPED_STOP_FILE": str(stop_file)}
+    command = placement.command([str(config_file)])
+    environment = placement.environment() | {"LOOPED_STOP_FILE": str(stop_file)}
     try:
         write_text(config_file, dump_yaml(job.config.model_dump()))
         # In a session of its own, Ctrl-C reaches only us.
         launcher = subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=die_with_parent)
-        with _stopping_on_signals(stop_file, launcher):
+        with _stopping_on_signals(stop_file, launcher), mirroring(job.run.path):
             code = launcher.wait()
-        asked_to_stop = stop_file.exists()
+            return _conclude(job.run, earlier_attempts, code, stop_file.exists())
     finally:
         config_file.unlink(missing_ok=True)
         stop_file.unlink(missing_ok=True)
-    return _conclude(job.run, earlier_attempts, code, asked_to_stop)
-
-
-def worker_environment(nproc: int, srun_nodes: int | None = None) -> dict[str, str]:
-    """The variables that launch/accelerate.sh reads."""
-    several_nodes = (srun_nodes or 1) > 1
-    environment = dict(os.environ) if several_nodes else one_node_environment(nproc)
-    environment.pop("NODE_RANK", None)  # under srun, each node must take its own from Slurm
-    if not srun_nodes:
-        environment["NODE_RANK"] = "0"
-    if not torch.cuda.is_available():
-        environment["DS_ACCELERATOR"] = "cpu"
-    return environment | {
-        "PYTHON": sys.executable,
-        # accelerate adds the working directory, which may hold other code under our names.
-        "PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), os.environ.get("PYTHONPATH")))),
-        "NODES": str(srun_nodes or 1),
-        "NPROC": str(nproc),
-        "MAIN_HOST": os.environ.get("MAIN_HOST", socket.gethostname()) if several_nodes else "127.0.0.1",
-        "MAIN_PORT": str(free_port()),
-    }
 
 
 @contextmanager

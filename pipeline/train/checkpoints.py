@@ -89,7 +89,7 @@ def save_checkpoint(run: RunFolder, snapshot: Snapshot) -> None:
         sync_to_disk(path.parent)
     except (OSError, SafetensorError) as error:
         raise UserError(
-            f"{path}: could not be written ({error}); earlier checkpoints are whole: make room, and run the same command"
+            f"{path}: could not be written ({error}); earlier checkpoints are whole: make room, and run this again"
         ) from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)

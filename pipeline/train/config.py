@@ -16,17 +16,19 @@ from pipeline.runtime.precision import Precision
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 LoopCount = Annotated[int, Field(ge=1, le=MAX_LOOPS)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class DataSettings(Settings):
     path: str | None = None
+    recipe: str | Tree | None = None
 
 
 class TrainSettings(Settings):
     tokens: PositiveInt | None = None
     steps: PositiveInt | None = None
     global_batch: PositiveInt = 1280
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
+    seed: Seed = 42
     precision: Precision = "auto"
     init_from: str | None = None
     fork_from: str | None = None
@@ -134,7 +136,7 @@ class RunConfig(Settings):
         return flatten({"model": asdict(self.model), "train": train, "optim": self.optim.model_dump()})
 
     def updated(self, changes: Tree) -> "RunConfig":
-        return build_config([self.model_dump(), changes], "config")
+        return validate(RunConfig, merge(self.model_dump(), changes), "config")
 
 
 def build_config(layers: Iterable[Tree], source: str) -> RunConfig:
@@ -145,6 +147,8 @@ def build_config(layers: Iterable[Tree], source: str) -> RunConfig:
         if given & {"train.tokens", "train.steps"}:
             # A length in steps replaces an inherited one in tokens, and the other way round.
             tree = merge(tree, {"train.tokens": None, "train.steps": None})
+        if "data.path" in given and not any(key.startswith("data.recipe") for key in given):
+            tree = merge(tree, {"data.recipe": None})  # an inherited recipe describes another folder
         tree = merge(tree, layer)
     flat = flatten(tree)
     if origin := flat.get("train.init_from"):

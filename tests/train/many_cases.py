@@ -12,7 +12,6 @@ from unittest.mock import patch
 
 import torch
 
-from looped_common.bundled import LAUNCH
 from looped_common.errors import UserError
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.config import build_config
@@ -20,11 +19,11 @@ from pipeline.train.config import build_config
 
 def launch_cases(folder, cases, nproc):
     """Each case has a `config`, and perhaps a fault. Returns the launcher's result."""
-    from pipeline.study.launch import worker_environment
+    from pipeline.study.launch import Placement
 
     (folder / "cases.json").write_text(json.dumps(cases))
-    environment = worker_environment(nproc) | {"WORKER": __name__, "OMP_NUM_THREADS": "1"}
-    command = ["bash", LAUNCH / "accelerate.sh", folder / "cases.json"]
+    environment = Placement(nproc).environment() | {"WORKER": __name__, "OMP_NUM_THREADS": "1"}
+    command = Placement(nproc).command([str(folder / "cases.json")])
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
 
 

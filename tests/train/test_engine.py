@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from pipeline import LoopedLM, load_model
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.config import build_config
+from pipeline.train.reference import read_split, train_plainly
 from tests.shards import make_data, tiny_run
 from tests.tiny import SCHEMES, tiny_model
 from tests.train.many_cases import launch_cases
-from tests.train.plain import read_split, train_plainly
 
 STAGES = (0, 1, 2, 3)
 # Six steps with 30% warm-up (two steps) and 50% decay (three).
@@ -44,7 +44,10 @@ PARITY = {
     },
     **{f"sampled-stage{n}": scheme("i-h-lg", **stage(n, **SAMPLED, **ACCUMULATE)) for n in STAGES},
     **{f"unused-prelude-stage{n}": stage(n, **SAMPLED, **ACCUMULATE) for n in (1, 2, 3)},
-    **{f"{name}-adamw": scheme(name, **{"optim.name": "adamw"}) for name in ("loopformer", "huginn")},
+    # With the recipe's eps, Adam turns the rounding noise of a gradient that is truly zero into whole steps.
+    **{
+        f"{name}-adamw": scheme(name, **{"optim.name": "adamw", "optim.eps": 1e-6}) for name in ("loopformer", "huginn")
+    },
     **{
         f"recompute-{kind}-stage{n}": scheme("h-lg", **stage(n, **{"train.recompute": kind}))
         for kind in ("loop", "block")
@@ -52,6 +55,7 @@ PARITY = {
     },
     "unclipped": {"optim.clip": 0},
 }
+ALSO_ON_ONE_RANK = [name for name in PARITY if name.startswith("stage") or not name.endswith("stage3")]
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +95,7 @@ def lab(tmp_path_factory):
     launch(
         1,
         [
-            *(case(f"{name}-1", changes) for name, changes in PARITY.items() if "stage3" not in name[1:]),
+            *(case(f"{name}-1", PARITY[name]) for name in ALSO_ON_ONE_RANK),
             *(case(f"moved-{name}", scheme(name, **{"train.steps": 3})) for name in SCHEMES),
             case("resized", SAVING | stage(0, **ACCUMULATE), stop_after=2),
             case("disk-full", SAVING, disk_full_at=4),
@@ -135,9 +139,9 @@ def column(run, key):
 
 @pytest.mark.parametrize("name", PARITY)
 def test_training_equals_one_plain_process(lab, name):
-    model, losses, norms = train_plainly(lab.config(PARITY[name]), lab.data, RATES)
+    model, losses, norms = train_plainly(lab.config(PARITY[name]), RATES)
     assert min(norms) > 0.25, "clipping must be active"
-    for ranks in (2,) if "stage3" in name[1:] else (1, 2):
+    for ranks in (1, 2) if name in ALSO_ON_ONE_RANK else (2,):
         run = lab.run(f"{name}-{ranks}")
         assert run.attempts()[0].ranks == ranks
         assert_weights(lab.weights(run.path.name), model, 1e-5)
@@ -148,7 +152,7 @@ def test_training_equals_one_plain_process(lab, name):
 
 @pytest.mark.parametrize("number", (1, 3))
 def test_three_ranks_which_divide_no_matrix_evenly(lab, number):
-    model, _, _ = train_plainly(lab.config(scheme("i-h-adaln")), lab.data, RATES)
+    model, _, _ = train_plainly(lab.config(scheme("i-h-adaln")), RATES)
     assert_weights(lab.weights(f"three-ranks-{number}"), model, 1e-5)
 
 
@@ -161,8 +165,8 @@ def test_deepspeed_is_configured_from_our_config(lab):
 @pytest.mark.parametrize("number", STAGES)
 def test_bf16_stays_close_to_fp32(lab, number):
     config = lab.config(scheme("h-lg"))
-    model, losses, _ = train_plainly(config, lab.data, RATES)
-    start, _, _ = train_plainly(config, lab.data, [])
+    model, losses, _ = train_plainly(config, RATES)
+    start, _, _ = train_plainly(config, [])
     found = lab.weights(f"bf16-{number}")
     error = sum((found[name] - weight).square().sum() for name, weight in model.named_parameters())
     travelled = sum((a - b).square().sum() for a, b in zip(model.parameters(), start.parameters(), strict=True))
@@ -173,7 +177,7 @@ def test_bf16_stays_close_to_fp32(lab, number):
 
 @pytest.mark.parametrize("name", [name for name in SCHEMES if name != "base"])
 def test_training_moves_every_adapter_parameter(lab, name):
-    start, _, _ = train_plainly(lab.config(scheme(name)), lab.data, [])
+    start, _, _ = train_plainly(lab.config(scheme(name)), [])
     found, decayed = (
         lab.weights(f"moved-{name}"),
         math.prod(1 - 0.1 * lr for lr in column(lab.run(f"moved-{name}"), "lr")),
@@ -197,7 +201,7 @@ def test_validation_during_training(lab, name):
 
 @pytest.mark.parametrize("number", STAGES)
 def test_nan_on_one_rank_skips_the_step_on_all(lab, number):
-    model, _, _ = train_plainly(lab.config({}), lab.data, RATES, skip=[3])
+    model, _, _ = train_plainly(lab.config({}), RATES, skip=[3])
     run = lab.run(f"nan-{number}")
     assert_weights(lab.weights(run.path.name), model, 1e-5)
     assert column(run, "skipped") == [0, 0, 1, 1, 1, 1]
@@ -245,7 +249,7 @@ def test_resuming_at_other_world_sizes_and_stages(lab):
 
 
 def test_a_checkpoint_is_a_model(lab):
-    model, _, _ = train_plainly(lab.config(SAVING), lab.data, RATES[:3])
+    model, _, _ = train_plainly(lab.config(SAVING), RATES[:3])
     assert_weights(dict(load_model(lab.run("halfway").checkpoint(3)).named_parameters()), model, 1e-5)
 
 
@@ -263,8 +267,8 @@ def test_a_fork_equals_the_longer_run_and_records_its_parent(lab):
 def test_init_from_starts_at_the_given_weights_with_fresh_adapters(lab):
     config = lab.config({})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tests.train.plain.LoopedLM", lambda _: tiny_model())
-        _, losses, _ = train_plainly(config, lab.data, [1e-3])
+        patch.setattr("pipeline.train.reference.LoopedLM", lambda _: tiny_model())
+        _, losses, _ = train_plainly(config, [1e-3])
     assert column(lab.run("warm"), "loss") == pytest.approx(losses, abs=1e-5)
 
 

@@ -1,0 +1,97 @@
+"""`looped plan`."""
+
+import json
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from looped_common.errors import UserError
+from looped_common.progress import format_bytes, format_count, warn
+from pipeline.cli.arguments import Overrides
+from pipeline.cli.options import from_options
+from pipeline.cli.tables import print_table
+
+if TYPE_CHECKING:
+    from pipeline.study.plan import Plan
+
+app = typer.Typer()
+
+
+@app.command()
+def plan(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="CONFIG_OR_STUDY", help="A file, a built-in name or an arm's name.")],
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    gpus: Annotated[int | None, typer.Option(help="GPUs in each run. Default: 8.")] = None,
+    mfu: Annotated[float, typer.Option(help="The share of the peak rate that GPU-hours assume.")] = 0.4,
+    peak_tflops: Annotated[float | None, typer.Option(help="One GPU's peak. Default: an H100's 989.")] = None,
+    device: Annotated[str, typer.Option(help="Estimate memory for cuda or cpu.")] = "cuda",
+) -> None:
+    """Show a config's or a study's sizes and costs, without data and without building the model."""
+    from looped_common.bundled import find_config
+    from looped_common.settings import parse_overrides
+    from pipeline.study.arms import is_study, load_study
+    from pipeline.study.lookup import load_config
+    from pipeline.study.plan import Hardware, plan_run, plan_study
+
+    hardware, changes, path = from_options(Hardware, context.params), parse_overrides(overrides or []), None
+    with suppress(UserError):  # it may be an arm's name
+        path = find_config(name)
+    if path and is_study(path):
+        found, show = plan_study(load_study(name, changes), hardware), _show_study
+    else:
+        found, show = plan_run(load_config(name, changes), hardware), _show_run
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        show(found)
+    for warning in found["warnings"]:
+        warn(warning)
+
+
+def _show_run(run: "Plan") -> None:
+    memory = ", ".join(f"{part} {format_bytes(size)}" for part, size in run["memory"].items())
+    rows = {
+        "layout": f"{run['layout']}: physical depth {run['physical_depth']}, executed depth {run['executed_depth']}",
+        "parameters": "{parameters:,}: trunk {trunk_parameters:,}, adapters {adapter_parameters:,}".format(**run),
+        "trained by": f"Muon {run['muon_parameters']:,}, AdamW {run['adamw_parameters']:,}",
+        "FLOPs a token": f"{run['flops_per_token']:.3g} in training, {run['inference_flops_per_token']:.3g} forward",
+        "batch": f"{run['global_batch']:,} sequences of {run['seq_len']:,} tokens = {run['gpus']} GPUs x "
+        f"{run['accumulation']} micro-batches x {run['micro_batch']}",
+        "memory a GPU": f"about {format_bytes(run['memory_bytes'])}: {memory}",
+        "checkpoint": format_bytes(run["checkpoint_bytes"]),
+    }
+    if run["steps"]:
+        rows["length"] = f"{run['steps']:,} steps, {format_count(run['tokens'])} tokens"
+        rows["data"] = format_bytes(run["data_bytes"])
+        rows["GPU-hours"] = f"{run['gpu_hours']:,.1f} {_assumed(run)}"
+    print(run["name"])
+    for label, text in (rows | {"run folder": run["run_dir"]}).items():
+        print(f"  {label:<14} {text}")
+
+
+def _show_study(study: "Plan") -> None:
+    print_table(
+        {
+            "arm": arm["name"],
+            "baseline": arm["baseline"] or "",
+            "layers": arm["physical_depth"],
+            "executed": arm["executed_depth"],
+            "parameters": f"{arm['parameters']:,}",
+            "adapters": f"{arm['adapter_parameters']:,}",
+            "FLOPs/token": format_count(arm["flops_per_token"]).replace("B", "G"),
+            "tokens": format_count(arm["tokens"] or 0),
+            "memory": format_bytes(arm["memory_bytes"]),
+            "GPU-hours": f"{arm['gpu_hours'] or 0:,.1f}",
+        }
+        for arm in study["arms"]
+    )
+    first = study["arms"][0]
+    print(f"{study['runs']} runs, {study['gpu_hours']:,.1f} GPU-hours {_assumed(first)}.")
+    print(f"Memory is for each of {first['gpus']} GPUs. `looped plan ARM` gives a built-in arm in full.")
+
+
+def _assumed(run: "Plan") -> str:
+    return f"at {run['mfu']:.0%} of {run['peak_tflops']:g} TFLOP/s"

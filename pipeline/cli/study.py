@@ -1,0 +1,94 @@
+"""`looped study`, `looped report` and `looped demo`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from looped_common.errors import UserError
+from pipeline.cli.arguments import Cluster, DryRun, Nproc, Overrides
+from pipeline.cli.submitting import submission_for
+from pipeline.cli.tables import show
+
+if TYPE_CHECKING:
+    from pipeline.runtime.study_folder import StudyFolder
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="GLOB", help="Text to train on. Default: Python's own documentation."),
+    ] = None,
+    task_data: Annotated[Path | None, typer.Option(help="Also score a sample of the tasks in this folder.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the data, the runs and the report.")] = Path("runs/demo"),
+    overrides: Overrides = None,
+) -> None:
+    """Run a whole study of tiny models, in minutes and without a network."""
+    from looped_common.settings import parse_overrides
+    from pipeline.study.demo import run_demo
+
+    _conclude(run_demo(inputs or [], task_data, out.expanduser(), parse_overrides(overrides or [])))
+
+
+@app.command()
+def study(
+    name: Annotated[str, typer.Argument(metavar="STUDY", help="A study file, or a built-in one such as history.")],
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    cluster: Cluster = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Take every arm and seed through data, training, evaluation, analysis and the report. Skips what is done."""
+    from looped_common.settings import parse_overrides
+    from pipeline.study.arms import load_study
+    from pipeline.study.launch import Placement
+    from pipeline.study.running import run_study, submit_study
+
+    found = load_study(name, parse_overrides(overrides or []))
+    if submission := submission_for(cluster, dry_run, found.root, nproc=nproc):
+        _refuse_failures(submit_study(found, submission))
+    else:
+        _conclude(run_study(found, Placement.from_options(nproc, None)))
+
+
+@app.command()
+def report(
+    which: Annotated[
+        str, typer.Argument(metavar="STUDY", help="A study's name or folder, or a folder of runs.")
+    ] = "runs",
+) -> None:
+    """Write the report of a study that has been started, from whatever results it has so far."""
+    from pipeline.runtime.study_folder import find_studies
+
+    found = find_studies(Path(which).expanduser())
+    found = found or [each for each in find_studies(Path("runs")) if each.name in (which, Path(which).stem)]
+    if not found:
+        raise UserError(f"{which}: holds no study, and none in runs/ has that name; start one with `looped study`")
+    for folder in found:
+        _write_report(folder)
+
+
+def _conclude(folder: "StudyFolder") -> None:
+    _write_report(folder)
+    _refuse_failures(folder)
+
+
+def _write_report(folder: "StudyFolder") -> None:
+    from pipeline.study.report import summary_table, write_report
+    from pipeline.tracking import try_sync, ui_command
+
+    page = write_report(folder)
+    try_sync(folder.path)
+    show(summary_table(folder))
+    if (plot := folder.report / "validation_loss.png").is_file():
+        print(f"Plot:   {plot}")
+    print(f"Report: {page}\nMLflow: {ui_command(folder.path)}")
+
+
+def _refuse_failures(folder: "StudyFolder") -> None:
+    if failed := [member for member in folder.members if member.error]:
+        first = f"{failed[0].arm}, seed {failed[0].seed}: {failed[0].error}"
+        raise UserError(f"{len(failed)} of {len(folder.members)} runs could not be done; the first is {first}")

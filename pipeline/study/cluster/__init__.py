@@ -1,0 +1,1 @@
+"""Running stages as Slurm jobs. Importing this loads no torch."""

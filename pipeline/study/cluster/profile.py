@@ -1,0 +1,93 @@
+"""A cluster profile: all that a user writes about their cluster. docs/clusters.md describes every key."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from looped_common.bundled import LAUNCH, find_config
+from looped_common.settings import Settings, read_tree, validate
+
+Kind = Literal["train", "evaluate", "cpu"]
+# Jobs would not be found again, requeued or ordered if a profile changed these.
+_OURS = {"array", "chdir", "dependency", "job-name", "no-requeue", "nodes", "ntasks", "ntasks-per-node", "signal"}
+
+
+def _seconds(time: str) -> int:
+    """Slurm's M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
+        raise ValueError(f"'{time}' is not a Slurm time; write one such as 24:00:00 or 2-00:00:00")
+    days, _, clock = time.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _checked_time(time: str) -> str:
+    _seconds(time)
+    return time
+
+
+class Resources(Settings):
+    account: str | None = None
+    partition: str | None = None
+    qos: str | None = None
+    nodes: PositiveInt = 1
+    gpus_per_node: NonNegativeInt = 0
+    processes_per_node: PositiveInt | None = None
+    cpus_per_node: PositiveInt | None = None
+    memory: str | None = None
+    time: Annotated[str, AfterValidator(_checked_time)] | None = None
+    options: dict[str, bool | str] = {}  # noqa: RUF012 (pydantic copies it)
+
+    @field_validator("options")
+    @classmethod
+    def _check_options(cls, options: dict[str, bool | str]) -> dict[str, bool | str]:
+        for name in options:
+            if not re.fullmatch(r"[a-z][a-z-]+", name):
+                raise ValueError(f"'{name}' is not an sbatch option; give its long name without the leading dashes")
+            if name in _OURS:
+                raise ValueError(f"Looped sets '{name}' itself; leave it out")
+        return options
+
+    @property
+    def processes(self) -> int:
+        return self.processes_per_node or self.gpus_per_node or 1
+
+    @property
+    def cpus(self) -> int:
+        return self.cpus_per_node or 4 * self.processes
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.processes
+
+
+class Profile(Resources):
+    format_version: Literal[1] = 1
+    setup: list[str] | str = []  # noqa: RUF012 (pydantic copies it)
+    warning_seconds: NonNegativeInt = 300
+    data_parts: PositiveInt = 16
+    evaluate: Resources = Resources()
+    cpu: Resources = Resources()
+
+    @model_validator(mode="after")
+    def _check_warning(self) -> Self:
+        # Slurm may warn a minute early, and a job that is warned as it starts would requeue for ever.
+        if self.time and 0 < _seconds(self.time) <= self.warning_seconds + 120:
+            raise ValueError(f"time: {self.time} leaves no time to train; raise it, or lower warning_seconds")
+        return self
+
+    def resources(self, kind: Kind) -> Resources:
+        tree = self.model_dump(include=set(Resources.model_fields))
+        if kind == "evaluate":
+            tree |= {"nodes": 1} | self.evaluate.model_dump(exclude_unset=True)
+        elif kind == "cpu":
+            # Options such as gres or constraint describe the GPU nodes.
+            tree |= {"gpus_per_node": 0, "processes_per_node": None, "cpus_per_node": None, "options": {}}
+            tree |= self.cpu.model_dump(exclude_unset=True) | {"nodes": 1}
+        return Resources(**tree)
+
+
+def load_profile(name: str) -> Profile:
+    return validate(Profile, read_tree(find_config(name, built_in=LAUNCH / "clusters")), name)

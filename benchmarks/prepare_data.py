@@ -102,11 +102,29 @@ def print_row(label: str, ours: Run, peer: Run) -> None:
     print(f"| {label} | {ours.engine} | {ours.tokens / 1e6:.1f}M | {times} | {memory} |", flush=True)
 
 
+def write_long_document(files: list[Path], path: Path) -> Path:
+    """20 MB of the corpus as one document. In another process, for the same reason."""
+    code = (
+        "import sys, pyarrow as pa, pyarrow.parquet as pq\n"
+        "text = ' '.join(pq.read_table(sys.argv[2:], columns=['text'])['text'].drop_null().to_pylist()).encode()\n"
+        "text = (text * (20_000_000 // len(text) + 1))[:20_000_000].decode(errors='ignore')\n"
+        "pq.write_table(pa.table({'text': [text]}), sys.argv[1])"
+    )
+    subprocess.run([sys.executable, "-c", code, path, *files], check=True)
+    return path
+
+
+def print_memory(label: str, once: Run, many: Run, long: Run) -> None:
+    peaks = [f"{run.peak_megabytes:,.0f} MB" for run in (once, many, long)]
+    print(f"| {label} | {peaks[0]} | {peaks[1]} | {many.peak_megabytes / once.peak_megabytes:.2f}× | {peaks[2]} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     default = os.environ.get("LOOPED_TEST_DATA") and Path(os.environ["LOOPED_TEST_DATA"], "corpus")
     parser.add_argument("--corpus", type=Path, default=default, help="default: $LOOPED_TEST_DATA/corpus")
     parser.add_argument("--repeat", type=int, default=10, help="copies of the corpus in the large run")
+    parser.add_argument("--memory", action="store_true", help="also measure memory on the fallback and a long document")
     arguments = parser.parse_args()
     files = sorted(arguments.corpus.glob("*.parquet")) if arguments.corpus else []
     if len(files) < CORES:
@@ -121,11 +139,21 @@ def main() -> None:
         print("|---|---|--:|--:|--:|--:|--:|--:|")
         trials = {settings: run_peer(once, gpt2, scratch, *settings) for settings in PEER_SETTINGS}
         best = min(trials, key=lambda settings: trials[settings].seconds)
-        print_row("GPT-2, once", run_looped(once, gpt2, scratch, 3), trials[best])
-        label = f"GPT-2, repeated {arguments.repeat} times"
-        print_row(label, run_looped(many, gpt2, scratch, 3), run_peer(many, gpt2, scratch, *best))
-        print_row("SmolLM2, once", run_looped(once, smollm2, scratch, 3), run_peer(once, smollm2, scratch, *best))
+        print_row("GPT-2, once", small := run_looped(once, gpt2, scratch, 3), trials[best])
+        repeated = f"repeated {arguments.repeat} times"
+        large = run_looped(many, gpt2, scratch, 3)
+        print_row(f"GPT-2, {repeated}", large, run_peer(many, gpt2, scratch, *best))
+        fallback = run_looped(once, smollm2, scratch, 1)
+        print_row("SmolLM2, once", fallback, run_peer(once, smollm2, scratch, *best))
         print(f"\ndatatrove ran with its fastest setting: {trials[best].engine}.")
+        growth = large.peak_megabytes / small.peak_megabytes
+        print(f"With the corpus {repeated}, Looped's peak memory is {growth:.2f}× what it is for one copy.")
+        if arguments.memory:
+            long = write_long_document(files, scratch / "long.parquet")
+            print(f"\n| Looped's peak | Once | {repeated.capitalize()} | Growth | One 20 MB document |")
+            print("|---|--:|--:|--:|--:|")
+            print_memory("GPT-2", small, large, run_looped(long, gpt2, scratch, 1))
+            print_memory("SmolLM2", fallback, *(run_looped(corpus, smollm2, scratch, 1) for corpus in (many, long)))
 
 
 if __name__ == "__main__":

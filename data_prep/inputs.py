@@ -112,8 +112,10 @@ def describe_file(name: str) -> SourceFile:
         raise UserError(f"{path}: cannot be read ({error.strerror})") from error
 
 
-def warn_of_copies(files: list[SourceFile]) -> None:
-    """A copy, a link or an unpacked archive beside its original would be trained on twice."""
+def warn_of_odd_files(files: list[SourceFile]) -> None:
+    """A failed export leaves an empty file. A copy, a link or an unpacked archive would be trained on twice."""
+    if empty := [file.name for file in files if not file.bytes]:
+        warn(f"{len(empty)} input file(s) are empty, such as {empty[0]}")
     first: dict[str, str] = {}
     copies = {}
     for file in files:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tokenizers import Tokenizer
 
 from data_prep.documents import Piece, cut_into_pieces, read_piece
-from data_prep.inputs import describe_file, warn_of_copies
+from data_prep.inputs import describe_file, warn_of_odd_files
 from data_prep.manifest import Source, SourceFile, TokenizerRecord
 from data_prep.recipe import Recipe
 from data_prep.reference import reference_ids
@@ -77,7 +77,7 @@ def take_files(plan: Plan, recipe: Recipe, tokenizer: Tokenizer, tokens: int | N
         if tokens and expected >= tokens:
             break
     plan.is_fetched = True
-    warn_of_copies(plan.source.files)
+    warn_of_odd_files(plan.source.files)
 
 
 def _next_files(plan: Plan, recipe: Recipe, one_by_one: bool) -> Iterator[SourceFile]:

@@ -158,13 +158,15 @@ def test_paths_and_globs(tmp_path, capsys):
             list(read_texts([root / "a1.jsonl", root / pattern]))
 
 
-def test_copies_of_a_file_are_warned_of(recipe, corpus, tmp_path, capsys):
+def test_copies_and_empty_files_are_warned_of(recipe, corpus, tmp_path, capsys):
     prepare(recipe("single"))
     assert "repeat" not in capsys.readouterr().err
     (tmp_path / "corpus.jsonl.gz").write_bytes(gzip.compress(corpus.read_bytes()))
     (tmp_path / "link.jsonl").symlink_to(corpus)
+    (tmp_path / "failed.jsonl").touch()
     assert prepare(recipe(input=[tmp_path / "*.jsonl*"])).documents.kept == 600
-    assert "2 input file(s) seem to repeat another" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "2 input file(s) seem to repeat another" in warnings and "1 input file(s) are empty" in warnings
 
 
 def test_output_inside_the_input_folder_is_not_input(recipe, tmp_path):

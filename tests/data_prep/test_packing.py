@@ -146,11 +146,16 @@ def test_built_in_recipes_cover_a_whole_run(family, tokens, eos):
 @pytest.mark.parametrize(
     ("name", "encoder"), [("openai-community/gpt2", "gigatoken"), ("HuggingFaceTB/SmolLM2-135M", "tokenizers")]
 )
-def test_real_corpus_and_tokenizers(real_data, tmp_path, name, encoder):
+@pytest.mark.parametrize("every", [25, pytest.param(1, marks=pytest.mark.slow)])
+def test_real_corpus_and_tokenizers(real_data, tmp_path, name, encoder, every):
     import webdataset
     from huggingface_hub import hf_hub_download
 
     files = sorted((real_data / "corpus").glob("*.parquet"))
+    if every > 1:  # the oracle needs half a minute for the whole corpus
+        table = pq.read_table(files)
+        pq.write_table(table.take(list(range(0, len(table), every))), tmp_path / "some.parquet")
+        files = [tmp_path / "some.parquet"]
     manifest = prepare(Recipe(input=files, tokenizer=name, out=tmp_path / "out"))
     assert manifest.encoder.name == encoder
     texts = [text for file in files for text in pq.read_table(file)["text"].to_pylist()]

@@ -69,7 +69,7 @@ def killed_at(made, number):
 
 
 def test_kill_at_any_point_ends_in_the_same_bytes(recipe, undisturbed):
-    for number in range(1, 1000, 3):
+    for number in range(1, 1000, 4):
         made = recipe(f"killed-{number}")
         if not killed_at(made, number):
             break

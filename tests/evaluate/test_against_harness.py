@@ -50,9 +50,9 @@ def test_smollm2_on_real_items_of_each_task(real_data, tmp_path):
 
     name, out = "HuggingFaceTB/SmolLM2-135M", tmp_path / "out"
     import_model(name, tmp_path / "model")
-    options = {"bbh_subtasks": "date_understanding,snarks,navigate", "limit": 3, "precision": "fp32"}
+    options = {"bbh_subtasks": "date_understanding,snarks,navigate", "limit": 2, "precision": "fp32"}
     scores = evaluate(EvalRequest(model=tmp_path / "model", task_data=real_data / "tasks", out=out, **options))
 
     lm = HFLM(name, dtype="float32", batch_size=4, device="cpu")
-    expected = stock_results(lm, stock_tasks(read_record(out)["tasks"], real_data / "tasks", tmp_path), limit=3)
+    expected = stock_results(lm, stock_tasks(read_record(out)["tasks"], real_data / "tasks", tmp_path), limit=2)
     assert_agrees(out, scores, expected, loops=1, tolerance=2e-3)

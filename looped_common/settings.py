@@ -175,6 +175,7 @@ def _suggest_key(key: str, known: list[str]) -> str:
 
 def _keys(kind: Any, prefix: str = "") -> Iterable[str]:
     """Every dotted key that a settings class or a dataclass accepts."""
+    fields: dict[str, Any]
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         fields = {name: field.annotation for name, field in kind.model_fields.items()}
     elif dataclasses.is_dataclass(kind):

@@ -84,6 +84,9 @@ def parse_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        if not hint and "\N{NO-BREAK SPACE}" in text:
+            pasted = text.partition("\N{NO-BREAK SPACE}")[0].count("\n") + 1
+            hint = f"; line {pasted} has a no-break space, so retype its spaces"
         raise UserError(f"{source}{line}: {error.problem}{hint}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{source}: not valid YAML ({' '.join(str(error).split())})") from error
@@ -98,7 +101,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def blank_keys(path: Path) -> list[str]:
     """The top-level keys of a readable file that have nothing after them, not even `null`."""
-    root = yaml.compose(read_text(path), Loader=_Loader)
+    root: Any = yaml.compose(read_text(path), Loader=_Loader)
     return [key.value for key, value in root.value if value.tag.endswith(":null") and not value.value]
 
 

@@ -134,7 +134,7 @@ class LoopedLM(nn.Module):
 
     def tie_head(self) -> None:
         if self.config.tie_word_embeddings:
-            self.lm_head.weight = self.embed_tokens.weight  # type: ignore[assignment]
+            self.lm_head.weight = self.embed_tokens.weight
 
     def save(
         self,

@@ -92,6 +92,7 @@ def test_text_stays_as_written(load, text):
         ("train:\n  lr: 1\n  'lr': 2", "line 3: duplicate key 'lr'"),
         ("train.lr: 1\ntrain:\n  lr: 2", "line 3: duplicate key 'train.lr' (first on line 1)"),
         ("train:\n\tlr: 1", "indent with spaces"),
+        ("train:\n  lr:\u00a01\n  tokens: 2", "line 2 has a no-break space"),
         ("name: a\ntrain: [1\n", "line 3"),
         ("", "expected lines of the form 'key: value'"),
         ("name: !!python/name:os.getcwd", "line 1: could not determine a constructor"),

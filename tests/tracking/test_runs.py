@@ -1,0 +1,213 @@
+import json
+import shutil
+
+import pytest
+import yaml
+
+from looped_common.errors import UserError
+from looped_common.files import read_json
+from pipeline.runtime import run_folder
+from pipeline.runtime.lock import WriterLock
+from pipeline.tracking import sync
+from tests.tiny import tiny_model
+from tests.tracking.folders import (
+    evaluate_run,
+    evaluated,
+    finish,
+    finished_run,
+    lineage,
+    resume,
+    start_run,
+    take_steps,
+    write_study,
+)
+from tests.tracking.reading import Reader, losses
+
+
+def test_a_real_score_leads_to_everything_it_came_from(runs, store, data, tmp_path, monkeypatch):
+    from pipeline.evaluate import EvalRequest, evaluate
+
+    monkeypatch.setattr(run_folder, "code_state", lambda: {"commit": "c0ffee", "diff": "+é\n"})
+    run = finished_run(runs / "arm", data)
+    shutil.rmtree(run.model)
+    tiny_model().save(run.model, data / "tokenizer.json", "<|endoftext|>", lineage(run))
+    scores = evaluate(EvalRequest(model=run.path, out=run.evaluation, data=data, loops="1,4,8"))
+    sync(runs)
+
+    [found] = store.runs("metrics.`eval_at_K/validation_loss` > 0")
+    assert store.history("arm", "eval/validation_loss") == list(
+        zip([4, 10, 18], [s.value for s in scores], strict=True)
+    )
+    [model] = store.models()
+    score = next(metric for metric in model.metrics if metric.key == "eval_at_K/validation_loss")
+    assert (score.step, score.value) == (10, scores[1].value)
+    assert model.tags["looped.model"] == str(run.model)
+    assert not list((runs / "mlflow-artifacts").rglob("*.safetensors"))
+
+    trained = store.client.get_run(model.source_run_id)
+    assert trained.info.run_id == found.info.run_id
+    assert [(each.model_id, each.step) for each in trained.outputs.model_outputs] == [(model.model_id, 6)]
+    inputs = {each.dataset.name: each.dataset for each in trained.inputs.dataset_inputs}
+    manifest, profile = read_json(data / "manifest.json"), json.loads(inputs["data"].profile)
+    assert profile["fingerprint"] == manifest["fingerprint"]
+    assert inputs[score.dataset_name].digest == score.dataset_digest == manifest["fingerprint"][:32]
+    assert profile["tokenizer"] == manifest["tokenizer"]
+    assert profile["source"] == {"dataset": "HuggingFaceFW/fineweb-edu", "revision": "87f09149"}
+    assert trained.data.tags["mlflow.source.git.commit"] == "c0ffee"
+    assert store.artifact("arm", "attempts/1/uncommitted.diff", tmp_path) == "+é\n"
+    assert "\ntorch==" in store.artifact("arm", "attempts/1/packages.txt", tmp_path)
+    assert yaml.safe_load(store.artifact("arm", "config.yaml", tmp_path))["optim"]["clip"] == 0.25
+
+
+def test_variants_can_be_searched(runs, store, data):
+    base = finished_run(runs / "base", data)
+    parent = {"kind": "fork_from", "path": str(base.checkpoint(6)), "run_id": base.info()["id"], "step": 6}
+    changes = {"model.layout": "3+2x5+1", "model.history": "channel", "model.time": "loop_gate", "train.seed": 7}
+    finished_run(runs / "fork", data, parent=parent, **changes, **{"optim.name": "adamw"})
+    sync(runs)
+
+    wanted = {"family": "qwen", "p": 3, "s": 2, "K": 5, "c": 1, "executed_depth": 14, "optimizer": "adamw", "seed": 7}
+    wanted |= {"conditioning": "history:channel+time:loop_gate", "`optim.lr`": 0.003}
+    [fork] = store.runs(" and ".join(f"params.{key} = '{value}'" for key, value in wanted.items()))
+    [origin] = store.runs(f"tags.`looped.id` = '{fork.data.tags['looped.parent.run_id']}'")
+    assert (fork.info.run_name, origin.info.run_name, origin.data.params["conditioning"]) == ("fork", "base", "none")
+
+
+def test_a_crashed_and_resumed_run_is_one_run_with_one_value_a_step(runs, store, data):
+    run = start_run(runs / "arm", data, steps=1200)
+    take_steps(run, range(1, 4), save=True)
+    take_steps(run, range(4, 6))
+    with WriterLock(run.lock):
+        sync(runs)
+    before = store.run("arm")
+    assert (before.info.status, before.data.tags["looped.progress"]) == ("RUNNING", "step 5 of 1,200, loss 0.2000")
+    sync(runs)
+    assert store.run("arm").info.status == "KILLED"
+    assert store.history("arm") == losses(range(1, 4))
+
+    resume(run, 3)
+    take_steps(run, range(4, 1201), offset=1)
+    finish(run)
+    sync(runs)
+    assert (store.run("arm").info.run_id, store.run("arm").info.status) == (before.info.run_id, "FINISHED")
+    assert store.history("arm") == losses(range(1, 4)) + losses(range(4, 1201), offset=1)
+
+
+def test_falling_back_behind_mirrored_steps_leaves_none_of_them(runs, store, data):
+    run = start_run(runs / "arm", data)
+    take_steps(run, range(1, 3), save=True)
+    take_steps(run, range(3, 5), save=True)
+    evaluated(runs / "early", run.checkpoint(2), lineage(run, 2), {4: 0.5})
+    sync(runs)
+    store.client.set_tag(store.run("arm").info.run_id, "mlflow.note.content", "my note")
+
+    run.checkpoint(4).rmdir()  # found damaged
+    resume(run, 2)
+    take_steps(run, range(3, 7), offset=1, save=True)
+    sync(run.path)
+    assert store.history("arm") == losses([1, 2]) + losses(range(3, 7), offset=1)
+    assert store.run("arm").data.tags["mlflow.note.content"] == "my note"
+    assert store.run("runs/early").data.tags["mlflow.parentRunId"] == store.run("arm").info.run_id
+
+
+def test_a_diverged_run_shows_its_last_steps_and_no_nan(runs, store, data):
+    run = start_run(runs / "arm", data)
+    take_steps(run, [1, 2])
+    run.append_metrics({"step": 3, "loss": float("nan"), "time": 1.8e9})
+    run.end_attempt(1, "diverged", "the gradient was not finite")
+    sync(runs)
+    assert (store.run("arm").info.status, store.history("arm")) == ("FAILED", losses([1, 2]))
+
+
+@pytest.mark.parametrize("write", ["log_batch", "log_outputs", "log_artifacts"])
+def test_a_sync_that_is_cut_short_is_finished_by_the_next(runs, store, data, monkeypatch, write):
+    evaluate_run(finished_run(runs / "arm", data), {4: 0.5})
+    real = getattr(type(store.client), write)
+
+    def lose_the_answer(*arguments, **options):
+        real(*arguments, **options)
+        raise ConnectionError("cut")
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="cut"):
+        patch.setattr(type(store.client), write, lose_the_answer)
+        sync(runs)
+    sync(runs)
+    run = store.run("arm")
+    assert (store.history("arm"), store.history("arm", "eval/overall")) == (losses(range(1, 7)), [(10, 0.5)])
+    assert (run.info.status, len(run.inputs.dataset_inputs), len(run.outputs.model_outputs)) == ("FINISHED", 2, 1)
+    assert [model.status for model in store.models()] == ["READY"]
+    assert "config.yaml" in store.files(run)
+
+
+def test_syncing_again_changes_nothing_and_a_deleted_store_comes_back_whole(runs, store, data):
+    base, arm = finished_run(runs / "base", data), start_run(runs / "arm", data)
+    take_steps(arm, [1, 2], save=True)
+    sync(runs)
+    take_steps(arm, range(3, 7))
+    evaluate_run(finish(arm), {1: 0.25, 4: 0.5})
+    evaluated(runs / "early", arm.checkpoint(2), lineage(arm, 2), {4: 0.125})
+    sync(write_study(runs, "second", {"b": base, "a": arm}).path)
+    write_study(runs, "first", {"a": arm})
+    assert sync(runs).startswith("Mirrored 2 runs, 1 evaluation, 2 studies to runs/mlflow.db")
+
+    def stamps():
+        files = [runs / "mlflow.db", *(runs / "mlflow-artifacts").rglob("*")]
+        return {path: path.stat().st_mtime_ns for path in files}
+
+    content, before = store.content(), stamps()
+    assert "nothing had changed" in sync(runs)
+    assert stamps() == before
+    (runs / "mlflow.db").unlink()
+    shutil.rmtree(runs / "mlflow-artifacts")
+    sync(runs)
+    assert store.content() == content
+
+
+def test_a_moved_folder_gets_its_artifacts_at_the_new_place(runs, data, tmp_path):
+    finished_run(runs / "arm", data)
+    sync(runs)
+    moved = runs.rename(tmp_path / "it's moved #1")
+    sync(moved)
+    store = Reader(moved / "mlflow.db")
+    assert store.run("arm").data.tags["looped.folder"] == str(moved / "arm")
+    assert "optim" in store.artifact("arm", "config.yaml", tmp_path)
+    assert not runs.exists()
+
+
+def test_a_folder_trained_anew_replaces_its_old_run(runs, store, data):
+    finished_run(runs / "arm", data)
+    sync(runs)
+    shutil.rmtree(runs / "arm")
+    finished_run(runs / "arm", data, steps=2)
+    sync(runs)
+    assert (store.history("arm"), len(store.models())) == (losses([1, 2]), 1)
+
+
+def test_a_damaged_run_or_a_copy_is_named_and_holds_up_no_other(runs, store, data, capsys):
+    (finished_run(runs / "a", data).path / "run.json").write_text("{")
+    shutil.copytree(finished_run(runs / "b", data).path, runs / "c")
+    assert "2 skipped" in sync(runs)
+    damaged, copy = capsys.readouterr().err.splitlines()
+    assert "a/run.json, line 1: not valid JSON" in damaged
+    assert "c: is a copy of" in copy
+    assert [run.info.run_name for run in store.runs()] == ["b"]
+
+
+def test_doubles_and_deletions_in_the_ui_are_mended(runs, store, data):
+    finished_run(runs / "arm", data)
+    sync(runs)
+    first = store.run("arm")
+    store.client.delete_experiment(first.info.experiment_id)
+    sync(runs)
+    store.client.delete_run(first.info.run_id)
+    sync(runs)
+    store.client.restore_run(first.info.run_id)
+    sync(runs)
+    assert store.history("arm") == losses(range(1, 7))
+
+
+def test_a_damaged_store_says_how_to_rebuild_it(data, tmp_path):
+    finished_run(tmp_path / "runs" / "arm", data)
+    (tmp_path / "runs" / "mlflow.db").write_text("not a database" * 100)
+    with pytest.raises(UserError, match=r"runs/mlflow\.db: .*not a database.*delete it"):
+        sync(tmp_path / "runs")

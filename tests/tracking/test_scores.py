@@ -1,0 +1,98 @@
+import shutil
+
+import pytest
+
+from looped_common.files import write_json
+from pipeline.tracking import sync
+from tests.tracking.folders import evaluate_run, evaluated, finished_run, lineage
+from tests.tracking.reading import losses
+
+
+@pytest.fixture
+def run(runs, data):
+    run = finished_run(runs / "arm", data)
+    evaluate_run(run, {1: 0.25, 4: 0.5})
+    sync(run.evaluation)
+    return run
+
+
+def test_scores_are_on_the_arm_with_executed_depth_as_the_step(run, store):
+    assert len(store.runs()) == 1
+    assert store.history("arm", "eval/overall") == [(4, 0.25), (10, 0.5)]
+    assert {key: value for key, value in store.run("arm").data.metrics.items() if key.startswith("eval")} == {
+        "eval/overall": 0.5,
+        "eval/sciq": 0.75,
+        "eval_at_K/overall": 0.5,
+        "eval_at_K/sciq": 0.75,
+        "eval_detail/bbh.a_b_c.acc": 0.5,
+    }
+
+
+def test_more_loop_counts_extend_the_same_run(run, store):
+    before = store.run("arm").info.run_id
+    store.client.log_metric(before, "my own", 1)
+    evaluate_run(run, {1: 0.25, 2: 0.375, 4: 0.5, 8: 0.125})
+    sync(run.evaluation)
+    assert store.run("arm").info.run_id == before
+    assert store.history("arm", "eval/overall") == [(4, 0.25), (6, 0.375), (10, 0.5), (18, 0.125)]
+    assert store.run("arm").data.metrics["eval_at_K/overall"] == 0.5
+
+
+@pytest.mark.parametrize(("again", "points"), [({1: 0.25, 4: 0.0}, [(4, 0.25), (10, 0.0)]), ({1: 0.25}, [(4, 0.25)])])
+def test_a_redone_evaluation_leaves_no_old_score(run, store, again, points):
+    evaluate_run(run, again)
+    sync(run.evaluation)
+    [model] = store.models()
+    assert store.history("arm", "eval/overall") == points
+    assert sorted((m.step, m.value) for m in model.metrics if m.key == "eval/overall") == points
+    assert store.history("arm") == losses(range(1, 7))
+
+
+def test_a_removed_evaluation_takes_its_scores_along(run, store):
+    shutil.rmtree(run.evaluation)
+    sync(run.path)
+    arm = store.run("arm")
+    assert not [name for name in (*arm.data.metrics, *arm.data.tags, *store.files(arm)) if "eval" in name]
+
+
+def test_partial_scores_cannot_pass_for_whole_ones(run, store):
+    evaluate_run(run, {1: 0.25, 4: 0.5}, limit=10)
+    sync(run.evaluation)
+    arm = store.run("arm")
+    assert {key.partition("/")[0] for key in arm.data.metrics if "/" in key} == {
+        "eval_partial",
+        "eval_partial_at_K",
+        "eval_partial_detail",
+    }
+    assert (arm.data.tags["looped.eval.partial"], arm.data.tags["looped.eval.limit"]) == ("True", "10")
+
+
+def test_an_evaluation_anywhere_else_is_a_child_in_its_runs_store(run, store, tmp_path):
+    out = tmp_path / "far" / "away"
+    for limit in (5, None):
+        evaluated(out, run.checkpoint(3), lineage(run, 3), {4: 0.125}, limit)
+        sync(out)
+    child = store.run("far/away")
+    assert child.data.tags["mlflow.parentRunId"] == store.run("arm").info.run_id
+    assert store.history("far/away", "eval/overall") == [(10, 0.125)]
+    [link] = child.inputs.model_inputs
+    assert store.client.get_logged_model(link.model_id).tags["looped.model"] == str(run.checkpoint(3))
+
+
+def test_a_checkpoints_scores_do_not_pass_for_the_final_models(run, store):
+    evaluated(run.evaluation, run.checkpoint(3), lineage(run, 3), {4: 0.125})
+    sync(run.evaluation)
+    assert (store.history("arm", "eval/overall"), store.history("arm/eval", "eval/overall")) == ([], [(10, 0.125)])
+    evaluate_run(run, {4: 0.5})
+    sync(run.evaluation)
+    assert [each.info.run_name for each in store.runs()] == ["arm"]
+
+
+def test_an_imported_models_evaluation_stands_alone(runs, store, tmp_path):
+    origin = {"imported_from": "Qwen/Qwen3-0.6B", "revision": "abc"}
+    write_json(tmp_path / "imported" / "config.json", {"family": "qwen", "layout": "1+2x4+1", "lineage": origin})
+    evaluated(runs / "imported", tmp_path / "imported", origin, {4: 0.5})
+    sync(runs)
+    [alone] = store.runs("params.K = '4' and params.family = 'qwen'")
+    assert "mlflow.parentRunId" not in alone.data.tags
+    assert alone.data.tags["looped.model.imported_from"] == "Qwen/Qwen3-0.6B"

@@ -36,9 +36,9 @@ def draw(analyses: Mapping[str, Analysis]) -> dict[str, Figure]:
 
 
 def _geometry(analyses: Mapping[str, Analysis]) -> Figure:
-    unit = "/ π" if next(iter(analyses.values())).settings.angle_unit == "pi" else "in radians"
+    unit = "units of π" if next(iter(analyses.values())).settings.angle_unit == "pi" else "radians"
     titles = {
-        "angular_distance": f"Angle between $h_{{t-1}}$ and $h_t$ {unit}",
+        "angular_distance": f"Angle from $h_{{t-1}}$ to $h_t$ ({unit})",
         "relative_update": r"Relative update $\|h_t - h_{t-1}\| \, / \, \|h_{t-1}\|$",
         "normalized_variance": r"Variance $V(h_t) \, / \, V(h_K)$",
         "val_loss": "Validation loss at $t$ loops (nats)",
@@ -101,7 +101,14 @@ def _interaction(analyses: Mapping[str, Analysis]) -> Figure | None:
         _mark_loops(panel, analyses[name].blocks)
     ticks = LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,))
     plain = FuncFormatter(lambda value, _: f"{value:g}")
-    figure.colorbar(image, ax=panels, label=r"$C(i \to j)$", shrink=0.8, ticks=ticks, format=plain).minorticks_off()
+    is_clipped = any((matrix[np.triu_indices_from(matrix, 1)] < low).any() for matrix in matrices.values())
+    style: dict[str, Any] = {
+        "shrink": 0.8,
+        "ticks": ticks,
+        "format": plain,
+        "extend": "min" if is_clipped else "neither",
+    }
+    figure.colorbar(image, ax=panels, label=r"$C(i \to j)$", **style).minorticks_off()
     return figure
 
 

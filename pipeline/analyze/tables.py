@@ -31,7 +31,7 @@ def summarise(analysis: Analysis) -> str:
     geometry, blocks = analysis.geometry(), analysis.blocks
     lines = ["loop  " + "  ".join(geometry)]
     for loop in range(1, blocks.loops + 1):
-        cells = [f"{draws[0, loop - 1]:>{len(name)}.4f}" for name, draws in geometry.items()]
+        cells = [f"{draws[0, loop - 1]:>#{len(name)}.5g}" for name, draws in geometry.items()]
         lines.append("  ".join([f"{loop:>4}", *cells, *["K"] * (loop == blocks.layout.loops)]))
     if lags := analysis.summary_lags:
         (row,) = _group_rows(analysis, [({}, blocks.at_lags(lags))])

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import shutil
 
 import pytest
@@ -99,9 +100,32 @@ def test_only_what_is_out_of_date_is_done_again(model, data, tmp_path, capsys, n
 
     (request.out / "lags.csv").unlink()
     assert not is_up_to_date(request)
+    (request.out / "analysis.json").unlink()  # as an interrupted summary leaves it
     analyze(request)
+    assert "Block pairs" not in capsys.readouterr().err
     before = rows(request.out / "lags.csv")
-    save(byte_model(layout="2x2", seed=1), model)
+
+    # Other weights in the same file with the same size and time, as `cp -p` can leave them.
+    weights, other = model / "model.safetensors", save(byte_model(layout="2x2", seed=1), tmp_path / "other")
+    status = weights.stat()
+    weights.write_bytes((other / weights.name).read_bytes())
+    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert not is_up_to_date(request)
     analyze(request)
     assert rows(request.out / "lags.csv") != before
+
+    (request.out / "measurements.safetensors").write_bytes(b"cut short")
+    assert not is_up_to_date(request)
+    analyze(request)
+    assert is_up_to_date(request)
+
+
+def test_weights_that_change_while_they_are_read_are_refused(model, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.analyze.run.load_model", lambda *_: save(byte_model(layout="2x2", seed=1), model))
+    with pytest.raises(UserError, match="changed while it was being read"):
+        analyze(AnalysisRequest(model=model, data=data, out=tmp_path / "out"))
+
+
+def test_a_nonloop_model_runs_once_by_default(data, tmp_path, no_pictures):
+    out = analysed(byte_model(layout="3x1"), data, tmp_path, sequences=2)
+    assert [row["depth"] for row in rows(out / "geometry.csv")] == [3]

@@ -62,6 +62,14 @@ def test_models_are_compared_over_the_lags_that_all_have(base, data, tmp_path):
         open_analyses({"base": base, "short": short}, range(1, 7))
 
 
+def test_a_model_with_only_some_of_the_lags_is_not_compared(data, tmp_path, no_pictures):
+    long = analysed(byte_model(layout="2x1"), data, tmp_path / "long", loops=4, sequences=2, lags=(0, 1, 2))
+    short = analysed(byte_model(layout="2x1"), data, tmp_path / "short", loops=2, sequences=2)
+    result = looped("overlay", long, short, "--out", tmp_path / "out")
+    assert "short/analysis has no lag summary" in result.stderr
+    assert not result.stdout
+
+
 def test_bad_overlays_are_refused(base, tmp_path):
     for arguments, message in [
         ([base, tmp_path, "--out", tmp_path / "out"], "has no analysis.json"),

@@ -109,6 +109,13 @@ def test_a_block_that_does_nothing_has_zero_interaction_both_ways(data, tmp_path
     assert "blocks 1, 4, 7, 10 never change their input" in capsys.readouterr().err
 
 
+def test_updates_that_drown_in_the_states_rounding_are_reported(data, tmp_path, capsys):
+    model = byte_model(layout="2x2", initial="channel")
+    model.initial.a.data = torch.full((32,), 100.0)
+    analysed(model, data, tmp_path, loops=3, sequences=2)
+    assert "blocks 4–5 change their input by under 0.0001 of its size" in capsys.readouterr().err
+
+
 def test_the_papers_layout_has_the_papers_pairs(data, tmp_path):
     out = analysed(byte_model(layout="4x7"), data, tmp_path, loops=21, sequences=1)
     expected = {0: 84, **{lag: 16 * (14 - lag) for lag in range(1, 14)}}

@@ -14,10 +14,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pipeline.model
 from looped_common.errors import UserError
+from pipeline.evaluate import EvalRequest, evaluate
 from pipeline.serve.exporting import export_model
 from pipeline.serve.unrolling import stock_weights
 from tests.serve.samples import EOS, byte_model, looped, save
 from tests.serve.test_decoding import uncached_greedy
+from tests.shards import make_data
 from tests.tiny import SCHEMES, random_ids, tiny_model
 
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
@@ -175,6 +177,14 @@ def test_the_card_gives_lineage_and_only_this_models_scores(tmp_path):
     assert "sciq" not in card("stale")
     with pytest.raises(UserError, match="scores other weights"):
         card("refused", "--scores", tmp_path / "eval")
+
+
+def test_the_card_reads_what_evaluation_writes(tmp_path):
+    data = make_data(tmp_path, documents=40)
+    tiny_model().save(tmp_path / "run" / "model", data / "tokenizer.json", EOS)
+    (score,) = evaluate(EvalRequest(model=tmp_path / "run", data=data, loops=[2], out=tmp_path / "run" / "eval"))
+    export_model(tmp_path / "run", tmp_path / "out")
+    assert (tmp_path / "out" / "README.md").read_text(encoding="utf-8").endswith(f"| 2 | {score.value:.4f} |\n")
 
 
 @pytest.mark.slow

@@ -83,6 +83,8 @@ def test_the_command_prints_the_text_and_reports_the_loops(folder, generator, tm
         (["--prompt", "a", "--loops", 0], "--loops: input should be greater"),
         (["--prompt", "a", "--temperature", "nan"], "--temperature: input should be a finite"),
         (["--prompt", "a", "--top-k", 5], "also set a temperature"),
+        (["--prompt", "a", "--exit-min-loops", 3], "also set an exit threshold"),
+        (["--prompt", "a", "--draft-tokens", 2], "also set the draft's loops"),
         (["--prompt", "a", "--draft-loops", 4], "fewer loops than the 4"),
         (["--prompt", "a", "--draft-loops", 1, "--exit-threshold", 1], "choose one"),
         (["--prompt", "a", "--device", "tpu"], "'tpu' is not available"),
@@ -93,9 +95,11 @@ def test_bad_input_is_refused(options, message, folder):
         looped("generate", folder, *options)
 
 
-def test_a_misspelt_setting_is_refused_before_iterating(generator):
+def test_a_misspelt_setting_is_refused_before_iterating(folder, generator):
     with pytest.raises(UserError, match="did you mean 'temperature'"):
         generator.stream("a", temprature=1)
+    with pytest.raises(UserError, match="precision: 'fp16' is unknown"):
+        TextGenerator(folder, precision="fp16")
 
 
 def test_latency_times_prefill_and_decoding_apart_and_sizes_the_cache(folder, tmp_path, monkeypatch):

@@ -9,6 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from looped_common.errors import UserError
 from pipeline import TextGenerator, load_model
 from pipeline.model import ModelError, ModelFolder
+from pipeline.train.config import build_config
+from pipeline.train.origin import first_model
 from tests.serve.samples import EOS, VOCAB_SIZE, looped, write_byte_tokenizer
 from tests.tiny import WIDTHS, random_ids
 
@@ -66,6 +68,18 @@ def test_a_layout_takes_the_first_layers_the_last_and_a_core_from_between(core, 
     for block, layers in zip(model.blocks, [[0], *sources, [5], [6]], strict=True):
         for name, parameter in block.named_parameters():
             assert_close(parameter, sum(original[f"model.layers.{layer}.{name}"] for layer in layers) / len(layers))
+
+
+def test_training_starts_from_an_import_with_fresh_adapters_that_change_nothing_yet(tmp_path):
+    original, ids = pretrained(tmp_path / "hf"), random_ids()
+    looped("import", tmp_path / "hf", tmp_path / "out", "--layout", "1+2x3+2", "--core", "3-4")
+    adapters = {"initial": "dense", "history": "channel", "history_window": 1, "time": "loop_gate"}
+    settings = {"model": adapters, "data": {"path": "data"}, "train": {"steps": 1, "init_from": str(tmp_path / "out")}}
+    model = first_model(build_config([settings], "test"), None).eval()
+    assert len(model.adapters) == 3
+    original.model.layers = torch.nn.ModuleList(original.model.layers[i] for i in (0, 3, 4, 3, 4, 3, 4, 5, 6))
+    original.config.num_hidden_layers, original.config.layer_types = 9, ["full_attention"] * 9
+    assert_close(model(ids).logits, original(ids, use_cache=False).logits, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,8 @@ def load_study(name: str | Path, overrides: Tree | None = None) -> Study:
         for number, entry in enumerate(settings.arms, 1)
         for arm in _expand(entry, settings, shared, path, f"{source}, arm {number}")
     ]
-    arms = _with_baselines(_with_distinct_names(_without_repeats(arms), source), settings.baseline, source)
+    arms = _with_distinct_names(_without_repeats(arms, source), source)
+    arms = _with_baselines(arms, settings.baseline, source)
     study = Study(settings.name or path.stem, source, arms, settings)
     folders = Counter(run_dir(config).absolute() for _, config in study.runs())
     if shared_folder := next((folder for folder, count in folders.items() if count > 1), None):
@@ -111,11 +112,13 @@ def _base_layers(base: Any, study: Path) -> list[Tree]:
     return [*(read_layers(find_config(str(parent), beside=study)) if parent else []), tree]
 
 
-def _without_repeats(arms: Iterable[Arm]) -> list[Arm]:
+def _without_repeats(arms: Iterable[Arm], source: str) -> list[Arm]:
     """A grid may reach one run twice, as with several windows and no history."""
     distinct: dict[Any, Arm] = {}
     for arm in arms:
-        distinct.setdefault((run_dir(arm.config.updated({"run.dir": None})), arm.config.data.path), arm)
+        first = distinct.setdefault((run_dir(arm.config.updated({"run.dir": None})), arm.config.data.path), arm)
+        if first.name != arm.name:
+            raise UserError(f"{source}: '{first.name}' and '{arm.name}' are the same run; keep one")
     return list(distinct.values())
 
 

@@ -1,9 +1,11 @@
 """`looped doctor`: make a little data, and start pipeline.train.checkup on the ranks that training would use."""
 
+import io
 import json
 import random
 import subprocess
 import tempfile
+from contextlib import redirect_stderr
 from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -18,7 +20,8 @@ SEPARATOR = "<|endoftext|>"
 def run_doctor(folder: Path, placement: Placement) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".doctor-", dir=folder, ignore_cleanup_errors=True) as scratch:
-        data = make_up_data(Path(scratch), vocab_size=256, seq_len=64)
+        with redirect_stderr(io.StringIO()):
+            data = make_up_data(Path(scratch), vocab_size=256, seq_len=64)
         environment = placement.environment() | {"WORKER": "pipeline.train.checkup"}
         if code := subprocess.run(placement.command([str(data)]), env=environment, check=False).returncode:
             raise UserError(f"a check failed (exit code {code}); see above, and docs/clusters.md for the usual causes")

@@ -31,6 +31,8 @@ def connect(timeout_minutes: float) -> Ranks:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     # Otherwise DeepSpeed spends a minute compiling an op that only inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It says this of any optimizer but its own. `looped doctor` tests ours.
+    deepspeed.utils.logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
     backend, timeout = "nccl" if on_gpu else "gloo", timedelta(minutes=timeout_minutes)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout, verbose=False)
     # Left to itself on a CPU, accelerate tells every rank that it is rank 0 of 1.

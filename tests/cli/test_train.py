@@ -1,0 +1,102 @@
+"""`looped train` and `looped status`, as a user meets them."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from pipeline.runtime.lock import WriterLock
+from pipeline.runtime.run_folder import RunFolder
+from tests.commands import LOOPED, looped, refusal
+from tests.shards import make_data, tiny_run
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return make_data(tmp_path_factory.mktemp("train"))
+
+
+@pytest.fixture
+def config(data, tmp_path):
+    (tmp_path / "run.yaml").write_text(json.dumps(tiny_run(data, tmp_path / "run")))
+    return tmp_path / "run.yaml"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["train.global_bacth=4"], "did you mean 'global_batch'"),
+        (["model.layout=4*7"], "model.layout"),
+        (["--nproc=4"], "6 sequences cannot be divided among 4 ranks"),
+        (["--nproc=0"], "--nproc"),
+        (["data.path=nowhere"], "nowhere: no such data folder"),
+        (["model.vocab_size=50"], "token ids up to 96"),
+        (["train.steps=1000"], "train.allow_repeats"),
+        (["optim.lr=fast"], "optim.lr"),
+        (["train.init_from=nowhere"], "nowhere"),
+        (["--dry-run"], "needs --cluster"),
+        (["--nodes=2", "--nproc=1"], "inside a Slurm allocation"),
+    ],
+)
+def test_bad_input_is_one_line_before_any_worker(capsys, config, arguments, expected):
+    assert expected in refusal(capsys, "train", config, *arguments)
+    assert not (config.parent / "run").exists()
+
+
+def test_a_missing_shard_is_named(capsys, config, data, tmp_path):
+    shard = next((shutil.copytree(data, tmp_path / "copy") / "train").glob("*.tar"))
+    shard.unlink()
+    assert shard.name in refusal(capsys, "train", config, f"data.path={tmp_path / 'copy'}")
+
+
+def test_a_second_writer_is_refused(capsys, config, tmp_path):
+    with WriterLock(RunFolder(tmp_path / "run").lock):
+        assert f"in use by process {os.getpid()}" in refusal(capsys, "train", config)
+
+
+def descendants(pid):
+    children = [
+        int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
+    ]
+    return [each for child in children for each in (child, *descendants(child))]
+
+
+def test_a_dead_rank_ends_the_job_and_ctrl_c_saves(capsys, config, tmp_path):
+    endless = [config, "train.steps=1000000", "train.allow_repeats=true", "train.checkpoint_every=2"]
+    run = RunFolder(tmp_path / "run")
+
+    def interrupt(nproc, act):
+        before = max(run.checkpoint_steps(), default=0)
+        with subprocess.Popen([*LOOPED, "train", *endless, f"--nproc={nproc}"], stderr=subprocess.PIPE) as process:
+            try:
+                while max(run.checkpoint_steps(), default=0) == before:
+                    assert process.poll() is None, process.stderr.read().decode()
+                    time.sleep(0.1)
+                act(process)
+                # Far less than the 20 minutes after which a collective gives up.
+                return process.communicate(timeout=120)[1].decode(), process.returncode
+            finally:
+                process.kill()
+
+    def kill_rank_1(process):
+        (pid,) = [pid for pid in descendants(process.pid) if b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes()]
+        os.kill(pid, signal.SIGKILL)
+
+    log, code = interrupt(2, kill_rank_1)
+    assert (code, run.state()) == (1, "failed"), log
+    log, code = interrupt(1, lambda process: process.send_signal(signal.SIGINT))
+    steps = [record["step"] for record in run.metrics()]
+    assert (code, run.state(), steps) == (75, "stopped", list(range(1, run.checkpoint_steps()[-1] + 1))), log
+    assert all(word in log for word in ("loss", "tokens/s", "MFU", "left")) and "\r" not in log
+
+    assert looped("status", tmp_path) == 0
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in (f"{steps[-1]}/1,000,000", "failed: ", f"saved step {steps[-1]}"))
+    assert "optim.lr: 0.003 -> 0.01" in refusal(capsys, "train", *endless, "optim.lr=0.01")
+    other = make_data(tmp_path / "other", seed=1)
+    assert "data.fingerprint" in refusal(capsys, "train", *endless, f"data.path={other}")

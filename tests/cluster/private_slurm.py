@@ -1,0 +1,116 @@
+"""A real two-node Slurm. Each node is a network namespace, and one veth pair joins them and nothing else."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+
+PROGRAMS = ("ip", "munged", "slurmctld", "slurmd", "sbatch")
+ADDRESSES = {"n1": "10.213.0.1", "n2": "10.213.0.2"}
+INTERFACE = "eth0"
+
+CONFIG = """\
+ClusterName=test
+SlurmctldHost={host}({n1})
+SlurmUser=root
+AuthInfo=socket={root}/munge.socket,cred_expire=10
+StateSaveLocation={root}/state
+SlurmdSpoolDir={root}/spool-%n
+SlurmctldPidFile={root}/slurmctld.pid
+SlurmdPidFile={root}/slurmd-%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+JobAcctGatherType=jobacct_gather/none
+MpiDefault=none
+MailProg=/bin/true
+SlurmdParameters=config_overrides
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+KillWait=30
+ReturnToService=2
+NodeName=n1 NodeAddr={n1} CPUs=2
+NodeName=n2 NodeAddr={n2} CPUs=2
+PartitionName=main Nodes=n1,n2 Default=YES PriorityTier=1
+PartitionName=urgent Nodes=n1,n2 PriorityTier=2 PreemptMode=OFF
+"""
+
+
+def wait_until(condition, seconds=240, explain=str):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out\n{explain()}"
+        time.sleep(0.2)
+    return result
+
+
+class Slurm:
+    def __init__(self, root):
+        self.root = root
+        self.namespaces = {node: f"looped-{os.getpid()}-{node}" for node in ADDRESSES}
+        self.environment = os.environ | {"SLURM_CONF": str(root / "slurm.conf"), "OMP_NUM_THREADS": "1"}
+
+    def on(self, node, *command):
+        return ["ip", "netns", "exec", self.namespaces[node], *map(str, command)]
+
+    def run(self, *command, cwd=None, check=True):
+        """On the first node, which is also the login node."""
+        result = subprocess.run(self.on("n1", *command), env=self.environment, cwd=cwd, capture_output=True, text=True)
+        assert not (check and result.returncode), result.stdout + result.stderr
+        return result.stdout + result.stderr
+
+    def looped(self, *arguments, cwd):
+        return self.run(sys.executable, "-m", "pipeline", *arguments, cwd=cwd)
+
+    def queue(self):
+        """The state of each job that has not ended, by its id."""
+        return dict(line.split() for line in self.run("squeue", "--noheader", "--format=%i %T").splitlines())
+
+
+@contextmanager
+def private_slurm(root):
+    """`root` must be a short path: it holds a socket."""
+    slurm = Slurm(root)
+    (root / "slurm.conf").write_text(CONFIG.format(root=root, host=socket.gethostname().split(".")[0], **ADDRESSES))
+    (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (root / "munge.key").write_bytes(secrets.token_bytes(128))
+    (root / "munge.key").chmod(0o600)
+    with ExitStack() as cleanup:
+        for namespace in slurm.namespaces.values():
+            subprocess.run(["ip", "netns", "add", namespace], check=True)
+            cleanup.callback(_remove, namespace)
+        peer = ["peer", "name", INTERFACE, "netns", slurm.namespaces["n2"]]
+        slurm.run("ip", "link", "add", INTERFACE, "type", "veth", *peer)
+        for node, address in ADDRESSES.items():
+            for command in (f"address add {address}/24 dev {INTERFACE}", f"link set {INTERFACE} up", "link set lo up"):
+                subprocess.run(slurm.on(node, "ip", *command.split()), check=True)
+
+        log = cleanup.enter_context((root / "daemons.log").open("w"))
+
+        def start(node, *command):
+            subprocess.Popen(slurm.on(node, *command), env=slurm.environment, stdout=log, stderr=log)
+
+        files = [f"--{kind}-file={root}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        start("n1", "munged", "--foreground", "--force", f"--socket={root}/munge.socket", *files)
+        wait_until((root / "munge.socket").exists, 30, (root / "daemons.log").read_text)
+        start("n1", "slurmctld", "-D")
+        for node in ADDRESSES:
+            start(node, "slurmd", "-D", "-N", node)
+        states = ("sinfo", "--noheader", "--partition=main", "--format=%D %T")
+        wait_until(lambda: slurm.run(*states, check=False).strip() == "2 idle", 60, (root / "daemons.log").read_text)
+        yield slurm
+
+
+def _remove(namespace):
+    """All that runs in the namespace was started here."""
+    for pid in subprocess.run(["ip", "netns", "pids", namespace], capture_output=True, text=True).stdout.split():
+        with suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
+    subprocess.run(["ip", "netns", "delete", namespace], check=True)

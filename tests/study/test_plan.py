@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+from looped_common.bundled import CONFIGS
+from tests.commands import looped, refusal
+
+SHIPPED = sorted(path for path in CONFIGS.rglob("*.yaml") if path.parent.name != "data")
+
+
+def plan(capsys, *arguments):
+    assert looped("plan", *arguments, "--json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_every_shipped_config_plans_without_a_warning_and_fits_a_gpu(capsys, path):
+    found = plan(capsys, path)
+    assert found["warnings"] == []
+    assert all(0 < arm["memory_bytes"] < 72e9 and arm["steps"] for arm in found.get("arms", [found]))
+
+
+def test_qwen_4x7_worked_by_hand(capsys):
+    found = plan(capsys, "qwen/4x7", "model.history=channel", "model.time=loop_gate", "--mfu=0.5")
+    matrices = 1024 * 2048 * 2 + 1024 * 1024 * 2 + 3 * 1024 * 3072
+    flops = 6 * (28 * (matrices + 2048 * 2048) + 1024 * 151_936)
+    assert (found["parameters"], found["adapter_parameters"]) == (218_507_264 + 2056, 2056)
+    assert (found["physical_depth"], found["executed_depth"], found["steps"]) == (4, 28, 4578)
+    assert found["muon_parameters"] == 4 * matrices == found["parameters"] - found["adamw_parameters"]
+    assert found["flops_per_token"] == pytest.approx(flops, rel=1e-4)
+    assert found["gpu_hours"] == pytest.approx(12e9 * flops / (0.5 * 989e12) / 3600, rel=1e-3)
+    assert found["checkpoint_bytes"] == 8 * found["muon_parameters"] + 12 * found["adamw_parameters"]
+
+
+def test_unequal_arms_are_warned_of(tmp_path, capsys):
+    arms = [{}, {"model.layout": "4x5"}, {"train.tokens": 6e9}]
+    (tmp_path / "unfair.yaml").write_text(json.dumps({"base": "qwen/4x7", "arms": arms}))
+    assert looped("plan", tmp_path / "unfair.yaml") == 0
+    shown = capsys.readouterr()
+    assert "qwen-4x5" in shown.out
+    assert "differ in tokens" in shown.err
+    assert "20 in qwen-4x5" in shown.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["qwen/4x8"], "did you mean 'qwen/4x7'"),
+        (["data/fineweb-edu-qwen"], "looped data prepare"),
+        (["qwen/4x7", "--mfu=40"], "--mfu"),
+        (["qwen/4x7", "--gpus=7"], "train.global_batch"),
+        (["qwen/4x7", "model.history=dense", "model.history_window=6"], "model.history_window"),
+        (["qwen/4x7", "model.history_window=0"], "model.history_window"),
+        (["qwen/4x7", "model.layout=4x100000"], "model.layout"),
+    ],
+)
+def test_bad_input(capsys, arguments, expected):
+    assert expected in refusal(capsys, "plan", *arguments)

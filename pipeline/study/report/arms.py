@@ -115,7 +115,7 @@ def _unlike(run: Run, other: Run) -> str:
     assert run.evaluation and other.evaluation and run.training and other.training
     ours, theirs = (frozenset().union(*each.bases.values()) for each in (run.evaluation, other.evaluation))
     if how := mismatch(ours, theirs):
-        return f"measured on {how}"
+        return f"measured with {how}"
     if run.evaluation.loops != other.evaluation.loops:
         return "evaluated at other loop counts"
     recipe, other_recipe = run.training.config.recipe(), other.training.config.recipe()

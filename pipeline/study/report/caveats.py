@@ -1,40 +1,69 @@
 """What a reader must know of the numbers in one figure or table. It goes inside them, as they travel alone."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pipeline.study.report.arms import Arm, commonest, having
-from pipeline.study.report.evaluations import mismatch
-from pipeline.study.report.measures import Measure
+from pipeline.study.report.evaluations import Basis, mismatch
+from pipeline.study.report.measures import LOSS, Measure
 
 
 @dataclass
 class Caveats:
-    _marks: dict[str, list[str]] = field(default_factory=dict)  # by arm
-    _marked: dict[str, str] = field(default_factory=dict)  # each note's mark
     general: list[str] = field(default_factory=list)
+    _reasons: dict[str, str] = field(default_factory=dict)  # by the name of each arm that is not comparable
 
     @classmethod
     def of(cls, arms: Sequence[Arm], measures: Sequence[Measure]) -> "Caveats":
-        caveats = cls()
-        for measure in measures:
-            bases = {arm.name: arm.evaluation.bases[measure.task] for arm in having(arms, measure)}
-            for name, basis in bases.items():
-                if how := mismatch(basis, bases[commonest(bases)]):
-                    caveats.mark(name, f"Not comparable with the other arms: measured on {how}.")
-        tasks = [measure for measure in measures if not measure.is_loss]
-        if any(arm.evaluation.scores[task.task][0].partial for task in tasks for arm in having(arms, task)):
-            caveats.general.append("Partial: a limit left task items out, so these are not the full tasks' scores.")
+        caveats, tasks = cls(), [measure for measure in measures if not measure.is_loss]
+        odd = [_odd_ones(arms, kind) for kind in ([LOSS] * (LOSS in measures), tasks)]
+        for arm in arms:
+            if ways := [found[arm.name] for found in odd if arm.name in found]:
+                caveats.mark(arm, f"measured with {' and '.join(ways)}")
+
+        scored = [arm for arm in arms if any(map(arm.has, tasks))]
+        if partial := [arm.name for arm in scored if any(_is_partial(arm, task) for task in tasks)]:
+            whose = "" if len(partial) == len(scored) else f" for {', '.join(partial)}"
+            caveats.general.append(f"Partial scores{whose}: a limit left task items out.")
+        # The error may be that the folder holds a run of another recipe, or that new scores could not be made.
+        if failed := dict.fromkeys(arm.name for arm in arms for run in arm.runs if run.evaluation and run.member.error):
+            caveats.general.append(f"A stage failed, so scores may date from earlier settings: {', '.join(failed)}.")
         return caveats
 
-    def mark(self, arm: str, note: str) -> None:
-        mark = self._marked.setdefault(note, f"†{len(self._marked) + 1}" if self._marked else "†")
-        if mark not in self._marks.setdefault(arm, []):
-            self._marks[arm].append(mark)
+    def mark(self, arm: Arm, reason: str) -> None:
+        self._reasons[arm.name] = reason
+
+    def is_marked(self, arm: Arm) -> bool:
+        return arm.name in self._reasons
 
     def label(self, arm: Arm) -> str:
-        return " ".join([arm.name, *self._marks.get(arm.name, [])])
+        return f"{arm.name} {self._marks[self._reasons[arm.name]]}" if self.is_marked(arm) else arm.name
 
     @property
     def notes(self) -> list[str]:
-        return [f"{mark} {note}" for note, mark in self._marked.items()] + self.general
+        return [
+            f"{mark} Not comparable with the other arms: {why}." for why, mark in self._marks.items()
+        ] + self.general
+
+    @property
+    def _marks(self) -> dict[str, str]:
+        reasons = dict.fromkeys(self._reasons.values())
+        return {reason: f"†{number}" if len(reasons) > 1 else "†" for number, reason in enumerate(reasons, 1)}
+
+
+def _odd_ones(arms: Sequence[Arm], measures: Sequence[Measure]) -> dict[str, str]:
+    """The arms that were not measured as most were, and how."""
+    own: dict[str, Basis] = defaultdict(frozenset)
+    usual: dict[str, Basis] = defaultdict(frozenset)
+    for measure in measures:
+        bases = {arm.name: arm.evaluation.bases[measure.task] for arm in having(arms, measure)}
+        for name, basis in bases.items():
+            if basis != (common := bases[commonest(bases)]):
+                own[name] |= basis
+                usual[name] |= common
+    return {name: mismatch(own[name], usual[name]) for name in own}
+
+
+def _is_partial(arm: Arm, task: Measure) -> bool:
+    return arm.has(task) and arm.evaluation.scores[task.task][0].partial

@@ -18,6 +18,7 @@ class Difference:
     value: float
     over_items: Interval | None
     over_seeds: Interval | None
+    by_seed: tuple[float, ...]  # for the seeds that both sides have
 
     @classmethod
     def of(
@@ -25,7 +26,8 @@ class Difference:
     ) -> "Difference":
         """From each side's score by seed."""
         value = float(np.mean(list(ours.values())) - np.mean(list(theirs.values())))
-        return cls(measure, value, over_items, seed_interval(ours, theirs))
+        by_seed = tuple(ours[seed] - theirs[seed] for seed in ours if seed in theirs)
+        return cls(measure, value, over_items, seed_interval(ours, theirs), by_seed)
 
     @property
     def outcome(self) -> int:
@@ -50,13 +52,14 @@ class Comparison:
     """One arm and its baseline on one measure."""
 
     arm: Arm
+    baseline: Arm | None  # None if the study has no arm of that name
     measure: Measure
     differences: dict[int, Difference]  # by the arm's loop count
     refusal: str = ""  # why there are none
 
     @property
     def landmarks(self) -> dict[str, int]:
-        return self.arm.landmarks(self.differences)
+        return self.arm.landmarks(self.differences) if self.differences else {}
 
     def at(self, landmark: str) -> Difference | None:
         return self.differences.get(self.landmarks.get(landmark, 0))
@@ -73,9 +76,16 @@ def compare(arms: Sequence[Arm], measures: Sequence[Measure]) -> dict[Measure, l
     return comparisons
 
 
+def arms_in(comparisons: Sequence[Comparison]) -> list[Arm]:
+    """Both sides of those that were made."""
+    return list(
+        dict.fromkeys(arm for each in comparisons if each.differences for arm in (each.arm, each.baseline) if arm)
+    )
+
+
 def _compare(arm: Arm, baseline: Arm | None, measures: Sequence[Measure]) -> Iterator[Comparison]:
     refusals = {measure: _refusal(arm, baseline, measure) for measure in measures}
-    yield from (Comparison(arm, measure, {}, refusal) for measure, refusal in refusals.items() if refusal)
+    yield from (Comparison(arm, baseline, measure, {}, refusal) for measure, refusal in refusals.items() if refusal)
     if baseline is None or all(refusals.values()):
         return
     _, ours, theirs = np.intersect1d(arm.depths, baseline.depths, return_indices=True)
@@ -91,7 +101,9 @@ def _compare(arm: Arm, baseline: Arm | None, measures: Sequence[Measure]) -> Ite
             intervals.get(measure.task, [None] * len(ours)),
             strict=True,
         )
-        yield Comparison(arm, measure, {arm.loops[at]: Difference.of(measure, *parts) for at, *parts in columns})
+        yield Comparison(
+            arm, baseline, measure, {arm.loops[at]: Difference.of(measure, *parts) for at, *parts in columns}
+        )
 
 
 def _by_seed(arm: Arm, measure: Measure, columns: np.ndarray) -> list[dict[int, float]]:
@@ -106,7 +118,7 @@ def _refusal(arm: Arm, baseline: Arm | None, measure: Measure) -> str:
     if not baseline.has(measure):
         return "its baseline has no score"
     if how := mismatch(arm.evaluation.bases[measure.task], baseline.evaluation.bases[measure.task]):
-        return f"measured on {how}"
+        return f"measured with {how}"
     if not set(arm.depths) & set(baseline.depths):
         return "they were evaluated at no common executed depth"
     return ""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -20,7 +21,10 @@ from pipeline.study.report.drawing import arm_legend, arm_style, grid
 from pipeline.study.report.measures import Measure
 from pipeline.study.report.published import published_scores
 
-_MOST_BANDS = 7
+_FEW_ARMS = 7
+_CHANCE: dict[str, Any] = {"color": "0.5", "linestyle": "-.", "linewidth": 0.8}
+_RING: dict[str, Any] = {"marker": "o", "markersize": 8, "markerfacecolor": "none", "linestyle": "none"}
+_STAR: dict[str, Any] = {"marker": "*", "markersize": 11, "markeredgecolor": "white", "mew": 0.5, "linestyle": "none"}
 _SAME_HORIZON = 0.02  # adapters add a few FLOPs
 
 
@@ -53,6 +57,8 @@ def draw_curves(arms: Sequence[Arm], measures: Sequence[Measure], cost: Cost, no
     keys: dict[str, Artist] = {}
     for panel, measure in zip(panels, shown, strict=True):
         keys |= _draw_panel(panel, having(arms, measure), measure, cost)
+        if measure.is_loss and 0 < 10 * panel.dataLim.y0 < panel.dataLim.y1 and not (close_up and panel is panels[1]):
+            panel.set_yscale("log")  # an arm has blown up
     if close_up:
         panels[1].set_ylim(close_up)
         panels[1].set_title("Close-up", loc="right", size=9, color="0.35")
@@ -67,48 +73,59 @@ def draw_curves(arms: Sequence[Arm], measures: Sequence[Measure], cost: Cost, no
 def _draw_panel(panel: Axes, arms: Sequence[Arm], measure: Measure, cost: Cost) -> dict[str, Artist]:
     """Returns the legend's key to what it drew."""
     keys: dict[str, Artist] = {}
+    horizons = [cost.of(arm, arm.layout.loops) for arm in arms if arm.layout.loops > 1]
+    horizons = [horizon for horizon in horizons if math.isfinite(horizon)]
+    share_horizon = not horizons or min(horizons) >= (1 - _SAME_HORIZON) * max(horizons)
+    is_crowded = len(arms) > _FEW_ARMS
     for arm in arms:
-        keys |= _draw_arm(panel, arm, measure, cost, with_band=len(arms) <= _MOST_BANDS)
+        keys |= _draw_arm(panel, arm, measure, cost, is_crowded, ring_horizon=not share_horizon)
+        if cost is DEPTH and not is_crowded:  # once colours repeat, a star would not say whose it is
+            keys |= _draw_published(panel, arm, measure)
     chance = arms[0].evaluation.scores[measure.task][0].chance
     if chance is not None and panel.get_ylim()[0] - 2 <= 100 * chance <= panel.get_ylim()[1] + 2:
-        panel.axhline(100 * chance, color="0.5", linestyle="-.", linewidth=0.8, zorder=1)
-        keys["chance"] = Line2D([], [], color="0.5", linestyle="-.", linewidth=0.8)
+        panel.axhline(100 * chance, zorder=1, **_CHANCE)
+        keys["chance"] = Line2D([], [], **_CHANCE)
     panel.set(xlabel=cost.label, ylabel=as_text(measure.label))
     panel.ticklabel_format(useOffset=False)
     if cost is DEPTH:
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
-    horizons = [cost.of(arm, arm.layout.loops) for arm in arms if arm.layout.loops > 1]
-    if horizons := [horizon for horizon in horizons if math.isfinite(horizon)]:
-        mark_horizon(panel, max(horizons), "K" if min(horizons) >= (1 - _SAME_HORIZON) * max(horizons) else "last K")
-        keys["extrapolation"] = Patch(color="0.5", alpha=0.15, linewidth=0)
+    if horizons:
+        mark_horizon(panel, max(horizons), "K" if share_horizon else "last K")
+        keys["extrapolation" if share_horizon else "all beyond K"] = Patch(color="0.5", alpha=0.15, linewidth=0)
     return keys
 
 
-def _draw_arm(panel: Axes, arm: Arm, measure: Measure, cost: Cost, with_band: bool) -> dict[str, Artist]:
+def _draw_arm(
+    panel: Axes, arm: Arm, measure: Measure, cost: Cost, is_crowded: bool, ring_horizon: bool
+) -> dict[str, Artist]:
     style, keys = arm_style(arm), dict[str, Artist]()
-    colour, loops = style["color"], np.array(arm.loops)
-    x = np.array([cost.of(arm, count) for count in arm.loops], dtype=float)
-    x, loops, values = x[np.isfinite(x)], loops[np.isfinite(x)], arm.values(measure)[:, np.isfinite(x)]
+    colour, x = style["color"], np.array([cost.of(arm, loops) for loops in arm.loops], dtype=float)
+    known = np.isfinite(x)
+    x, loops, values = x[known], np.array(arm.loops)[known], arm.values(measure)[:, known]
     mean, at_horizon = values.mean(0), loops == arm.layout.loops
-    panel.plot(x, mean, **style | ({} if with_band else {"linewidth": 1.1, "markersize": 2.5}))
-    if at_horizon.any():
-        ring = {"marker": "o", "markersize": 8, "markerfacecolor": "none", "linestyle": "none"}
-        panel.plot(x[at_horizon], mean[at_horizon], color=colour, zorder=3, **ring)  # type: ignore[arg-type]
-        keys["at K, as trained"] = Line2D([], [], color="0.35", **ring)  # type: ignore[arg-type]
-    if len(x) == 1 and np.isfinite(mean[0]):  # a NonLoop: the level that the looped arms are to reach
+    if len(x) == 1:  # a NonLoop: the level that the looped arms are to reach
+        style |= {"markersize": 6, "zorder": 3}
         panel.axhline(mean[0], color=colour, linewidth=0.8, linestyle=":", zorder=1)
-    if with_band and len(values) > 1:
+    elif is_crowded:
+        style |= {"linewidth": 1.1, "markersize": 2.5}
+    panel.plot(x, mean, **style)
+    if ring_horizon and at_horizon.any():
+        panel.plot(x[at_horizon], mean[at_horizon], color=colour, zorder=3, **_RING)
+        keys["at K, as trained"] = Line2D([], [], color="0.35", **_RING)
+    if len(values) > 1 and not is_crowded:
         if len(x) == 1:
             panel.vlines(x, values.min(0), values.max(0), color=colour, alpha=0.3, linewidth=5)
         panel.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.18, linewidth=0)
-        keys["range over seeds"] = Patch(color=arm_style(arm)["color"], alpha=0.25, linewidth=0)
-    if cost is DEPTH:
-        for depth, scores in published_scores(arm.training).items():
-            if measure.task in scores:
-                star = {"marker": "*", "markersize": 10, "markeredgecolor": "white", "markeredgewidth": 0.5}
-                panel.plot(depth, scores[measure.task], color=colour, zorder=4, **star)  # type: ignore[arg-type]
-                keys["published"] = Line2D([], [], color="0.35", linestyle="none", **star)  # type: ignore[arg-type]
+        keys["range over seeds"] = Patch(color="tab:blue", alpha=0.25, linewidth=0)
     return keys
+
+
+def _draw_published(panel: Axes, arm: Arm, measure: Measure) -> dict[str, Artist]:
+    points = {depth: row[measure.task] for depth, row in published_scores(arm.training).items() if measure.task in row}
+    if not points:
+        return {}
+    panel.plot(list(points), list(points.values()), color=arm_style(arm)["color"], zorder=4, **_STAR)
+    return {"published, not ours": Line2D([], [], color="0.35", **_STAR)}
 
 
 def _close_up(arms: Sequence[Arm], measure: Measure) -> tuple[float, float] | None:

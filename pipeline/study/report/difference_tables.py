@@ -6,8 +6,8 @@ from typing import Any
 from pipeline.study.report.arms import Arm, having
 from pipeline.study.report.best import best_loops
 from pipeline.study.report.caveats import Caveats
-from pipeline.study.report.comparisons import Comparison, Difference
-from pipeline.study.report.formats import Cell, Column, Table, rows_as_csv
+from pipeline.study.report.comparisons import Comparison, Difference, arms_in
+from pipeline.study.report.formats import Cell, Column, Record, Table
 from pipeline.study.report.measures import Measure
 from pipeline.study.report.score_tables import ARM, DEPTH, LOOPS
 from pipeline.study.report.statistics import Interval
@@ -24,6 +24,7 @@ def _difference_columns(measure: Measure, heading: str) -> list[Column]:
         Column(heading, ("difference",)),
         Column(f"95% over {measure.items}", ("items_low", "items_high")),
         Column("95% over seeds", ("seeds_low", "seeds_high")),
+        Column("Seeds that agree", ("seeds_agreeing", "seeds_paired")),
         _VERDICT,
     ]
 
@@ -35,11 +36,13 @@ def _interval(measure: Measure, interval: Interval | None) -> Cell:
 
 
 def _difference_cells(difference: Difference) -> list[Cell]:
-    measure = difference.measure
+    measure, paired = difference.measure, len(difference.by_seed)
+    agreeing = sum(each * difference.value > 0 for each in difference.by_seed)
     return [
         Cell(measure.format(difference.value, signed=True), (difference.value,)),
         _interval(measure, difference.over_items),
         _interval(measure, difference.over_seeds),
+        Cell(f"{agreeing} of {paired}", (agreeing, paired)) if paired > 1 else Cell(),
         Cell(difference.verdict, (difference.verdict,), difference.outcome),
     ]
 
@@ -50,7 +53,7 @@ def differences_table(comparisons: Sequence[Comparison], measure: Measure) -> Ta
         arm = comparison.arm
         names = [Cell.of(arm.name), Cell.of(arm.baseline)]
         if comparison.refusal:
-            rows.append([*names, *[Cell()] * 5, Cell.of(f"not compared: {comparison.refusal}")])
+            rows.append([*names, *[Cell()] * 6, Cell.of(f"not compared: {comparison.refusal}")])
         for at, (name, loops) in enumerate(comparison.landmarks.items()):
             shown = [Cell("", cell.values) for cell in names] if at else names
             count = Cell(f"{loops} ({name})" if loops == arm.nominal_loops(name) else str(loops), (loops,))
@@ -58,7 +61,7 @@ def differences_table(comparisons: Sequence[Comparison], measure: Measure) -> Ta
             rows.append([*shown, count, depth, *_difference_cells(comparison.differences[loops])])
     title = f"{measure.title}: each arm minus its baseline at equal executed depth, in {measure.difference_unit}"
     columns = [ARM, _BASELINE, LOOPS, DEPTH, *_difference_columns(measure, "Difference")]
-    notes = [_seed_note(measure), *Caveats.of([each.arm for each in comparisons], [measure]).general]
+    notes = [_seed_note(measure), *Caveats.of(arms_in(comparisons), [measure]).general]
     return Table(f"{measure.name}_differences", title, columns, rows, notes).without_empty_columns()
 
 
@@ -71,7 +74,7 @@ def task_differences_table(comparisons: Mapping[Measure, Sequence[Comparison]], 
             loops = next(each.landmarks[landmark] for each in of_arm if each.at(landmark))
             cells = [_task_cell(difference) if difference else Cell("not compared") for difference in found]
             rows.append([*map(Cell.of, (arm.name, arm.baseline, arm.layout.executed_depth(loops))), *cells])
-            arms.append(arm)
+            arms += arms_in(of_arm)
     columns = [Column(task.title, (task.name, f"{task.name}_low", f"{task.name}_high")) for task in comparisons]
     notes = ["Bold: no 95% interval holds zero. With this many comparisons, some will be bold by chance."]
     notes += Caveats.of(arms, list(comparisons)).general
@@ -89,7 +92,7 @@ def best_table(arms: Sequence[Arm], measure: Measure) -> Table:
     for arm in having(arms, measure):
         if best := best_loops(arm, measure):
             verdict = "K is the best" if best.loops == arm.layout.loops else "K was not evaluated"
-            gain = _difference_cells(best.gain) if best.gain else [*[Cell()] * 3, Cell.of(verdict)]
+            gain = _difference_cells(best.gain) if best.gain else [*[Cell()] * 4, Cell.of(verdict)]
             where = (caveats.label(arm), arm.layout.loops, best.loops, arm.layout.executed_depth(best.loops))
             rows.append([*map(Cell.of, where), Cell(measure.format(best.value), (best.value,)), *gain])
     columns = [ARM, Column("K", ("K",)), Column("Best loops", ("loops",)), DEPTH, Column(measure.label, ("value",))]
@@ -99,7 +102,7 @@ def best_table(arms: Sequence[Arm], measure: Measure) -> Table:
     return Table(f"{measure.name}_best_loops", title, columns, rows, notes + caveats.notes).without_empty_columns()
 
 
-def all_differences_csv(comparisons: Mapping[Measure, Sequence[Comparison]]) -> str:
+def all_differences(comparisons: Mapping[Measure, Sequence[Comparison]]) -> list[Record]:
     def rows() -> Iterator[Sequence[Any]]:
         for comparison in (each for of_measure in comparisons.values() for each in of_measure):
             arm = comparison.arm
@@ -111,4 +114,4 @@ def all_differences_csv(comparisons: Mapping[Measure, Sequence[Comparison]]) -> 
                 yield *names, loops, arm.layout.executed_depth(loops), each.value, *ends, each.verdict
 
     header = "arm baseline measure loops depth difference items_low items_high seeds_low seeds_high verdict"
-    return rows_as_csv(header.split(), rows())
+    return [dict(zip(header.split(), row, strict=True)) for row in rows()]

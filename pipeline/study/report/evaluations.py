@@ -62,7 +62,7 @@ def _read_items(folder: Path, record: dict[str, Any], loops: Sequence[int]) -> d
 
 
 def mismatch(ours: Basis, theirs: Basis) -> str:
-    """How `ours` differs, worded to follow "measured on". Empty if it does not."""
+    """How `ours` differs, worded to follow "measured with". Empty if it does not."""
     mine, others = ({sample.task: sample for sample in basis} for basis in (ours, theirs))
     if odd := mine.keys() ^ others.keys():
         return f"another choice of tasks ({_some(sorted(odd))})"

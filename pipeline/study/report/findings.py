@@ -21,8 +21,11 @@ def verdicts_table(arms: Sequence[Arm], comparisons: Mapping[Measure, Sequence[C
             columns.append(Column(f"{measure.title} at {landmark}", (name, f"{name}_verdict"), is_numeric=False))
             for row, comparison in zip(rows, comparisons[measure], strict=True):
                 row.append(_verdict(comparison, landmark))
-    units = " and ".join(f"in {measure.difference_unit} for {measure.title}" for measure in measures)
-    notes = [f"Differences are {units}.", *Caveats.of(arms, measures).general]
+    units = [
+        f"{measure.title} is in {measure.difference_unit}: {'lower' if measure.is_loss else 'higher'} is better."
+        for measure in measures
+    ]
+    notes = units + Caveats.of(arms, measures).general
     return Table("verdicts", "Each arm minus its baseline, at equal executed depth", columns, rows, notes)
 
 
@@ -31,7 +34,7 @@ def _verdict(comparison: Comparison, landmark: str) -> Cell:
         text = "not compared" if comparison.refusal else "no equal depth"
         return Cell(text, (None, text))
     loops, verdict = comparison.landmarks[landmark], difference.verdict
-    text = " ".join(dict.fromkeys([comparison.measure.format(difference.value, signed=True), verdict]))
+    text = ", ".join(dict.fromkeys([comparison.measure.format(difference.value, signed=True), verdict]))
     text += "" if loops == comparison.arm.nominal_loops(landmark) else f", at r={loops}"
     return Cell(text, (difference.value, verdict), difference.outcome)
 
@@ -50,7 +53,7 @@ def warnings(arms: Sequence[Arm], comparisons: Mapping[Measure, Sequence[Compari
         yield f"{arm.name} is not compared with {arm.baseline}{where}: {reason}."
 
     caveats = Caveats.of(arms, headline_measures(arms) or task_measures(arms))
-    if marked := [arm.name for arm in arms if caveats.label(arm) != arm.name]:
+    if marked := [arm.name for arm in arms if caveats.is_marked(arm)]:
         yield f"† marks what was measured on other data or under other limits than the rest: {', '.join(marked)}."
     yield from Caveats.of(arms, task_measures(arms)).general
     precisions = {each.record["precision"] for arm in scored for each in arm.evaluations.values()}

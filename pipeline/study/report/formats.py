@@ -1,10 +1,9 @@
 """A table, and the three ways it is written. Whatever a user named stays text in each."""
 
-import csv
-import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 
@@ -44,25 +43,19 @@ class Table:
         return Table(self.name, self.title, [self.columns[at] for at in kept], rows, self.notes)
 
 
-def rows_as_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerows(map(_csv_value, row) for row in (header, *rows))
-    return text.getvalue()
+Record = dict[str, Any]
 
 
-def _csv_value(value: Any) -> Any:
-    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
-        return f"'{value}"  # or a spreadsheet would run it as a formula
-    return f"{value:.9g}" if isinstance(value, float) else value
-
-
-def as_csv(table: Table) -> str:
-    def values(row: Sequence[Cell]) -> Iterable[Any]:
-        for cell, column in zip(row, table.columns, strict=True):
-            yield from cell.values or [None] * len(column.fields)
-
-    return rows_as_csv([name for column in table.columns for name in column.fields], map(values, table.rows))
+def as_records(table: Table) -> list[Record]:
+    """The rows of its CSV file."""
+    return [
+        {
+            name: value
+            for cell, column in zip(row, table.columns, strict=True)
+            for name, value in zip_longest(column.fields, cell.values)
+        }
+        for row in table.rows
+    ]
 
 
 def one_line(text: str) -> str:

@@ -27,15 +27,18 @@ def levels(arm: Arm, task: Measure) -> dict[int, Measure]:
 def draw_heat_maps(arms: Sequence[Arm], task: Measure) -> Figure:
     arms = [arm for arm in arms if levels(arm, task)]
     tables = [np.array([arm.values(level).mean(0) for level in levels(arm, task).values()]) for arm in arms]
-    scale = Normalize(min(table.min() for table in tables), max(table.max() for table in tables))
-    figure, panels = grid(len(arms), 3, (4.2 if len(arms) == 1 else 3.5, 2.5))
     caveats = Caveats.of(arms, [task])
+    # An arm scored on a handful of items would stretch the scale for all the rest.
+    usual = np.concatenate([table.flat for arm, table in zip(arms, tables, strict=True) if not caveats.is_marked(arm)])
+    scale = Normalize(usual.min(), max(usual.max(), usual.min() + 1))
+    figure, panels = grid(len(arms), 3, (4.2 if len(arms) == 1 else 3.5, 2.5))
     for panel, arm, table in zip(panels, arms, tables, strict=True):
         image = panel.pcolormesh(table, norm=scale, cmap="viridis", edgecolors="face", linewidth=0.2)
         panel.grid(False)
         panel.set_title(label(caveats.label(arm)), size=10)
         panel.set(xlabel="Executed depth", ylabel=DIFFICULTIES[task])
         step = math.ceil(len(arm.loops) / _MOST_TICKS)
+        step = next((n for n in range(step, arm.layout.loops + 1) if arm.layout.loops % n == 0), step)  # hits 2K too
         anchor = arm.loops.index(arm.layout.loops) if arm.layout.loops in arm.loops else None
         ticks = range((anchor or 0) % step, len(arm.loops), step)
         panel.set_xticks([at + 0.5 for at in ticks], [str(arm.depths[at]) for at in ticks], size=8)
@@ -46,6 +49,8 @@ def draw_heat_maps(arms: Sequence[Arm], task: Measure) -> Figure:
             colour = "black" if scale(value) > 0.6 else "white"
             panel.text(column + 0.5, row + 0.5, f"{value:.0f}", ha="center", va="center", size=7, color=colour)
     rows = math.ceil(len(arms) / 3)
-    figure.colorbar(image, ax=panels, label=f"{task.title} accuracy (%)", shrink=min(1, 1.5 / rows), pad=0.02)
+    extend = "both" if any(map(caveats.is_marked, arms)) else "neither"
+    title = f"{task.title} accuracy (%)"
+    figure.colorbar(image, ax=panels, label=title, shrink=min(1, 1.5 / rows), pad=0.02, extend=extend)
     footnote(figure, ["The outlined column is K.", *caveats.notes])
     return figure

@@ -12,15 +12,15 @@ from pyarrow import ArrowException
 from pydantic import TypeAdapter
 
 from looped_common.errors import UserError
-from looped_common.files import read_json, read_text, sha256_file
+from looped_common.files import read_json, read_text
 from looped_common.settings import validate
 from pipeline.analyze import Analysis
 from pipeline.analyze.request import RECORD as ANALYSIS_RECORD
 from pipeline.evaluate import read_record
 from pipeline.evaluate.record import RECORD as EVALUATION_RECORD
-from pipeline.evaluate.record import stamp
 from pipeline.model.storage import WEIGHTS
 from pipeline.runtime.study_folder import Member
+from pipeline.runtime.weights import identify_weights
 from pipeline.serve import latency
 from pipeline.study.report.evaluations import Evaluation
 from pipeline.train.config import RunConfig
@@ -134,8 +134,7 @@ class Run:
         weights = self.member.run.model / WEIGHTS
         if not weights.is_file():
             return None
-        with suppress(UserError, KeyError):
-            record = read_record(self.member.run.evaluation)
-            if record["weights_stamp"] == stamp(weights):
-                return record["weights_sha256"]
-        return sha256_file(weights)
+        earlier = None
+        with suppress(UserError):
+            earlier = read_record(self.member.run.evaluation)
+        return identify_weights(weights, earlier)["weights_sha256"]

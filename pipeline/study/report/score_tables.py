@@ -11,7 +11,7 @@ from pipeline.model.cost import count_parameters
 from pipeline.study.report import published
 from pipeline.study.report.arms import LANDMARKS, Arm, having
 from pipeline.study.report.caveats import Caveats
-from pipeline.study.report.formats import Cell, Column, Table, rows_as_csv
+from pipeline.study.report.formats import Cell, Column, Record, Table
 from pipeline.study.report.measures import HEADLINES, Measure
 
 ARM, DEPTH, LOOPS = Column.of_text("Arm"), Column("Depth", ("depth",)), Column("Loops", ("loops",))
@@ -135,17 +135,17 @@ def published_table(arms: Sequence[Arm]) -> Table:
     )
 
 
-def all_scores_csv(arms: Sequence[Arm], measures: Sequence[Measure]) -> str:
+def all_scores(arms: Sequence[Arm], measures: Sequence[Measure]) -> list[Record]:
     def rows() -> Iterator[Sequence[Any]]:
         for measure in measures:
             caveats = Caveats.of(arms, [measure])
             for arm in having(arms, measure):
                 flops = {loops: arm.flops(loops) for loops in arm.loops}
-                is_odd = caveats.label(arm) != arm.name
+                is_odd = caveats.is_marked(arm)
                 for seed, evaluation in arm.evaluations.items():
                     for s in evaluation.scores[measure.task]:
                         where = (arm.name, seed, measure.name, s.loops, s.depth, s.regime, flops[s.loops])
                         yield *where, measure.scale * s.value, s.n, int(s.partial), int(not is_odd)
 
     header = "arm seed measure loops depth regime flops_per_token value n partial comparable"
-    return rows_as_csv(header.split(), rows())
+    return [dict(zip(header.split(), row, strict=True)) for row in rows()]

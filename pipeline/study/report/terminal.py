@@ -1,5 +1,8 @@
 """The report's gist, for the terminal."""
 
+import re
+from typing import Literal
+
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table as Grid
@@ -26,10 +29,14 @@ def summary_table(study: StudyFolder) -> RenderableType:
 
 
 def _grid(table: Table) -> Grid:
-    grid = Grid(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=False, title_justify="left")
-    grid.title, grid.min_width = Text(table.title, style="bold"), len(table.title)
+    """The spread goes under its mean, so that four depths fit in 80 columns."""
+    title = Text(table.title, style="bold")
+    grid = Grid(title=title, title_justify="left", min_width=len(title), box=box.SIMPLE_HEAD, pad_edge=False)
     for column in table.columns:
-        grid.add_column(Text(column.heading), justify="right" if column.is_numeric else "left", overflow="fold")
-    for row in table.rows:
-        grid.add_row(*(Text(one_line(cell.text).replace(" ± ", " ±")) for cell in row))
+        justify: Literal["left", "right"] = "right" if column.is_numeric else "left"
+        grid.add_column(Text(column.heading), justify=justify, no_wrap=column.is_numeric, overflow="fold")
+    for name, *numbers in table.rows:
+        grid.add_row(
+            Text(one_line(name.text)), *(Text(re.sub(r" (±) | (?=\()", r"\n\1", cell.text)) for cell in numbers)
+        )
     return grid

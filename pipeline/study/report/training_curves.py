@@ -33,8 +33,8 @@ def draw_training(curves: Curves) -> Figure:
     unit, size = next(
         each for each in (("billions", 1e9), ("millions", 1e6), ("thousands", 1e3), ("", 1)) if longest >= each[1]
     )
-    # The first steps' fall hides how the runs end, so the loss is drawn a second time without them.
-    shown = [(_LOSS, 0.0), (_LOSS, longest / 2), (_VALIDATION, 0.0), (_NORM, 0.0)]
+    # The first steps' fall hides how the runs end, so two panels leave them out.
+    shown = [(_LOSS, 0.0), (_LOSS, longest / 2), (_VALIDATION, longest / 4), (_NORM, 0.0)]
     shown = [(name, start) for name, start in shown if name in curves]
     figure, panels = grid(len(shown), 3 if len(shown) == 3 else 2, (3.4 if len(shown) == 3 else 4.5, 3.0))
     for panel, (name, start) in zip(panels, shown, strict=True):
@@ -45,15 +45,15 @@ def draw_training(curves: Curves) -> Figure:
                 marker = {} if name == _VALIDATION or len(x) == 1 else {"marker": "none"}
                 panel.plot(x, y, **arm_style(arm) | {"linewidth": 1.1} | marker)
         panel.set(xlabel=f"Training tokens ({unit})" if unit else "Training tokens", ylabel=name)
-        if start:
+        if start and name == _LOSS:
             panel.set_title("Second half", loc="right", size=9, color="0.35")
         if name == _NORM and 0 < 30 * panel.dataLim.y0 < panel.dataLim.y1:
             panel.set_yscale("log")
 
     arms = sorted({arm for of_panel in curves.values() for arm, _ in of_panel}, key=lambda arm: arm.index)
     caveats, data = Caveats(), {arm.name: arm.training.data_fingerprint for arm in arms}
-    for name in (name for name in data if data[name] != data[commonest(data)]):
-        caveats.mark(name, f"Not comparable with the other arms: trained on other data ({data[name][:8]}).")
+    for arm in (arm for arm in arms if data[arm.name] != data[commonest(data)]):
+        caveats.mark(arm, f"trained on other data ({data[arm.name][:8]})")
     arm_legend(figure, arms, caveats, marker="none")
     return figure
 

@@ -11,16 +11,17 @@ import matplotlib
 from looped_common.errors import UserError
 from looped_common.files import read_json, write_json, write_text
 from looped_common.progress import Progress
+from looped_common.tables import write_csv
 from pipeline.runtime.plots import save_figure
 from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.report.arms import headline_measures, read_arms, task_measures
 from pipeline.study.report.comparisons import compare
 from pipeline.study.report.contents import Section, sections
-from pipeline.study.report.difference_tables import all_differences_csv
+from pipeline.study.report.difference_tables import all_differences
 from pipeline.study.report.drawing import Picture
 from pipeline.study.report.findings import verdicts_table, warnings
-from pipeline.study.report.formats import Table, as_csv, as_latex, as_markdown
-from pipeline.study.report.score_tables import all_scores_csv, problems_table
+from pipeline.study.report.formats import Table, as_latex, as_markdown, as_records
+from pipeline.study.report.score_tables import all_scores, problems_table
 from pipeline.study.report.statistics import RESAMPLES
 
 FORMAT_VERSION = 1
@@ -36,10 +37,12 @@ def write_report(study: StudyFolder) -> Path:
     problems, verdicts, body = problems_table(arms), verdicts_table(arms, comparisons), sections(arms, comparisons)
     parts = [*(table for table in (problems, verdicts) if table.rows), *_leaves(body)]
 
-    texts = {"all_scores.csv": all_scores_csv(arms, measures), "all_differences.csv": all_differences_csv(comparisons)}
-    for table in (part for part in parts if isinstance(part, Table)):
-        for suffix, write in (("csv", as_csv), ("md", as_markdown), ("tex", as_latex)):
-            texts[f"{table.name}.{suffix}"] = write(table)
+    tables = [part for part in parts if isinstance(part, Table)]
+    records = {"all_scores": all_scores(arms, measures), "all_differences": all_differences(comparisons)}
+    records |= {table.name: as_records(table) for table in tables}
+    sheets = {f"{name}.csv": rows for name, rows in records.items() if rows}
+    texts = {f"{table.name}.md": as_markdown(table) for table in tables}
+    texts |= {f"{table.name}.tex": as_latex(table) for table in tables}
     try:
         images = _save_pictures([part for part in parts if isinstance(part, Picture)], out)
         texts[PAGE] = _template().render(
@@ -50,11 +53,14 @@ def write_report(study: StudyFolder) -> Path:
             verdicts=verdicts,
             sections=body,
             images=images,
+            sheets=sheets,
             resamples=RESAMPLES,
         )
+        for name, rows in sheets.items():
+            write_csv(out / name, rows)
         for name, text in texts.items():
             write_text(out / name, text)
-        _remove_leftovers(out, {*texts, *(f"{name}.{suffix}" for name in images for suffix in ("png", "pdf"))})
+        _remove_leftovers(out, {*sheets, *texts, *(f"{name}.{suffix}" for name in images for suffix in ("png", "pdf"))})
     except OSError as error:
         raise UserError(f"{out}: cannot be written ({error.strerror}); mend that, and run `looped report`") from error
     return out / PAGE

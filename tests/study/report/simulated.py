@@ -8,20 +8,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from looped_common.files import sha256_file, write_json
+from looped_common.files import write_json
 from pipeline.evaluate import TASKS
-from pipeline.evaluate.record import stamp
 from pipeline.evaluate.scores import Score, write_scores
 from pipeline.evaluate.summary import summarize
 from pipeline.evaluate.task import Item, Task
 from pipeline.runtime.run_folder import Attempt, RunFolder
 from pipeline.runtime.study_folder import Member, StudyFolder
+from pipeline.runtime.weights import identify_weights
 from pipeline.serve import latency
 from pipeline.train.config import build_config
 from tests.tiny import WIDTHS
 
 ALL_TASKS = (*TASKS[:-1], "bbh/snarks", "bbh/hyperbaton")
 LEVELS = {"proofwriter": range(6), "clutrr": range(2, 11)}
+ODD_NAMES = (
+    "<script>alert(1)</script>",
+    "=SUM(A1:A9)",
+    '@x "y", z',
+    r"_a $\nope{$ 5% & #1 ~^",
+    "[a](b) | *c* `d` ~~e~~",
+    "two\nlines",
+)
 
 
 def random(*keys):
@@ -90,13 +98,10 @@ def write_training(run, arm, seed, outcome="finished", reason="", steps_done=Non
 
 
 def made_from(run):
-    weights = run.model / "model.safetensors"
-    lineage = {"run_id": run.path.name}
     return {
         "format_version": 1,
-        "weights_stamp": stamp(weights),
-        "weights_sha256": sha256_file(weights),
-        "lineage": lineage,
+        "lineage": {"run_id": run.path.name},
+        **identify_weights(run.model / "model.safetensors"),
     }
 
 

@@ -11,15 +11,8 @@ from torch import Tensor
 from data_prep import ShardReader, read_manifest, tokenizer_hash
 from looped_common.errors import UserError
 from pipeline.model import LoopedLM, ModelFolder
+from pipeline.runtime.hardware import chunk_rows
 from pipeline.runtime.precision import Precision, autocast
-
-# Logits held at once. A CPU is fastest when they stay near its cache, a GPU when the products are large.
-_LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**29}
-
-
-def chunk_rows(vocab_size: int, device: torch.device) -> int:
-    """How many positions to compute logits for at once."""
-    return max(_LOGITS_AT_ONCE.get(device.type, 2**24) // vocab_size // 128, 2) * 128
 
 
 def target_logprobs(model: LoopedLM, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from data_prep import read_manifest
 from looped_common.settings import Settings
 from pipeline.model.cost import count_parameters, forward_flops_per_token
+from pipeline.runtime.hardware import PEAK_TFLOPS
 from pipeline.study.arms import Study
 from pipeline.study.data import data_recipe
 from pipeline.train.batches import BatchShape
@@ -19,7 +20,7 @@ from pipeline.train.draws import draw_paths
 from pipeline.train.memory import estimate_memory, optimizer_state_bytes
 from pipeline.train.naming import arm_name, run_dir
 from pipeline.train.optimizer import parameter_groups
-from pipeline.train.throughput import PEAK_TFLOPS, skeleton, training_flops_per_token
+from pipeline.train.throughput import skeleton, training_flops_per_token
 
 Plan = dict[str, Any]
 _SAMPLED_STEPS = 200

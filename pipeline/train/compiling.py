@@ -3,15 +3,10 @@
 import torch
 
 from pipeline.model import LoopedLM
-from pipeline.train.config import TrainSettings
 
 
-def compile_blocks(model: LoopedLM, train: TrainSettings, device: torch.device) -> str | None:
-    """Compile if the settings ask for it. If that is not possible, return why."""
-    if not (device.type == "cuda" if train.compile is None else train.compile):
-        return None
-    if train.zero_stage == 3:
-        return "ZeRO-3's hooks cannot be compiled"
+def compile_blocks(model: LoopedLM, device: torch.device) -> str | None:
+    """If that is not possible, leave the model as it is and return why."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # torch raises many kinds, depending on which tool is missing

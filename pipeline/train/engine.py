@@ -1,6 +1,7 @@
 """accelerate and DeepSpeed, set up the same way on a CPU and on GPUs."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -33,6 +34,7 @@ def connect(timeout_minutes: float) -> Ranks:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # It says this of any optimizer but its own. `looped doctor` tests ours.
     deepspeed.utils.logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # in DeepSpeed's calls, not ours
     backend, timeout = "nccl" if on_gpu else "gloo", timedelta(minutes=timeout_minutes)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=timeout, verbose=False)
     # Left to itself on a CPU, accelerate tells every rank that it is rank 0 of 1.

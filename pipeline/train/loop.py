@@ -76,10 +76,13 @@ def train(job: Job, ranks: Ranks, start: Checkpoint | None, should_stop: Callabl
 
 
 def _build_engine(job: Job, ranks: Ranks, start: Checkpoint | None) -> Engine:
-    model = first_model(job.config, start)
-    model.recompute = job.config.train.recompute
-    if (obstacle := compile_blocks(model, job.config.train, ranks.device)) and ranks.is_main:
-        warn(f"{obstacle}; training without compiling")
+    model, settings = first_model(job.config, start), job.config.train
+    model.recompute = settings.recompute
+    if ranks.device.type == "cuda" if settings.compile is None else settings.compile:
+        is_sharded = settings.zero_stage == 3
+        obstacle = "ZeRO-3's hooks cannot be compiled" if is_sharded else compile_blocks(model, ranks.device)
+        if obstacle and ranks.is_main:
+            warn(f"{obstacle}; training without compiling")
     engine = Engine(model, job.config, ranks)
     if start:
         restore_optimizer(engine, start)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pipeline.model.layers import for_matmul
-from pipeline.runtime.heldout import chunk_rows
+from pipeline.runtime.hardware import chunk_rows
 
 
 def cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor, rows: int | None = None) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 
 from pipeline.model import LoopedLM
 from pipeline.model.cost import block_matrices, count_parameters
-from pipeline.runtime.heldout import chunk_rows
+from pipeline.runtime.hardware import chunk_rows
 from pipeline.train.batches import BatchShape
 from pipeline.train.config import RunConfig
 from pipeline.train.optimizer import parameter_groups

@@ -1,7 +1,5 @@
 """Tokens per second and model FLOPs utilisation."""
 
-import resource
-import sys
 import time
 from collections import deque
 from statistics import median
@@ -10,29 +8,10 @@ import torch
 
 from pipeline.model import LoopedLM, ModelConfig
 from pipeline.model.cost import forward_flops_per_token
+from pipeline.runtime.hardware import peak_flops, peak_memory
 from pipeline.runtime.ranks import Ranks
 from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths
-
-# Dense bf16 TFLOP/s from the makers' data sheets. The first name found in the device's name applies.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-
-
-def peak_flops(device: torch.device, precision: str) -> float:
-    """One rank's limit: the data sheet's where we know it, else the measured rate of a large product."""
-    on_gpu = device.type == "cuda"
-    if on_gpu and precision == "bf16":
-        for name, tflops in PEAK_TFLOPS.items():
-            if name in torch.cuda.get_device_name(device):
-                return tflops * 1e12
-    size = 8192 if on_gpu else 768
-    matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if on_gpu and precision == "bf16" else None)
-    seconds = []
-    for _ in range(5):
-        began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - began)
-    return 2 * size**3 / min(seconds)
 
 
 def skeleton(config: ModelConfig) -> LoopedLM:
@@ -48,13 +27,6 @@ def training_flops_per_token(model: LoopedLM, seq_len: int, paths: Paths, backpr
         total += forward_flops_per_token(model, seq_len, loops)
         total += 2 * forward_flops_per_token(model, seq_len, min(loops, backprop_loops or loops))
     return total
-
-
-def peak_memory(device: torch.device) -> int:
-    """The most bytes that this rank has held."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class Meter:

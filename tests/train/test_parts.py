@@ -109,5 +109,5 @@ def test_without_a_compiler_training_is_told_why_and_goes_on(monkeypatch):
     monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "no-such-compiler"))
     monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
     model = tiny_model()
-    assert "compiler" in compile_blocks(model, TrainSettings(compile=True), torch.device("cpu"))
+    assert "compiler" in compile_blocks(model, torch.device("cpu"))
     assert model(torch.tensor([[1, 2]])).logits.isfinite().all()

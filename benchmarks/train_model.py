@@ -1,0 +1,197 @@
+"""Forward and backward, beside transformers' Qwen3 layers repeated in a loop. Needs only torch and transformers.
+
+    python -m benchmarks.train_model [speed] [memory] [loops]
+
+On a GPU it takes the real Qwen 4x7 in bf16, and checks bf16 against fp32 first. docs/performance.md has the method.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.model import LoopedLM, ModelConfig
+from pipeline.model.cost import forward_flops_per_token
+from pipeline.runtime.hardware import peak_flops, peak_memory
+from pipeline.runtime.precision import autocast, resolve_precision
+from pipeline.train.compiling import compile_blocks
+from pipeline.train.loss import cross_entropy
+
+SEQ_LEN = 2048
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+SMALL = {
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "vocab_size": 32_768,
+}
+TIMED_WIDTHS = {} if ON_GPU else SMALL
+H_LG = {"history": "channel", "time": "loop_gate"}
+Pass = Callable[[], Tensor]
+
+
+def looped(widths: dict[str, int], layout: str = "4x7", compiled: bool = False, **settings: Any) -> LoopedLM:
+    torch.manual_seed(0)
+    model = LoopedLM(ModelConfig(family="qwen", layout=layout, **widths, **settings)).to(DEVICE)
+    if compiled and (obstacle := compile_blocks(model, DEVICE)):
+        raise SystemExit(obstacle)
+    return model
+
+
+def tokens(config: ModelConfig, sequences: int) -> Tensor:
+    generator = torch.Generator().manual_seed(1)
+    return torch.randint(config.vocab_size, (sequences, SEQ_LEN), generator=generator).to(DEVICE)
+
+
+def our_pass(model: LoopedLM, sequences: int = 1, precision: Any = "auto") -> Pass:
+    ids = tokens(model.config, sequences)
+
+    def run() -> Tensor:
+        model.zero_grad()
+        with autocast(precision, DEVICE):
+            hidden = model.read_out(model.unroll(model.embed(ids)))
+            loss = cross_entropy(hidden[:, :-1].flatten(0, 1), model.lm_head.weight, ids[:, 1:].flatten())
+        loss.backward()
+        return loss.detach()
+
+    return run
+
+
+def peer_pass(widths: dict[str, int], sequences: int = 1) -> Pass:
+    """The same weights in transformers, with its stock loss."""
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    ours = looped(widths)
+    config, layout, ids = ours.config, ours.layout, tokens(ours.config, sequences)
+    stock = Qwen3Config(
+        **{key: getattr(config, key) for key in (*SMALL, "rms_norm_eps", "tie_word_embeddings")},
+        rope_parameters={"rope_type": "default", "rope_theta": config.rope_theta},
+        num_hidden_layers=layout.core,
+        use_cache=False,
+    )
+    model = Qwen3ForCausalLM(stock).to(DEVICE).train()
+    weights = {name.replace("core.", "layers."): value for name, value in ours.named_parameters()}
+    model.model.load_state_dict(weights)
+    model.model.layers = nn.ModuleList(list(model.model.layers) * layout.loops)
+    stock.num_hidden_layers, stock.layer_types = len(model.model.layers), stock.layer_types * layout.loops
+
+    def run() -> Tensor:
+        model.zero_grad()
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=resolve_precision("auto", DEVICE) == "bf16"):
+            loss = model(ids, labels=ids).loss
+        loss.backward()
+        return loss.detach()
+
+    return run
+
+
+def seconds(run: Pass) -> float:
+    began = time.perf_counter()
+    run().item()  # waits for a GPU
+    return time.perf_counter() - began
+
+
+def print_table(*rows: list[str]) -> None:
+    print("", *(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:])), sep="\n", flush=True)
+
+
+def compare_precisions(_: argparse.Namespace) -> None:
+    rows = []
+    for name, settings in {"BaseLoop": {}, "H+LG": H_LG}.items():
+        exact, rounded = looped(TIMED_WIDTHS, **settings), looped(TIMED_WIDTHS, compiled=ON_GPU, **settings)
+        gap = (our_pass(exact, 1, "fp32")() - our_pass(rounded, 1, "bf16")()).abs().item()
+        wanted, found = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (exact, rounded))
+        error = ((found - wanted).norm() / wanted.norm()).item()
+        rows.append([name, f"{gap:.1e}", f"{error:.2%}"])
+        if not (gap < 0.02 and error < 0.1):
+            raise SystemExit(f"{name}: bf16 is off fp32 by {gap:.1e} in the loss and {error:.1%} in the gradient")
+    print_table(["bf16 against fp32", "Gap in the loss", "Error of the gradient"], *rows)
+
+
+def compare_speed(arguments: argparse.Namespace) -> None:
+    count, model = arguments.sequences, looped(TIMED_WIDTHS)
+    passes = {
+        "transformers": peer_pass(TIMED_WIDTHS, count),
+        "Looped": our_pass(model, count),
+        "Looped, compiled": our_pass(looped(TIMED_WIDTHS, compiled=True), count),
+        "Looped, compiled, H+LG": our_pass(looped(TIMED_WIDTHS, compiled=True, **H_LG), count),
+    }
+    losses = [run().item() for run in passes.values()]  # also the warm-up
+    if max(losses) - min(losses) > (0.02 if ON_GPU else 1e-4):
+        raise SystemExit(f"the losses differ: {losses}")
+    # In turns, so that a change in the machine's speed meets all of them.
+    rounds = [([seconds(run) for run in passes.values()], _limit()) for _ in range(arguments.rounds)]
+    times = [statistics.median(column) for column in zip(*(each for each, _ in rounds), strict=True)]
+    limit, flops = max(rate for _, rate in rounds), 3 * forward_flops_per_token(model, SEQ_LEN) * count * SEQ_LEN
+    print_table(
+        ["Forward and backward", "Seconds", "Tokens/s", "Speed-up", f"Share of the limit, {limit / 1e9:,.0f} GFLOP/s"],
+        *(
+            [name, f"{t:.3f}", f"{count * SEQ_LEN / t:,.0f}", f"{times[0] / t:.2f}×", f"{flops / t / limit:.0%}"]
+            for name, t in zip(passes, times, strict=True)
+        ),
+    )
+
+
+def _limit() -> float:
+    return peak_flops(DEVICE, resolve_precision("auto", DEVICE))
+
+
+def in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def measure(widths: dict[str, int], layout: str, recompute: Any) -> tuple[float, int]:
+    """One pass's seconds and the process's peak bytes. No `recompute` means the peer."""
+    if recompute is None:
+        return seconds(peer_pass(widths)), peak_memory(DEVICE)
+    model = looped(widths, layout)
+    model.recompute = recompute
+    return seconds(our_pass(model)), peak_memory(DEVICE)
+
+
+def compare_memory(_: argparse.Namespace) -> None:
+    kinds = {"transformers": None, "Looped, recomputing each block": "block"}
+    peaks = {name: in_a_fresh_process(measure, {}, "4x7", kind)[1] for name, kind in kinds.items()}
+    print_table(
+        ["Real Qwen 4x7, one sequence", "Peak memory", "Share of the peer's"],
+        *([name, f"{peak / 1e9:.2f} GB", f"{peak / peaks['transformers']:.0%}"] for name, peak in peaks.items()),
+    )
+
+
+def compare_loops(_: argparse.Namespace) -> None:
+    found = {loops: in_a_fresh_process(measure, TIMED_WIDTHS, f"4x{loops}", "loop") for loops in (4, 22, 40)}
+    state = 4 * SEQ_LEN * ModelConfig(family="qwen", layout="4x7", **TIMED_WIDTHS).hidden_size
+    rows, before = [], None
+    for loops, (took, peak) in found.items():
+        rows.append([str(loops), f"{took:.2f}", f"{peak / 1e6:,.0f} MB", "", ""])
+        if before:
+            (took_before, peak_before), more = found[before], loops - before
+            rows[-1][3:] = f"{(took - took_before) / more:.3f}", f"{(peak - peak_before) / more / 1e6:.1f} MB"
+        before = loops
+    more = f"Memory a further loop; a state is {state / 1e6:.1f} MB"
+    print_table(["K, recomputing each loop", "Seconds", "Peak memory", "Seconds a further loop", more], *rows)
+
+
+def main() -> None:
+    parts = {"bf16": compare_precisions, "speed": compare_speed, "memory": compare_memory, "loops": compare_loops}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all, but bf16 only on a GPU")
+    parser.add_argument("--sequences", type=int, default=4 if ON_GPU else 1, help="in the timed batch")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    print(torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads")
+    for name in arguments.parts or list(parts)[0 if ON_GPU else 1 :]:
+        parts[name](arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""`looped train` as a whole beside the bare forward and backward pass, and its peak memory beside the plan's.
+
+    python -m benchmarks.train_whole [speed] [memory]
+
+docs/performance.md has the method.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.train_model import (
+    DEVICE,
+    ON_GPU,
+    SEQ_LEN,
+    SMALL,
+    TIMED_WIDTHS,
+    in_a_fresh_process,
+    looped,
+    our_pass,
+    print_table,
+    seconds,
+)
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.study.doctor import make_up_data
+
+# On a GPU, a step of the real run on 8 of them: the optimizer's share depends on it.
+SEQUENCES, MICRO_BATCH = (160, 8) if ON_GPU else (8, 1)
+WIDE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "head_dim": 128}
+
+
+def looped_command(*arguments: str) -> str:
+    return subprocess.run(
+        [sys.executable, "-m", "pipeline", *arguments], check=True, stdout=subprocess.PIPE
+    ).stdout.decode()
+
+
+def write_config(scratch: Path, name: str, model: dict[str, Any], train: dict[str, Any]) -> str:
+    config = {
+        "model": {"family": "qwen", "layout": "4x7", **model},
+        "data.path": str(scratch / "data"),
+        "train": {"allow_repeats": True, "validate_every": 0, **train},
+        "run.dir": str(scratch / name),
+    }
+    (scratch / f"{name}.yaml").write_text(json.dumps(config))
+    return str(scratch / f"{name}.yaml")
+
+
+def bare_rate() -> float:
+    run = our_pass(looped(TIMED_WIDTHS, compiled=True), MICRO_BATCH)
+    run()
+    return MICRO_BATCH * SEQ_LEN / statistics.median(seconds(run) for _ in range(5))
+
+
+def compare_speed(scratch: Path) -> None:
+    train = {"steps": 4, "global_batch": SEQUENCES, "micro_batch": MICRO_BATCH, "compile": True}
+    bare = in_a_fresh_process(bare_rate)
+    looped_command("train", write_config(scratch, "speed", TIMED_WIDTHS, train), "--nproc=1")
+    # From the clock in each step's record, so that logging counts too. The first step compiles.
+    first, *_, last = RunFolder(scratch / "speed").metrics()
+    whole = (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])
+    print_table(
+        [f"{SEQUENCES} sequences a step, compiled", "Tokens/s", "Share of the bare rate"],
+        ["Forward and backward alone", f"{bare:,.0f}", "100%"],
+        [f"`looped train`, at {last['mfu']:.0%} MFU", f"{whole:,.0f}", f"{whole / bare:.0%}"],
+    )
+
+
+def compare_memory(scratch: Path) -> None:
+    sizes = {
+        "4x7 at width 256": (SMALL, {}),
+        "2x2 at width 1024, recomputing each block": (SMALL | WIDE | {"layout": "2x2"}, {"recompute": "block"}),
+    }
+    if ON_GPU:
+        sizes = {
+            "Qwen 4x7": ({}, {}),
+            "Qwen 28x1, recomputing each block": ({"layout": "28x1"}, {"recompute": "block"}),
+        }
+    rows = []
+    for index, (name, (model, train)) in enumerate(sizes.items()):
+        batch = {"steps": 2, "global_batch": 2 * MICRO_BATCH, "micro_batch": MICRO_BATCH}
+        config = write_config(scratch, f"memory-{index}", model, train | batch)
+        planned = json.loads(looped_command("plan", config, "--json", "--gpus=1", f"--device={DEVICE.type}"))
+        looped_command("train", config, "--nproc=1")
+        peak = max(record["peak_memory"] for record in RunFolder(scratch / f"memory-{index}").metrics())
+        estimate = planned["memory_bytes"]
+        rows.append([name, f"{estimate / 1e9:.2f} GB", f"{peak / 1e9:.2f} GB", f"{estimate / peak - 1:+.0%}"])
+    print_table(["Model", "`looped plan`", "Measured peak", "Error"], *rows)
+
+
+def main() -> None:
+    parts = {"speed": compare_speed, "memory": compare_memory}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}; by default both")
+    with tempfile.TemporaryDirectory() as scratch:
+        make_up_data(Path(scratch), vocab_size=1024, seq_len=SEQ_LEN, documents=5000)
+        for name in parser.parse_args().parts:
+            parts[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -15,6 +15,7 @@ from data_prep.reference import reference_ids
 _CHECKED_SHARE = 1 / 512  # of the bytes; `tokenizers` is so much slower that even this is a tenth of the time
 _EXCERPT_CHARACTERS = 1 << 16
 _CACHE_LIFE_BYTES = 1 << 29
+_CACHED_WORDS = 200_000  # `tokenizers` keeps only the first 10,000 that it meets, which costs it a tenth of its speed
 
 _PROBES = (
     "",
@@ -47,6 +48,8 @@ class FastPathError(Exception):
 class ReferenceEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        if resize_cache := getattr(tokenizer.model, "_resize_cache", None):
+            resize_cache(_CACHED_WORDS)
 
     def encode(self, batch: Batch) -> Encoded:
         return Encoded.of([reference_ids(self._tokenizer, batch.text(row)) for row in range(len(batch))])

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from pipeline.evaluate import roll_up
+from pipeline.study.report.measures import Measure
 
 RESAMPLES = 2000
 _UPPER = 0.975
@@ -31,16 +32,20 @@ def bootstrap(differences: Mapping[str, np.ndarray]) -> dict[str, list[Interval 
     """An interval for the mean of each column of each task's [items, columns], and for each group of tasks.
 
     Items are resampled within their task. Plain percentiles are too narrow for few items, so they are widened as
-    Student's t widens a normal interval.
+    Student's t widens a normal interval. Accuracies, in points, also get the variance of one more item on which the
+    two models disagree: a few items may hold no such item, and no resample would then differ.
     """
     usable = {task: np.where(np.isfinite(values), values, np.nan) for task, values in differences.items()}
     means = roll_up({task: values.mean(0) for task, values in usable.items()})
     errors = roll_up({task: _resampled_errors(task, values) for task, values in usable.items()})
+    counts = roll_up({task: len(values) for task, values in usable.items()}, sum)
     freedom = roll_up({task: len(values) - 1 for task, values in usable.items()}, sum)
     intervals: dict[str, list[Interval | None]] = {}
     for name, mean in means.items():
-        widening = stdtrit(freedom[name], _UPPER) / ndtri(_UPPER) if freedom[name] >= _FEWEST_ITEMS - 1 else math.nan
-        bounds = mean + widening * np.quantile(errors[name], [1 - _UPPER, _UPPER], axis=0)
+        t = stdtrit(freedom[name], _UPPER) if freedom[name] >= _FEWEST_ITEMS - 1 else math.nan
+        one_item = 0 if Measure(name).is_loss else Measure(name).scale / counts[name]
+        below, above = t * np.hypot(np.quantile(errors[name], [1 - _UPPER, _UPPER], axis=0) / ndtri(_UPPER), one_item)
+        bounds = np.stack([mean - below, mean + above])
         intervals[name] = [Interval(*each.tolist()) if np.isfinite(each).all() else None for each in bounds.T]
     return intervals
 

@@ -13,14 +13,14 @@ def coverage(intervals, truth):
 
 
 def simulated_items(random, count, gained, lost):
-    """Differences of two models' 0 or 1 on the same items, with one column for each trial."""
-    return random.choice([1.0, -1.0, 0.0], (count, TRIALS), p=[gained, lost, 1 - gained - lost])
+    """Differences of two models' points on the same items, with one column for each trial."""
+    return random.choice([100.0, -100.0, 0.0], (count, TRIALS), p=[gained, lost, 1 - gained - lost])
 
 
 @pytest.mark.parametrize(("count", "gained", "lost"), [(500, 0.10, 0.06), (100, 0.15, 0.15), (40, 0.3, 0.1)])
 def test_a_task_interval_covers_a_known_difference_at_its_stated_rate(count, gained, lost):
     intervals = bootstrap({"sciq": simulated_items(np.random.default_rng(0), count, gained, lost)})["sciq"]
-    assert coverage(intervals, gained - lost) == pytest.approx(0.95, abs=0.021)
+    assert coverage(intervals, 100 * (gained - lost)) == pytest.approx(0.95, abs=0.021)
 
 
 @pytest.mark.parametrize("sizes", [(16,), (30, 200, 60)])
@@ -30,7 +30,7 @@ def test_group_intervals_cover_with_every_task_weighing_the_same(sizes):
     intervals = bootstrap(
         {name: simulated_items(random, sizes[at % len(sizes)], gains[name], 0.1) for at, name in enumerate(names)}
     )
-    true = [gains[name] - 0.1 for name in names]
+    true = [100 * (gains[name] - 0.1) for name in names]
     knowledge, reasoning = sum(true[:3]) / 3, (sum(true[3:10]) + sum(true[10:]) / 2) / 8
     truths = {"knowledge": knowledge, "reasoning": reasoning, "overall": (3 * knowledge + 8 * reasoning) / 11}
     for group, truth in truths.items():
@@ -47,6 +47,12 @@ def test_it_agrees_with_scipys_bootstrap_on_skewed_values():
     values = np.random.default_rng(3).exponential(size=400)
     expected = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
     assert bootstrap({"validation": values[:, None]})["validation"][0] == pytest.approx(expected, abs=0.008)
+
+
+def test_a_task_of_sixteen_items_is_not_overconfident():
+    """The models often agree on all sixteen, and plain percentiles then cover only four times in five."""
+    intervals = bootstrap({"sciq": simulated_items(np.random.default_rng(4), 16, 0.05, 0.1)})["sciq"]
+    assert coverage(intervals, -5) > 0.94
 
 
 def test_too_few_items_or_a_loss_that_is_not_finite_give_no_interval():

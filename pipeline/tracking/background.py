@@ -5,13 +5,12 @@ It happens in a child process: only a process can be stopped in the middle of a 
 
 import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from looped_common.progress import warn
-from pipeline.runtime.provenance import SOURCE
+from pipeline.tracking.children import start
 from pipeline.tracking.follower import INTERVAL_SECONDS
 from pipeline.tracking.store import EmbeddedStore, find_store
 
@@ -40,7 +39,8 @@ def _worker(folder: Path, options: list[str], server_wait: float, file_wait: flo
         is_embedded = isinstance(find_store(folder), EmbeddedStore)
         # Jobs end on many nodes at once, and no shared file system makes that safe for SQLite.
         if not (is_embedded and os.environ.get("SLURM_JOB_ID")):
-            worker = _start([str(folder.absolute()), *options])
+            pipe, log = subprocess.PIPE, None if os.environ.get("LOOPED_DEBUG") else subprocess.DEVNULL
+            worker = start("worker", [str(folder.absolute()), *options], {}, stdin=pipe, stdout=pipe, stderr=log)
     except Exception as error:
         _warn(str(error))
     try:
@@ -48,18 +48,6 @@ def _worker(folder: Path, options: list[str], server_wait: float, file_wait: flo
     finally:
         if worker:
             _finish(worker, file_wait if is_embedded else server_wait)
-
-
-def _start(arguments: list[str]) -> subprocess.Popen[bytes]:
-    path = os.pathsep.join(filter(None, (str(SOURCE), os.environ.get("PYTHONPATH"))))
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "pipeline.tracking.worker", *arguments],
-        env=os.environ | {"PYTHONPATH": path},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=None if os.environ.get("LOOPED_DEBUG") else subprocess.DEVNULL,
-        start_new_session=True,  # Ctrl-C asks training to stop, and the last sync comes after that
-    )
 
 
 def _finish(worker: subprocess.Popen[bytes], seconds: float) -> None:

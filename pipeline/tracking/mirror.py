@@ -47,7 +47,7 @@ class Mirror:
         artifacts_digest = _digest(sorted(entry.artifacts.items()))
         digest = _digest([replace(entry, artifacts={}), artifacts_digest])
         run = self.find(entry.id)
-        if run and run.data.tags.get(_DIGEST) == digest:
+        if run and (run.data.tags.get(_DIGEST) == digest or _is_ahead(run, entry)):
             return run
         self.changed.add(entry.id)
         self._retire_others(entry)
@@ -141,6 +141,15 @@ class Mirror:
     def _adopt(self, old: Run, new: Run) -> None:
         for child in self.search(f"tags.`{PARENT}` = '{old.info.run_id}'"):
             self.set_tags(child, {PARENT: new.info.run_id})
+
+
+def _is_ahead(run: Run, entry: Entry) -> bool:
+    """Whether another writer has seen more of a live attempt than we have: NFS shows new files late."""
+    if entry.status != "RUNNING" or int(run.data.tags.get("looped.attempts", 0)) < entry.tags.get("looped.attempts", 1):
+        return False
+    step = entry.curves[-1].step if entry.curves else 0
+    is_further = any(metric.key == "loss" and metric.step > step for metric in run.data.to_proto().metrics)
+    return is_further or run.info.status == "FINISHED"
 
 
 def _tags(entry: Entry) -> dict[str, str]:

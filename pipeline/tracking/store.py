@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -99,9 +100,10 @@ def _home(folder: Path) -> Path:
                 return _home(run.path)
     if kind is None and not (folder / DATABASE).is_file() and (folder / RUNS).is_dir():
         return folder / RUNS
-    above = (place for place in (folder, *folder.parents) if os.access(place / DATABASE, os.W_OK))
-    if existing := next(above, None):
-        return existing
+    for place in (folder, *folder.parents):
+        # A store in a folder that all users share, such as /tmp, does not claim everything below it.
+        if os.access(place / DATABASE, os.W_OK) and not place.stat().st_mode & stat.S_ISVTX:
+            return place
     if kind == "study" and folder.parent.name == "studies":
         return folder.parents[1]
     return folder.parent if kind or folder.name == "studies" else folder

@@ -1,12 +1,10 @@
 """`looped ui`."""
 
 import http.client
-import os
 import shlex
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -16,27 +14,21 @@ from tempfile import TemporaryFile
 from looped_common.errors import UserError
 from looped_common.progress import note, warn
 from pipeline.runtime.lock import LockHeld, WriterLock
+from pipeline.tracking.children import start
 from pipeline.tracking.follower import INTERVAL_SECONDS, Follower
-from pipeline.tracking.sources import find_sources
+from pipeline.tracking.sources import ARTIFACTS, find_sources
 from pipeline.tracking.store import RUNS, EmbeddedStore, Store, find_store
 from pipeline.tracking.syncing import mirror_sources, report
 
-_HOST = "127.0.0.1"
+HOST = "127.0.0.1"
 _PORTS = range(5000, 5100)
-_SETTINGS = {
-    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # it starts workers that take 2 GB
-    "MLFLOW_MODEL_CATALOG_URI": "",  # or it fetches price lists
-    "MLFLOW_LOGGING_LEVEL": "WARNING",
-}
 
 
 def ui_command(folder: Path) -> str:
     """The shell command that opens the UI on the store which holds `folder`."""
-    store = find_store(folder)
-    if isinstance(store, EmbeddedStore) and folder.resolve().is_relative_to(store.file.parent):
-        folder = store.file.parent
-    if folder.resolve() == RUNS.resolve():
+    if folder.resolve().is_relative_to(RUNS.resolve()):
         return "looped ui"
+    # Not the store's own folder: that may be the user's home, which is too large to search every half minute.
     return shlex.join(["looped", "ui", str(folder.absolute())])
 
 
@@ -55,8 +47,10 @@ def serve_ui(folder: Path, port: int | None = None) -> None:
         outcome = follower.catch_up(store) or mirror_sources([], store)
         note(report(outcome, store))
         server = None if is_server else stack.enter_context(_server(store, port))
-        address = str(store).rstrip("/") if is_server else f"http://{_HOST}:{port}"
-        print(f"MLflow is at {address}/#/experiments/{outcome.experiment}/runs", flush=True)
+        address = str(store).rstrip("/") if is_server else f"http://{HOST}:{port}"
+        print(
+            f"MLflow is at {address}/#/experiments/{outcome.experiment}/runs?workflowType=machine_learning", flush=True
+        )
         note(f"Syncing every {INTERVAL_SECONDS:g} s; Ctrl-C stops")
         _keep_syncing(follower, store, server)
 
@@ -77,19 +71,16 @@ def _claimed(store: EmbeddedStore) -> Iterator[None]:
 
 def _choose_port(wanted: int | None) -> int:
     for port in _PORTS if wanted is None else [wanted]:
-        with suppress(OSError), socket.create_server((_HOST, port)):
+        with suppress(OSError), socket.create_server((HOST, port)):
             return port
     raise UserError(f"port {wanted or _PORTS[0]} is in use or not allowed; choose another with --port")
 
 
 @contextmanager
 def _server(store: Store, port: int) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={_HOST}", f"--port={port}", "--workers=1"]
-    # In the environment, as it may hold a password.
-    environment = os.environ | _SETTINGS | {"MLFLOW_BACKEND_STORE_URI": store.uri}
-    if isinstance(store, EmbeddedStore):
-        command += ["--no-serve-artifacts", f"--default-artifact-root={store.artifacts.as_uri()}"]
-    with TemporaryFile() as log, subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server:
+    artifacts = store.artifacts if isinstance(store, EmbeddedStore) else Path(ARTIFACTS).absolute()
+    arguments, variables = [str(port), artifacts.as_uri()], {"MLFLOW_TRACKING_URI": store.uri}
+    with TemporaryFile() as log, start("server", arguments, variables, stdout=log, stderr=log) as server:
         try:
             while not _answers(port):
                 if server.poll() is not None:
@@ -103,7 +94,7 @@ def _server(store: Store, port: int) -> Iterator[subprocess.Popen[bytes]]:
 
 
 def _answers(port: int) -> bool:
-    with suppress(OSError, http.client.HTTPException), closing(http.client.HTTPConnection(_HOST, port, 5)) as link:
+    with suppress(OSError, http.client.HTTPException), closing(http.client.HTTPConnection(HOST, port, 5)) as link:
         link.request("GET", "/health")
         return link.getresponse().status == 200
     return False

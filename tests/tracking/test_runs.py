@@ -110,6 +110,16 @@ def test_falling_back_behind_mirrored_steps_leaves_none_of_them(runs, store, dat
     assert store.run("runs/early").data.tags["mlflow.parentRunId"] == store.run("arm").info.run_id
 
 
+def test_a_host_that_sees_a_checkpoint_late_takes_nothing_back(runs, store, data):
+    run = start_run(runs / "arm", data)
+    take_steps(run, [1, 2], save=True)
+    with WriterLock(run.lock):
+        sync(runs)
+        run.checkpoint(2).rmdir()
+        assert "nothing had changed" in sync(runs)
+    assert store.history("arm") == losses([1, 2])
+
+
 def test_a_diverged_run_shows_its_last_steps_and_no_nan(runs, store, data):
     run = start_run(runs / "arm", data)
     take_steps(run, [1, 2])

@@ -33,12 +33,19 @@ def test_where_the_store_is(tmp_path, files, folder, home):
     assert find_store(Path(folder)).file == tmp_path / home / "mlflow.db"
 
 
-def test_the_ui_command_names_the_stores_folder(tmp_path):
+def test_a_store_in_a_shared_folder_claims_only_the_runs_beside_it(tmp_path):
+    for name in ("tmp/mlflow.db", "tmp/a/run.json", "tmp/mine/b/run.json"):
+        write_text(tmp_path / name, "{}")
+    (tmp_path / "tmp").chmod(0o1777)
+    assert [str(find_store(Path(run))) for run in ("tmp/a", "tmp/mine/b")] == ["tmp/mlflow.db", "tmp/mine/mlflow.db"]
+
+
+def test_the_ui_command_is_short_or_quoted(tmp_path):
     for name in ("scratch/a/run.json", "my runs/a/run.json"):
         write_text(tmp_path / name, "{}")
     (tmp_path / "runs").symlink_to(tmp_path / "scratch")
     assert ui_command(Path("runs/a")) == ui_command(Path("scratch/a")) == "looped ui"
-    assert ui_command(Path("my runs/a")) == f"looped ui '{tmp_path}/my runs'"
+    assert ui_command(Path("my runs/a")) == f"looped ui '{tmp_path}/my runs/a'"
 
 
 def test_the_package_is_light():

@@ -1,0 +1,51 @@
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+from looped_common.errors import UserError
+from pipeline.runtime.lock import WriterLock
+from pipeline.tracking import serve_ui
+from pipeline.tracking.store import find_store
+from tests.browser import open_tab
+from tests.tracking.folders import evaluate_run, finished_run, write_study
+from tests.tracking.screenshot import compare, looped_ui
+from tests.tracking.server import answers, wait_for
+
+
+def test_the_ui_says_why_it_cannot_start(runs):
+    with pytest.raises(UserError, match="nowhere: holds no runs"):
+        serve_ui(Path("nowhere"))
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="another with --port"):
+        serve_ui(runs, taken.getsockname()[1])
+    for host, message in ((socket.gethostname(), "another `looped ui`"), ("login2", "`looped ui` on login2")):
+        with WriterLock(find_store(runs).ui_lock(host)), pytest.raises(UserError, match=message):
+            serve_ui(runs)
+
+
+@pytest.mark.slow
+def test_compare_overlays_two_arms_by_depth(runs, store, data):
+    base, gated = finished_run(runs / "base", data), finished_run(runs / "gated", data, **{"model.time": "loop_gate"})
+    evaluate_run(base, {1: 0.25, 4: 0.5, 8: 0.125})
+    evaluate_run(gated, {1: 0.25, 4: 0.625, 8: 0.75})
+    study = write_study(runs, "demo", {"base": base, "gated": gated})
+
+    with looped_ui(runs) as (ui, address):
+        finished_run(runs / "late", data)
+        server = urlsplit(address)
+        with open_tab(address) as tab:
+            compare(tab.page, study, "eval/overall")
+            curves = "document.querySelector('.js-plotly-plot').data.map(curve => [curve.name, curve.x, curve.y])"
+            tab.page.wait_for_function(f"new Set({curves}.filter(c => c[1].length).map(c => c[0])).size == 2")
+            assert {name: (x, y) for name, x, y in tab.page.evaluate(curves)} == {
+                "base": ([4, 10, 18], [0.25, 0.5, 0.125]),
+                "gated": ([4, 10, 18], [0.25, 0.625, 0.75]),
+            }
+            assistant = f"http://{server.netloc}/ajax-api/3.0/mlflow/assistant/sessions/none/stream"
+            assert "turns the assistant off" in tab.page.request.get(assistant).text()
+        # Chromium's notice that a layout took two frames is no fault.
+        assert [error for error in tab.errors if "ResizeObserver" not in error] == []
+        assert {urlsplit(url).hostname for url in tab.requests if url.startswith("http")} == {"127.0.0.1"}
+        wait_for(lambda: store.runs("attributes.run_name = 'late' and attributes.status = 'FINISHED'"))
+    assert (ui.returncode, answers(server.port)) == (0, False)

@@ -25,8 +25,10 @@ def train_tokenizer(inputs: Iterable[str | Path], vocab_size: int, out: Path) ->
         raise UserError("--input: holds no text")
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    options = {"special_tokens": [_SEPARATOR], "initial_alphabet": alphabet, "show_progress": False}
-    tokenizer.train_from_iterator(sample, trainers.BpeTrainer(vocab_size=vocab_size, **options))
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=[_SEPARATOR], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(sample, trainer)
     write_text(out, tokenizer.to_str())
 
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from looped_common.errors import UserError
+from pipeline.cli.arguments import Cluster, DryRun
+from pipeline.cli.submitting import submission_for
 
 if TYPE_CHECKING:
     from data_prep import Manifest, Recipe
@@ -50,6 +52,8 @@ def prepare(
     workers: Workers = None,
     part: Annotated[str | None, typer.Option(metavar="I/N", help="Tokenize only share I of N, from 0.")] = None,
     finish: Annotated[bool, typer.Option("--finish", help="Write the shards after all parts have run.")] = False,
+    cluster: Cluster = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Tokenize text into shards. Run it again to go on after an interruption."""
     import data_prep
@@ -57,6 +61,11 @@ def prepare(
     recipe = _recipe(
         arguments, inputs, tokenizer=tokenizer, eos_token=eos_token, out=out, seq_len=seq_len, val_fraction=val_fraction
     )
+    if submission := submission_for(cluster, dry_run, Path("runs"), workers=workers, part=part, finish=finish):
+        from pipeline.study.cluster.jobs import submit_data
+
+        submit_data(submission, recipe)
+        return
     if part is None:
         print(_summary(recipe.out, (data_prep.finish if finish else data_prep.prepare)(recipe, workers)))
         return
@@ -96,6 +105,19 @@ def verify(folder: Annotated[Path, typer.Argument(metavar="DIR")], workers: Work
     manifest, sample = data_prep.verify(folder, workers)
     print(_summary(folder, manifest))
     print(f"  sample       {sample!r}\nAll checks passed.")
+
+
+@app.command("tokenizer")
+def train_small_tokenizer(
+    inputs: Annotated[list[str], typer.Option("--input", metavar="GLOB", help="The text to learn from. Repeatable.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The tokenizer.json to make.")],
+    vocab_size: Annotated[int, typer.Option(metavar="N", help="Tokens, the separator included.")] = 4096,
+) -> None:
+    """Train a small byte-level BPE tokenizer, for models too small for a real vocabulary."""
+    from data_prep.bpe import train_tokenizer
+
+    train_tokenizer(inputs, vocab_size, out.expanduser())
+    print(f"{out}: give it to `looped data prepare --tokenizer`")
 
 
 def _recipe(arguments: list[str] | None, inputs: list[str] | None, **options: Any) -> "Recipe":

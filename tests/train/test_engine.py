@@ -56,6 +56,14 @@ PARITY = {
     "unclipped": {"optim.clip": 0},
 }
 ALSO_ON_ONE_RANK = [name for name in PARITY if name.startswith("stage") or not name.endswith("stage3")]
+# The plain process shares the model with the engine, so only these show a tuning that changes both.
+GOLDEN_LOSSES = {
+    "stage1": [4.58014, 4.56761, 4.54269, 4.54305, 4.49389, 4.46808],
+    "h-lg-stage2": [4.58014, 4.56759, 4.54251, 4.54265, 4.49316, 4.46739],
+    "i-h-adaln-stage2": [4.58014, 4.5667, 4.54102, 4.53946, 4.48819, 4.45836],
+    "loopformer-stage2": [4.59236, 4.55961, 4.48762, 4.46074, 4.38776, 4.31852],
+    "huginn-stage2": [4.82952, 4.79479, 4.74839, 4.73871, 4.53239, 4.6061],
+}
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +156,11 @@ def test_training_equals_one_plain_process(lab, name):
         assert column(run, "loss") == pytest.approx(losses, abs=1e-5)
         assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
         assert column(run, "lr") == pytest.approx(RATES)
+
+
+@pytest.mark.parametrize("name", GOLDEN_LOSSES)
+def test_golden_losses(lab, name):
+    assert column(lab.run(f"{name}-2"), "loss") == pytest.approx(GOLDEN_LOSSES[name], abs=1e-4)
 
 
 @pytest.mark.parametrize("number", (1, 3))

@@ -1,0 +1,47 @@
+"""A study on this machine. tests/test_install.py runs the demo, and tests/cluster a study on Slurm."""
+
+import json
+
+from pipeline.evaluate import read_scores
+from pipeline.runtime.study_folder import StudyFolder
+from tests.commands import looped, refusal
+from tests.shards import make_data, tiny_run
+
+
+def write_study(folder, **content):
+    make_data(folder)
+    recipe = {"input": "text.jsonl", "tokenizer": "tokenizer.json", "seq_len": 16, "val_fraction": 0.1}
+    study = {"base": tiny_run("shards") | {"data.recipe": recipe}, "evaluate": {"tasks": "none"}, "analyze": False}
+    (folder / "mine.yaml").write_text(json.dumps(study | content))
+
+
+def test_a_failed_arm_stops_nothing_and_only_what_is_missing_is_done_again(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_study(tmp_path, arms=[{"name": "narrow", "model.vocab_size": 50}, {"name": "good"}])
+    assert looped("study", "mine.yaml") == 1
+    assert "1 of 2 runs could not be done; the first is narrow" in capsys.readouterr().err
+    study = StudyFolder.open(tmp_path / "runs/studies/mine")
+    good = study.members[1].run
+    assert {score.loops for score in read_scores(good.evaluation)} == set(range(1, 13))
+    assert "token ids up to 96" in (study.report / "index.html").read_text()
+
+    scored_at = (good.evaluation / "scores.csv").stat().st_mtime_ns
+    assert looped("study", "mine.yaml", "name=another", "arms=[{}]") == 0
+    assert (good.evaluation / "scores.csv").stat().st_mtime_ns == scored_at
+    assert looped("study", "mine.yaml", "arms=[{}]", "evaluate.loops=4,20") == 0
+    assert {score.loops for score in read_scores(good.evaluation)} == {4, 20}
+    assert len(good.attempts()) == 1
+
+    (study.report / "index.html").unlink()
+    assert looped("report", "mine") == 0
+    assert (study.report / "index.html").is_file()
+
+
+def test_a_mistake_in_a_late_stage_shows_before_anything_is_trained(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_study(tmp_path, arms=[{}, {"train.global_batch": 5}])
+    assert "5 sequences cannot be divided" in refusal(capsys, "study", "mine.yaml", "--nproc=2")
+    assert "did you mean 'loops'" in refusal(capsys, "study", "mine.yaml", "evaluate.lops=3")
+    assert "sequences" in refusal(capsys, "study", "mine.yaml", "analyze.sequences=0")
+    assert "sciq" in refusal(capsys, "study", "mine.yaml", "evaluate.tasks=sciq", "evaluate.task_data=nowhere")
+    assert not (tmp_path / "shards").exists()

@@ -12,10 +12,12 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.generation.streamers import BaseStreamer
+from transformers.utils.logging import disable_progress_bar
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -38,7 +40,7 @@ class Run(NamedTuple):
 
     @classmethod
     def of(cls, start: float, times: list[float], tokens: list[list[int]]) -> "Run":
-        return cls(1000 * (times[0] - start), 1000 * (times[-1] - times[0]) / (len(times) - 1), tokens)
+        return cls(1000 * (times[0] - start), 1000 * float(np.median(np.diff(times))), tokens)
 
 
 class Stopwatch(BaseStreamer):
@@ -97,6 +99,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=3)
     arguments, device, rows = parser.parse_args(), choose_device(None), []
+    disable_progress_bar()
     dtype = torch.bfloat16 if resolve_precision("auto", device) == "bf16" else torch.float32
     for shrink in arguments.shrink:
         for loops, batches in BATCHES.items():

@@ -29,6 +29,7 @@ from pipeline.analyze.request import (
 from pipeline.analyze.tables import tables
 from pipeline.model import ModelFolder, load_model
 from pipeline.runtime.heldout import open_heldout
+from pipeline.runtime.outputs import make_output_folder
 from pipeline.runtime.plots import save_figure
 from pipeline.runtime.ranks import Ranks
 from pipeline.runtime.weights import check_unchanged
@@ -45,7 +46,7 @@ def check(request: AnalysisRequest) -> tuple[dict[str, Any], bool]:
     open_heldout(request.data, model)
     record = describe(request)
     ExecutedBlocks(model.config.shape, record["loops"]).summary_lags(request.lags)
-    request.out.mkdir(parents=True, exist_ok=True)
+    make_output_folder(request.out)
     return record, holds_measurements(request.out, record)
 
 
@@ -78,6 +79,7 @@ def write_overlay(folders: Mapping[str, Path], out: Path, lags: Sequence[int] | 
     if (out / RECORD).exists():
         raise UserError(f"{out}: holds an analysis, whose pictures the overlay would replace; name another folder")
     analyses = open_analyses(folders, lags)
+    make_output_folder(out)
     for name, analysis in analyses.items():
         if not analysis.summary_lags:
             reason = "set --lags to some that all have" if any(analysis.blocks.lags) else analysis.blocks.why_missing(1)

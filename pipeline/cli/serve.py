@@ -117,10 +117,10 @@ def import_(
     from pipeline.model import ModelFolder
     from pipeline.serve.importing import import_model
 
-    origins = import_model(source, out, layout, chosen, eos_token, revision)
+    made_of = import_model(source, out, layout, chosen, eos_token, revision)
     if layout is not None:
-        for block, layers in origins.items():
-            print(f"{block:<11} {'layer' if len(layers) == 1 else 'mean of layers'} {', '.join(map(str, layers))}")
+        for index, layers in enumerate(made_of):
+            print(f"core.{index}: {'layer' if len(layers) == 1 else 'mean of layers'} {', '.join(map(str, layers))}")
     written = ModelFolder.open(out)
     print(f"Wrote {out}: layout {written.config.layout}, document separator {written.eos_token or 'none'}")
 

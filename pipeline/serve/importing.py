@@ -25,8 +25,8 @@ def import_model(
     core: Sequence[int] | None = None,
     eos_token: str | None = None,
     revision: str | None = None,
-) -> dict[str, list[int]]:
-    """Write the model folder `out`. Returns, for each of its blocks, the source's layers that it is made of."""
+) -> list[list[int]]:
+    """Write the model folder `out`. Returns, for each layer of its core, the source's layers that it is made of."""
     refuse_existing(out)
     wanted = None if layout is None else Layout.parse(layout, "--layout")
     pretrained = Pretrained(source, revision)
@@ -47,10 +47,11 @@ def import_model(
         eos_token = eos_token or pretrained.eos_token(parsed)
         if eos_token is None:
             raise UserError(f"{source}: names no end-of-text token; give one with --eos-token")
-    lineage = {"imported_from": source, "revision": pretrained.revision, "source_layers": origins}
+    made_of = [layers for block, layers in origins.items() if block.startswith("core.")]
+    lineage = {"imported_from": source, "revision": pretrained.revision, "core_layers": wanted and made_of}
     with new_folder(out) as folder:
         model.save(folder, tokenizer, eos_token, {key: value for key, value in lineage.items() if value})
-    return origins
+    return made_of
 
 
 def choose_layers(layers: int, layout: Layout, core: Sequence[int] | None) -> dict[str, list[int]]:

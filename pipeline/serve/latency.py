@@ -17,6 +17,7 @@ from looped_common.settings import Settings
 from looped_common.tables import write_csv
 from pipeline.model import MAX_LOOPS, LoopedLM, ModelFolder, load_model
 from pipeline.runtime.depths import default_loop_counts
+from pipeline.runtime.outputs import make_output_folder
 from pipeline.runtime.precision import Precision, resolve_precision
 from pipeline.runtime.weights import check_unchanged, identify_weights
 from pipeline.serve.decoder import cast_for_decoding
@@ -77,7 +78,7 @@ def measure_latency(request: LatencyRequest) -> list[Latency]:
     if request.out is not None:
         if (request.out / TABLE).exists():
             raise UserError(f"{request.out / TABLE}: already exists, and nothing is overwritten; choose another --out")
-        request.out.mkdir(parents=True, exist_ok=True)
+        make_output_folder(request.out)
     counts = sorted(set(request.loops or default_loop_counts(layout)))
 
     record = _record(folder, request.repeats)

@@ -64,6 +64,11 @@ def test_bad_input_is_refused_before_any_work(options, message, model, data, tmp
     assert not (tmp_path / "out").exists()
 
 
+def test_an_out_folder_that_cannot_be_made_is_refused(model, data):
+    with pytest.raises(UserError, match="choose another --out"):
+        analyze(AnalysisRequest(model=model, data=data, out=model / "config.json"))
+
+
 def test_with_nothing_beyond_the_horizon_there_is_a_message_and_no_lag_file(data, tmp_path, capsys, no_pictures):
     out = analysed(byte_model(layout="2x2"), data, tmp_path, loops=4, sequences=2)
     (out / "lags.png").touch()

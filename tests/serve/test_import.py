@@ -65,6 +65,7 @@ def test_a_layout_takes_the_first_layers_the_last_and_a_core_from_between(core, 
     looped("import", tmp_path / "hf", tmp_path / "out", "--layout", "1+2x3+2", "--core", core)
     model = load_model(tmp_path / "out")
     assert model.layout.executed_depth() == 9
+    assert ModelFolder.open(tmp_path / "out").lineage["core_layers"] == sources
     for block, layers in zip(model.blocks, [[0], *sources, [5], [6]], strict=True):
         for name, parameter in block.named_parameters():
             assert_close(parameter, sum(original[f"model.layers.{layer}.{name}"] for layer in layers) / len(layers))

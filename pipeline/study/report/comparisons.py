@@ -11,6 +11,8 @@ from pipeline.study.report.evaluations import mismatch
 from pipeline.study.report.measures import Measure
 from pipeline.study.report.statistics import Interval, bootstrap, seed_interval
 
+ONE_SEED = " (one seed)"
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -44,7 +46,7 @@ class Difference:
             return "no interval"
         if not self.outcome:
             return "within seed noise" if self.over_items.sign else "within noise"
-        return ("better" if self.outcome > 0 else "worse") + ("" if self.over_seeds else " (one seed)")
+        return ("better" if self.outcome > 0 else "worse") + ("" if self.over_seeds else ONE_SEED)
 
 
 @dataclass(frozen=True)

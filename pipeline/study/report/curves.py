@@ -139,6 +139,7 @@ def _close_up(arms: Sequence[Arm], measure: Measure) -> tuple[float, float] | No
     best, worst = everything.min(), np.nanmax([np.median(everything), *at_horizon])
     if not 0 < 3 * (worst - best) < everything.max() - best:
         return None
+    best = np.nanmin(np.concatenate([-measure.direction * arm.values(measure).ravel() for arm in arms]))  # of any seed
     margin = 0.15 * (worst - best)
     low, high = sorted(-measure.direction * float(end) for end in (best - margin, worst + 2 * margin))
     return low, high

@@ -5,9 +5,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
 from pipeline.analyze import overlay_figures
+from pipeline.runtime.plots import line_style
 from pipeline.study.report.arms import Arm
-from pipeline.study.report.drawing import Picture
+from pipeline.study.report.drawing import Picture, arm_style
 from pipeline.study.report.formats import one_line
 
 _MOST_OVERLAID = 6
@@ -30,6 +35,8 @@ def diagnostic_pictures(arms: Sequence[Arm]) -> Iterator[tuple[str, list[Picture
         assert sample is not None
         folders: dict[str, Path] = {one_line(arm.name): runs[arm].member.run.analysis for arm in group}
         figures, suffix = overlay_figures(folders), f"_{number}" if len(groups) > 1 else ""
+        for key in figures.keys() & {"geometry", "lags"}:
+            _restyle(figures[key], group)
         origin = f" One seed of each arm, on {sample[1]:,} sequences of data {sample[0][:8]}."
         yield (
             ", ".join(folders),
@@ -40,14 +47,21 @@ def diagnostic_pictures(arms: Sequence[Arm]) -> Iterator[tuple[str, list[Picture
         )
 
 
+def _restyle(figure: Figure, arms: Sequence[Arm]) -> None:
+    """An overlay colours its curves by their order. Give each arm the look it has in the rest of the report."""
+    styles = {to_hex(str(line_style(place)["color"])): arm_style(arm) for place, arm in enumerate(arms)}
+    for line in figure.findobj(Line2D):
+        line.set(**styles.get(to_hex(line.get_color()), {}))
+    for band in (band for panel in figure.axes for band in panel.collections):
+        if style := styles.get(to_hex(band.get_facecolor()[0])):  # type: ignore[arg-type]
+            band.set_color(style["color"])
+
+
 def _groups(arms: Sequence[Arm]) -> list[list[Arm]]:
     """A baseline leads each, as the overlay's relative differences are from the first."""
     by_name, followers = {arm.name: arm for arm in arms}, Counter(arm.baseline for arm in arms)
     if len(arms) <= _MOST_OVERLAID:
-        # A NonLoop has no lags, so it cannot be what they are compared with, and may keep its place and colour.
-        leader = max(arms, key=lambda arm: (arm.layout.loops > 1, followers[arm.name]))
-        looped = iter([leader, *(arm for arm in arms if arm.layout.loops > 1 and arm is not leader)])
-        return [[next(looped) if arm.layout.loops > 1 else arm for arm in arms]]
+        return [sorted(arms, key=lambda arm: -followers[arm.name])]
     families: dict[str | None, list[Arm]] = {}
     for arm in arms:
         if arm.baseline in by_name or not followers[arm.name]:

@@ -15,10 +15,6 @@ from pipeline.study.report.statistics import Interval
 _BASELINE, _VERDICT = Column.of_text("Baseline"), Column.of_text("Verdict")
 
 
-def _seed_note(measure: Measure) -> str:
-    return f"Intervals over {measure.items} leave out the variance between training seeds."
-
-
 def _difference_columns(measure: Measure, heading: str) -> list[Column]:
     return [
         Column(heading, ("difference",)),
@@ -61,12 +57,12 @@ def differences_table(comparisons: Sequence[Comparison], measure: Measure) -> Ta
             rows.append([*shown, count, depth, *_difference_cells(comparison.differences[loops])])
     title = f"{measure.title}: each arm minus its baseline at equal executed depth, in {measure.difference_unit}"
     columns = [ARM, _BASELINE, LOOPS, DEPTH, *_difference_columns(measure, "Difference")]
-    notes = [_seed_note(measure), *Caveats.of(arms_in(comparisons), [measure]).general]
+    notes = [measure.seed_note, *Caveats.of(arms_in(comparisons), [measure]).general]
     return Table(f"{measure.name}_differences", title, columns, rows, notes).without_empty_columns()
 
 
 def task_differences_table(comparisons: Mapping[Measure, Sequence[Comparison]], landmark: str) -> Table:
-    rows, arms = [], []
+    rows, arms, refused = [], [], []
     for of_arm in zip(*comparisons.values(), strict=True):
         found = [comparison.at(landmark) for comparison in of_arm]
         if any(found):
@@ -75,15 +71,18 @@ def task_differences_table(comparisons: Mapping[Measure, Sequence[Comparison]], 
             cells = [_task_cell(difference) if difference else Cell("not compared") for difference in found]
             rows.append([*map(Cell.of, (arm.name, arm.baseline, arm.layout.executed_depth(loops))), *cells])
             arms += arms_in(of_arm)
-    columns = [Column(task.title, (task.name, f"{task.name}_low", f"{task.name}_high")) for task in comparisons]
+        elif all(comparison.refusal for comparison in of_arm):
+            refused.append(of_arm[0].arm.name)
+    columns = [Column(task.short_title, (task.name, f"{task.name}_low", f"{task.name}_high")) for task in comparisons]
     notes = ["Bold: no 95% interval holds zero. With this many comparisons, some will be bold by chance."]
-    notes += Caveats.of(arms, list(comparisons)).general
+    notes += [next(iter(comparisons)).seed_note, *Caveats.of(arms, list(comparisons)).general]
+    notes += [f"Could not be compared: {', '.join(refused)}."] if refused else []
     title = f"Each task at {landmark}: each arm minus its baseline, in points"
     return Table(f"task_differences_{landmark}", title, [ARM, _BASELINE, DEPTH, *columns], rows, notes)
 
 
 def _task_cell(difference: Difference) -> Cell:
-    text = f"{difference.value:+.1f}".replace("-", "\N{MINUS SIGN}")
+    text = f"{difference.value:+z.1f}".replace("-", "\N{MINUS SIGN}")
     return Cell(text, (difference.value, *(difference.over_items or (None, None))), difference.outcome)
 
 
@@ -97,7 +96,7 @@ def best_table(arms: Sequence[Arm], measure: Measure) -> Table:
             rows.append([*map(Cell.of, where), Cell(measure.format(best.value), (best.value,)), *gain])
     columns = [ARM, Column("K", ("K",)), Column("Best loops", ("loops",)), DEPTH, Column(measure.label, ("value",))]
     columns += _difference_columns(measure, "Minus that at K")
-    notes = [f"Chosen on one half of the {measure.items}, and scored on the other half only.", _seed_note(measure)]
+    notes = [f"Chosen on one half of the {measure.items}, and scored on the other half only.", measure.seed_note]
     title = f"{measure.title}: each arm's best loop count"
     return Table(f"{measure.name}_best_loops", title, columns, rows, notes + caveats.notes).without_empty_columns()
 

@@ -34,7 +34,7 @@ def arm_style(arm: Arm) -> dict[str, Any]:
 
 
 def label(name: str, width: int = _NAME_WIDTH) -> str:
-    return as_text(textwrap.fill(one_line(name), width, max_lines=3, placeholder="…"))
+    return as_text(textwrap.fill(one_line(name), width))
 
 
 def grid(count: int, across: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:

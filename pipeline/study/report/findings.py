@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pipeline.study.report.arms import Arm, having, headline_measures, task_measures
 from pipeline.study.report.caveats import Caveats
-from pipeline.study.report.comparisons import Comparison
+from pipeline.study.report.comparisons import ONE_SEED, Comparison
 from pipeline.study.report.formats import Cell, Column, Table
 from pipeline.study.report.measures import LOSS, OVERALL, Measure
 
@@ -25,7 +25,8 @@ def verdicts_table(arms: Sequence[Arm], comparisons: Mapping[Measure, Sequence[C
         f"{measure.title} is in {measure.difference_unit}: {'lower' if measure.is_loss else 'higher'} is better."
         for measure in measures
     ]
-    notes = units + Caveats.of(arms, measures).general
+    one_seed = any("*" in cell.text for row in rows for cell in row[2:])
+    notes = [*units, *["* One seed: training again could reverse it."] * one_seed, *Caveats.of(arms, measures).general]
     return Table("verdicts", "Each arm minus its baseline, at equal executed depth", columns, rows, notes)
 
 
@@ -34,7 +35,9 @@ def _verdict(comparison: Comparison, landmark: str) -> Cell:
         text = "not compared" if comparison.refusal else "no equal depth"
         return Cell(text, (None, text))
     loops, verdict = comparison.landmarks[landmark], difference.verdict
-    text = ", ".join(dict.fromkeys([comparison.measure.format(difference.value, signed=True), verdict]))
+    text = ", ".join(
+        dict.fromkeys([comparison.measure.format(difference.value, signed=True), verdict.replace(ONE_SEED, "*")])
+    )
     text += "" if loops == comparison.arm.nominal_loops(landmark) else f", at r={loops}"
     return Cell(text, (difference.value, verdict), difference.outcome)
 
@@ -63,7 +66,7 @@ def warnings(arms: Sequence[Arm], comparisons: Mapping[Measure, Sequence[Compari
         scores = (score for each in arm.evaluations.values() for column in each.scores.values() for score in column)
         if broken := sorted({score.loops for score in scores if score.non_finite}):
             yield (
-                f"{arm.name} gave values that are not finite at {_some([str(loops) for loops in broken])} loops. "
+                f"{arm.name} gave values that are not finite at r = {_some([str(loops) for loops in broken])}. "
                 "Such a loss is left out of the figures, and such an item counts as wrong."
             )
 

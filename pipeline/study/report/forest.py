@@ -27,7 +27,7 @@ def draw_forest(comparisons: Sequence[Comparison], measure: Measure) -> Figure:
     baselines = {str(comparison.arm.baseline) for comparison in shown}
     names = [label(c.arm.name) + (f"\nvs {label(str(c.arm.baseline))}" if len(baselines) > 1 else "") for c in shown]
     row_height = 0.12 + 0.16 * max(name.count("\n") + 1 for name in names)
-    figure, panels = new_figure(len(landmarks), size=(2.1 + 3 / len(landmarks), 1.5 + row_height * len(shown)))
+    figure, panels = new_figure(len(landmarks), size=(1.7 + 4.6 / len(landmarks), 1.6 + row_height * len(shown)))
     figure.set_layout_engine("constrained", wspace=0.06)
     for panel, landmark in zip(panels, landmarks, strict=True):
         _draw_panel(panel, shown, landmark)
@@ -43,12 +43,12 @@ def draw_forest(comparisons: Sequence[Comparison], measure: Measure) -> Figure:
         keys.append(Line2D([], [], color="0.45", label="each seed", **_SEED_TICK))
     against = label(baselines.pop(), 60) if len(baselines) == 1 else "its baseline"
     title = f"{measure.title} minus that of {against} ({'lower' if measure.is_loss else 'higher'} is better)"
-    across = 3 if len(landmarks) == 1 else 6
+    across = len(keys) if len(keys) <= 4 or len(landmarks) > 2 else 3
     figure.legend(handles=keys, title=title, loc="outside upper center", ncols=across, frameon=False, fontsize=9)
 
     notes = Caveats.of(arms_in(shown), [measure]).general
     if not all(difference.over_seeds for difference in found if math.isfinite(difference.value)):
-        notes.append(f"Intervals over {measure.items} leave out the variance between training seeds.")
+        notes.append(measure.seed_note)
     if refused := [comparison.arm.name for comparison in comparisons if comparison.refusal]:
         notes.append(f"Could not be compared: {', '.join(refused)}.")
     footnote(figure, notes)

@@ -99,17 +99,18 @@ def as_latex(table: Table) -> str:
         return " & ".join(cells) + r" \\"
 
     lines = [
-        r"% Needs \usepackage{booktabs}.",
+        r"% Needs \usepackage{booktabs,graphicx}.",
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{_latex(' '.join([f'{table.title}.', *table.notes]))}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{''.join('r' if column.is_numeric else 'l' for column in table.columns)}}}",
         r"\toprule",
         line(_latex(column.heading) for column in table.columns),
         r"\midrule",
         *(line(rf"\textbf{{{_latex(c.text)}}}" if c.outcome else _latex(c.text) for c in row) for row in table.rows),
         r"\bottomrule",
-        r"\end{tabular}",
+        r"\end{tabular}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"

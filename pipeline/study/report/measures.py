@@ -23,6 +23,16 @@ _TITLES = {
     "bbh": "BBH",
 }
 
+_SHORT_TITLES = {
+    "arc_easy": "ARC-E",
+    "arc_challenge": "ARC-C",
+    "winogrande": "WinoG.",
+    "openbookqa": "OBQA",
+    "hellaswag": "HellaS.",
+    "commonsense_qa": "CSQA",
+    "proofwriter": "ProofW.",
+}
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -41,6 +51,14 @@ class Measure:
     @property
     def title(self) -> str:
         return _TITLES.get(self.task, self.task)
+
+    @property
+    def short_title(self) -> str:
+        return _SHORT_TITLES.get(self.task, self.title)
+
+    @property
+    def seed_note(self) -> str:
+        return f"Intervals over {self.items} leave out the variance between training seeds."
 
     @property
     def label(self) -> str:
@@ -69,7 +87,7 @@ class Measure:
             return "not finite"
         # A model that blows up beyond K can reach any size.
         precision = ".3g" if abs(value) >= 1e4 else ".4f" if self.is_loss else ".2f"
-        return format(value, "+" * signed + precision).replace("-", "\N{MINUS SIGN}")
+        return format(value, "+" * signed + "z" + precision).replace("-", "\N{MINUS SIGN}")
 
 
 LOSS, OVERALL = Measure(VALIDATION), Measure("overall")

@@ -104,7 +104,7 @@ def tasks_table(arms: Sequence[Arm], tasks: Sequence[Measure]) -> Table:
         # Eleven columns leave no room for the spread, which the CSV file keeps.
         means = [Cell(f"{cell.values[0]:.1f}", cell.values) if cell else Cell() for cell in cells]
         rows.append([Cell.of(caveats.label(arm)), *means])
-    columns = [ARM, *(_score_column(task.title, task.name) for task in tasks)]
+    columns = [ARM, *(_score_column(task.short_title, task.name) for task in tasks)]
     return Table("tasks", "Accuracy (%) on each task at K", columns, rows, caveats.notes)
 
 

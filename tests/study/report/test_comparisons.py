@@ -38,7 +38,7 @@ def test_verdicts(tmp_path, report):
     assert (spread["at_K"], spread["at_K_seed_sd"]) == pytest.approx((TEXT.mean() - 0.03, 0.07))
     assert "leave out the variance between training seeds" in made.page
     assert "leave out the variance between training seeds" in made.text("validation_loss_differences.tex")
-    assert "not finite gave values that are not finite at 2 loops" in made.page
+    assert "not finite gave values that are not finite at r = 2." in made.page
 
 
 def test_arms_meet_at_equal_executed_depth(tmp_path, report):

@@ -48,10 +48,10 @@ def test_latex_holds_only_our_own_commands(made):
     ours = "begin end centering small caption toprule midrule bottomrule textbf pm dag"
     escapes = "textbackslash textasciitilde textasciicircum textless textgreater textbar textasciigrave"
     for path in made.folder.glob("*.tex"):
-        body = made.text(path.name).partition("\n")[2]
+        body = re.sub(r"^(% Needs|\\resizebox).*\n", "", made.text(path.name), flags=re.MULTILINE)
         assert set(re.findall(r"\\([a-zA-Z]+)", body)) <= {*ours.split(), *escapes.split()}
         bare = re.sub(r"\\.|\$-\$", "", body.replace(r"$\pm$", ""))
-        assert not set(bare) & set("$%#_^~") and bare.count("{") == bare.count("}")
+        assert not set(bare) & set("$%#_^~") and bare.count("{") + 1 == bare.count("}")
         assert len({line.count("&") for line in bare.splitlines() if "&" in line}) == 1
         assert not re.search(r"\\\\\s*[\[*]", body)
 
@@ -61,7 +61,7 @@ def test_latex_holds_only_our_own_commands(made):
 def test_latex_compiles(made):
     tables = "".join(rf"\input{{{path.name}}}\clearpage" for path in made.folder.glob("*.tex"))
     (made.folder / "paper.ltx").write_text(
-        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{tables}\end{{document}}"
+        rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{tables}\end{{document}}"
     )
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper.ltx"], cwd=made.folder, capture_output=True, input=b"")
     assert done.returncode == 0, done.stdout.decode(errors="replace")

@@ -62,6 +62,13 @@ def test_real_stages_outputs_make_a_report(tmp_path, monkeypatch):
     for suffix in ("png", "pdf"):
         assert {path.stem for path in study.report.glob(f"*.{suffix}")} == drawn
     assert b"/Type3" not in (study.report / "validation_loss.pdf").read_bytes()
+    later = StudyFolder(study.path, "real", [Member("first", None, 42, RunFolder(tmp_path / "none")), *members])
+    found = pictures(later)
+    colours = [
+        [line.get_color() for line in found[name].draw().axes[0].lines[:2]]
+        for name in ("flops", "diagnostics_geometry")
+    ]
+    assert colours[0] == colours[1]
     assert not (study.report / "problems.csv").exists()
     rows = np.genfromtxt(
         study.report / "all_differences.csv", delimiter=",", skip_header=1, usecols=(-6, -5, -4), comments=None

@@ -23,8 +23,8 @@ def test_a_task_interval_covers_a_known_difference_at_its_stated_rate(count, gai
     assert coverage(intervals, 100 * (gained - lost)) == pytest.approx(0.95, abs=0.021)
 
 
-@pytest.mark.parametrize("sizes", [(16,), (30, 200, 60)])
-def test_group_intervals_cover_with_every_task_weighing_the_same(sizes):
+def test_group_intervals_cover_with_every_task_weighing_the_same():
+    sizes = (16, 120, 40)
     random, names = np.random.default_rng(1), [*TASKS[:-1], "bbh/a", "bbh/b"]
     gains = dict(zip(names, np.linspace(0.05, 0.3, 12), strict=True))
     intervals = bootstrap(

@@ -6,6 +6,7 @@ python benchmarks/evaluate_sweep.py --task-data DIR --scores    # both tools' sc
 
 import argparse
 import json
+import logging
 import multiprocessing
 import os
 import re
@@ -98,9 +99,18 @@ class Contest:
         for task in stock_tasks([task.name for task in self.tasks], scratch / "tasks", scratch).values():
             task.build_all_requests()
             self.requests += task.instances
-        trials = {size: self.stock(HORIZON, size)[0] for size in (1, 2, 4, 8, 16, 64)}
-        note(f"stock lm-eval, seconds by batch size: {trials}")
-        self.batch_size = min(trials, key=trials.__getitem__)
+        self.batch_size = self.best_batch_size()
+
+    def best_batch_size(self) -> int:
+        """Doubles the harness's batch until it is clearly past its fastest."""
+        self.stock(1, 1)  # so that the first trial does not pay for warming up
+        trials: dict[int, float] = {}
+        for size in (2**power for power in range(len(self.requests).bit_length() + 1)):
+            trials[size] = self.stock(HORIZON, size)[0]
+            note(f"lm-eval with batches of {size}: {trials[size]:.1f} s")
+            if trials[size] > 1.15 * min(trials.values()):
+                break
+        return min(trials, key=trials.__getitem__)
 
     def stock(self, loops: int, batch_size: int) -> tuple[float, list[float]]:
         lm = unrolled_lm(self.model, loops, self.scratch / "model" / "tokenizer.json", EOS, batch_size)
@@ -130,7 +140,10 @@ class Contest:
 
 
 def peak_megabytes(request: EvalRequest) -> float:
+    """Of the GPU if there is one, and otherwise of the process."""
     evaluate(request)
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 2**20
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
@@ -150,7 +163,8 @@ def compare_speed(arguments: argparse.Namespace, scratch: Path) -> None:
             peaks.append(pool.apply(peak_megabytes, [EvalRequest(loops=loops, **paths, **options_for(names))]))
     print("| Work | Items | lm-eval | Looped | Speed-up | Largest log-probability gap |", "|---" * 6 + "|", sep="\n")
     print(*rows, sep="\n")
-    print(f"\nPeak memory of a whole evaluation: {peaks[0]:.0f} MB at r = 21 alone, {peaks[1]:.0f} MB at r = 1…21.")
+    alone, sweep = peaks
+    print(f"\nPeak memory: {alone:.0f} MB at r = 21 alone, and {sweep:.0f} MB ({sweep / alone:.2f}×) at r = 1…21.")
 
 
 def compare_scores(arguments: argparse.Namespace, scratch: Path) -> None:
@@ -175,10 +189,11 @@ def main() -> None:
         "--task-data", type=Path, default=test_data and Path(test_data, "tasks"), required=not test_data
     )
     parser.add_argument("--shrink", type=int, choices=(1, 2, 4, 8), default=8, help="1 is the real Qwen 4x7")
-    parser.add_argument("--every", type=int, default=400, help="score one item in this many")
+    parser.add_argument("--every", type=int, default=1500, help="score one item in this many")
     parser.add_argument("--scores", action="store_true", help="compare full OpenBookQA and WinoGrande scores")
     arguments = parser.parse_args()
     arguments.task_data = arguments.task_data.resolve()
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it warns of every model that it is handed ready-made
     with tempfile.TemporaryDirectory() as scratch:
         (compare_scores if arguments.scores else compare_speed)(arguments, Path(scratch))
 

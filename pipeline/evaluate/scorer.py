@@ -41,12 +41,13 @@ class Scorer:
         targets = _Targets(
             trees, input_ids.shape[1], chunk_rows(self.model.config.vocab_size, self.device), self.device
         )
-        results = {}
+        # Made once: small tensors kept between one count's logits and the next's would stop a CPU reusing that memory.
+        results = torch.empty(len(loop_counts), len(targets), device=self.device)
         with autocast(self.precision, self.device):
             for state in self.model.sweep(input_ids, loop_counts, context):
-                results[state.loop] = targets.token_logprobs(self.model, self.model.read_out(state))
-        # Only now, so that a GPU is not made to wait at every loop count.
-        return {loops: targets.sum_by_query(values.cpu().numpy()) for loops, values in results.items()}
+                results[loop_counts.index(state.loop)] = targets.token_logprobs(self.model, self.model.read_out(state))
+        # Copied only now, so that a GPU is not made to wait at every loop count.
+        return dict(zip(loop_counts, map(targets.sum_by_query, results.cpu().numpy()), strict=True))
 
 
 def _rows(trees: Sequence[Tree], device: torch.device) -> tuple[Tensor, Context]:
@@ -84,6 +85,9 @@ class _Targets:
                 strict=True,
             )
         )
+
+    def __len__(self) -> int:
+        return len(self._owners)
 
     def token_logprobs(self, model: LoopedLM, hidden: Tensor) -> Tensor:
         states = hidden.flatten(0, 1)

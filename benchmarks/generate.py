@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.scaled import scaled_qwen
 from pipeline import LoopedLM, load_model
 from pipeline.runtime.precision import resolve_precision
-from pipeline.serve.decoder import cast_for_decoding
+from pipeline.serve.casting import cast_for_decoding
 from pipeline.serve.decoding import Decoding
 from pipeline.serve.exporting import export_model
 from pipeline.serve.generation import choose_device

@@ -5,23 +5,10 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline.model import Context, LoopedLM
-from pipeline.runtime.precision import Precision, resolve_precision
 from pipeline.serve.cache import Cache, ExitingCache
-
-
-def cast_for_decoding(model: LoopedLM, precision: Precision) -> LoopedLM:
-    """Round the large matrices once, where autocast would round them again for every token. The rest stays fp32."""
-    if resolve_precision(precision, model.lm_head.weight.device) == "bf16":
-        for part in (*model.blocks, model.lm_head):
-            for module in part.modules():
-                if isinstance(module, nn.Linear):
-                    # New parameters, so that an embedding tied to the head is not rounded with it.
-                    for name, parameter in list(module.named_parameters()):
-                        setattr(module, name, nn.Parameter(parameter.detach().bfloat16()))
-    return model
 
 
 class Decoder:

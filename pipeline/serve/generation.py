@@ -13,7 +13,7 @@ from looped_common.errors import UserError
 from looped_common.settings import validate
 from pipeline.model import ModelFolder, load_model
 from pipeline.runtime.precision import Precision
-from pipeline.serve.decoder import cast_for_decoding
+from pipeline.serve.casting import cast_for_decoding
 from pipeline.serve.decoding import Decoding, Finish
 from pipeline.serve.settings import GenerationSettings
 

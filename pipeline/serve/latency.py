@@ -20,7 +20,7 @@ from pipeline.runtime.depths import default_loop_counts
 from pipeline.runtime.outputs import make_output_folder
 from pipeline.runtime.precision import Precision, resolve_precision
 from pipeline.runtime.weights import check_unchanged, identify_weights
-from pipeline.serve.decoder import cast_for_decoding
+from pipeline.serve.casting import cast_for_decoding
 from pipeline.serve.decoding import Decoding
 from pipeline.serve.generation import choose_device
 from pipeline.serve.settings import GenerationSettings

@@ -8,7 +8,8 @@ from pytest import approx
 
 from looped_common.errors import UserError
 from pipeline.model import Context
-from pipeline.serve.decoder import Decoder, cast_for_decoding
+from pipeline.serve.casting import cast_for_decoding
+from pipeline.serve.decoder import Decoder
 from pipeline.serve.decoding import Decoding
 from pipeline.serve.sampling import choose
 from pipeline.serve.settings import GenerationSettings
@@ -184,6 +185,13 @@ def test_early_exit_matches_its_definition_written_out():
             assert_close(logits[row], expected)
         used.add(tuple(counts))
     assert any(len(set(counts)) > 1 and max(counts) < loops for counts in used), "rows should leave at different loops"
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_preparing_for_fp32_decoding_changes_no_bit(scheme):
+    model, ids = tiny_model(**SCHEMES[scheme]), random_ids()
+    expected = model(ids).logits
+    assert torch.equal(cast_for_decoding(model, "fp32")(ids).logits, expected)
 
 
 @pytest.mark.parametrize("scheme", ["i-h-adaln", "huginn"])

@@ -71,7 +71,7 @@ class Arm:
         """Each item's mean over the seeds, [items, loops], by task."""
         seeds = [evaluation.items for evaluation in self.evaluations.values()]
         tasks = [task for task in seeds[0] if all(task in items for items in seeds)]
-        return {task: np.mean([items[task] for items in seeds], axis=0, dtype=np.float64) for task in tasks}
+        return {task: np.array([items[task] for items in seeds], dtype=np.float64).mean(0) for task in tasks}
 
     def nominal_loops(self, landmark: str) -> int:
         return math.ceil(LANDMARKS[landmark] * self.layout.loops)

@@ -96,16 +96,13 @@ def _compare(arm: Arm, baseline: Arm | None, measures: Sequence[Measure]) -> Ite
     with np.errstate(invalid="ignore"):  # both losses may be infinite
         intervals = bootstrap({task: mine[task][:, ours] - others[task][:, theirs] for task in paired})
     for measure in (measure for measure in measures if not refusals[measure]):
-        columns = zip(
-            ours,
-            _by_seed(arm, measure, ours),
-            _by_seed(baseline, measure, theirs),
-            intervals.get(measure.task, [None] * len(ours)),
-            strict=True,
-        )
-        yield Comparison(
-            arm, baseline, measure, {arm.loops[at]: Difference.of(measure, *parts) for at, *parts in columns}
-        )
+        scores = zip(_by_seed(arm, measure, ours), _by_seed(baseline, measure, theirs), strict=True)
+        over_items = intervals.get(measure.task, [None] * len(ours))
+        differences = {
+            arm.loops[column]: Difference.of(measure, *pair, interval)
+            for column, pair, interval in zip(ours, scores, over_items, strict=True)
+        }
+        yield Comparison(arm, baseline, measure, differences)
 
 
 def _by_seed(arm: Arm, measure: Measure, columns: np.ndarray) -> list[dict[int, float]]:

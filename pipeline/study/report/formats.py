@@ -14,7 +14,7 @@ class Cell:
     outcome: int = 0  # 1 or -1 stresses it as better or worse
 
     @classmethod
-    def of(cls, value: str | int | None) -> "Cell":
+    def of(cls, value: object) -> "Cell":
         return cls() if value is None else cls(str(value), (value,))
 
 

@@ -1,6 +1,7 @@
 """How each run trained, the unfinished ones too."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -42,8 +43,8 @@ def draw_training(curves: Curves) -> Figure:
             late = tokens >= start
             if late.any():
                 x, y = (_thin(each[late], _MOST_POINTS // (5 if start else 1)) for each in (tokens / size, values))
-                marker = {} if name == _VALIDATION or len(x) == 1 else {"marker": "none"}
-                panel.plot(x, y, **arm_style(arm) | {"linewidth": 1.1} | marker)
+                marker: dict[str, Any] = {} if name == _VALIDATION or len(x) == 1 else {"marker": "none"}
+                panel.plot(x, y, **{**arm_style(arm), "linewidth": 1.1, **marker})
         panel.set(xlabel=f"Training tokens ({unit})" if unit else "Training tokens", ylabel=name)
         if start and name == _LOSS:
             panel.set_title("Second half", loc="right", size=9, color="0.35")

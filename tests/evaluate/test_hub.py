@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from urllib.parse import parse_qs
 
 import pytest
 
@@ -24,6 +26,21 @@ def hub(task_data):
         "kendrivp/CLUTRR_v1_extracted": {CLUTRR_FILE: stories, OTHER_CLUTRR_FILE: stories[:2]},
     }
     server = Hub()
+
+    class Handler(server.RequestHandlerClass):
+        """Two more kinds of request, which `datasets` makes and data preparation does not."""
+
+        def do_GET(self):
+            self.path = re.sub(r"^(/api/datasets/[^/]+/[^/?]+)(\?.*)?$", r"\1/revision/main", self.path)
+            super().do_GET()
+
+        def do_POST(self):
+            paths = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            _, files, _ = server.commits["/".join(self.path.split("/")[3:5]), "main"]
+            found = [{"type": "file", "path": p, "size": len(files[p]), "oid": "0"} for p in paths if p in files]
+            self.reply(200, json.dumps(found).encode())
+
+    server.RequestHandlerClass = Handler
     for name, files in repositories.items():
         server.publish(name, {path: json.dumps(rows).encode() for path, rows in files.items()})
     yield server

@@ -8,6 +8,11 @@ nproc=${NPROC:-1}
 
 # On SIGTERM the ranks finish their step and save; the launcher's default would kill them after 30 s.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-1800}
+if [[ -n ${LOOPED_STOP_FILE:-} ]]; then
+    # `looped train` tells the ranks itself. Slurm sends SIGTERM twice, and at the second the launcher would die.
+    trap '' TERM
+    export PET_SIGNALS_TO_HANDLE=SIGINT,SIGHUP,SIGQUIT
+fi
 export PYTHONSAFEPATH=1
 
 exec "${PYTHON:-python}" -m accelerate.commands.launch \

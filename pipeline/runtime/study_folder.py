@@ -20,6 +20,7 @@ class Member:
     seed: int
     run: RunFolder  # may not exist yet
     error: str | None = None  # why a stage of it could not be done
+    is_other_run: bool = False  # the folder holds another experiment, whose results are not this arm's
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from pipeline.study.cluster.submission import Submission
 from pipeline.study.data import data_recipe
 from pipeline.study.launch import Placement, check_job, launch
 from pipeline.study.stages import Request, Stages, command_line, plan_stages, snapshot_tasks
-from pipeline.train.preflight import preflight
+from pipeline.train.preflight import OtherRun, preflight
 
 
 def run_study(study: Study, placement: Placement) -> StudyFolder:
@@ -71,7 +72,7 @@ def _attempt(stages: Stages, work: Callable[[], None]) -> Member:
             traceback.print_exc()
         reason = str(error) if expected else repr(error)
         warn(f"{stages.label}: {reason}")
-        return stages.member(reason)
+        return replace(stages.member(), error=reason, is_other_run=isinstance(error, OtherRun))
     return stages.member()
 
 

@@ -29,8 +29,8 @@ class Stages:
     def label(self) -> str:
         return f"{self.arm.name}, seed {self.config.train.seed}"
 
-    def member(self, error: str | None = None) -> Member:
-        return Member(self.arm.name, self.arm.baseline, self.config.train.seed, self.run, error)
+    def member(self) -> Member:
+        return Member(self.arm.name, self.arm.baseline, self.config.train.seed, self.run)
 
     def pending(self) -> list[Request]:
         """The requests whose results are missing or out of date."""

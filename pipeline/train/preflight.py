@@ -16,6 +16,10 @@ from pipeline.train.origin import check_origin
 from pipeline.train.schedule import Schedule
 
 
+class OtherRun(UserError):
+    """The run folder holds another experiment."""
+
+
 @dataclass(frozen=True)
 class Job:
     """A config that has been checked against its data and its run folder, with nothing left to defaults."""
@@ -101,11 +105,11 @@ def _check_unchanged(run: RunFolder, recipe: Tree) -> None:
     if not run.has_progress():
         return
     if not run.exists():
-        raise UserError(f"{run.path}: holds a model or checkpoints but is not a run; choose another run.dir")
+        raise OtherRun(f"{run.path}: holds a model or checkpoints but is not a run; choose another run.dir")
     before = run.info()["recipe"]
     changes = [f"{key}: {old} -> {recipe.get(key)}" for key, old in before.items() if recipe.get(key) != old]
     if changes:
-        raise UserError(
+        raise OtherRun(
             f"{run.path}: was started with another recipe ({'; '.join(changes)}); restore it, or choose a new "
             "run.dir, with train.fork_from to go on from a checkpoint"
         )

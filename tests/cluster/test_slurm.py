@@ -34,6 +34,7 @@ PROFILE = {
     "setup": [f"export GLOO_SOCKET_IFNAME={INTERFACE}"],
     "data_parts": 2,
     "evaluate": {"nodes": 2},
+    "cpu": {"cpus_per_node": 1},
 }
 
 
@@ -68,7 +69,9 @@ def weights(run):
 
 
 def test_data_array_then_training_that_is_warned_preempted_and_cancelled(slurm, home):
-    config = tiny_run("shards", "runs/disturbed", **{"train.steps": 250, "train.allow_repeats": True})
+    # Steps of a second or two, so that a rank killed too early cannot have saved by luck.
+    slow_steps = {"steps": 10, "global_batch": 160, "micro_batch": 1, "allow_repeats": True}
+    config = tiny_run("shards", "runs/disturbed", train=slow_steps)
     (home / "run.yaml").write_text(json.dumps(config))
     run, submit = RunFolder(home / "runs/disturbed"), ("train", "run.yaml", "--cluster", "cluster.yaml")
     slurm.looped("data", "prepare", "recipe.yaml", "--cluster", "cluster.yaml", cwd=home)
@@ -99,7 +102,7 @@ def test_data_array_then_training_that_is_warned_preempted_and_cancelled(slurm, 
     assert [each.outcome for each in attempts] == ["stopped", "stopped", "stopped", "finished"], logs(home)
     assert all("saved step" in each.reason for each in attempts[:3]), logs(home)
     assert [each.slurm_job for each in attempts[:3]] == [job] * 3
-    assert [record["step"] for record in run.metrics()] == list(range(1, 251))
+    assert [record["step"] for record in run.metrics()] == list(range(1, 11))
     assert read_manifest(home / "shards").train == read_manifest(home / "source/data").train
     slurm.looped("train", "run.yaml", "run.dir=runs/undisturbed", "--nproc=2", cwd=home)
     torch.testing.assert_close(weights(run), weights(RunFolder(home / "runs/undisturbed")), atol=0, rtol=0)

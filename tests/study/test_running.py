@@ -32,6 +32,11 @@ def test_a_failed_arm_stops_nothing_and_only_what_is_missing_is_done_again(tmp_p
     assert {score.loops for score in read_scores(good.evaluation)} == {4, 20}
     assert len(good.attempts()) == 1
 
+    assert looped("study", "mine.yaml", "name=changed", "arms=[{}]", "optim.lr=1", f"run.dir={good.path}") == 1
+    changed = tmp_path / "runs/studies/changed/report"
+    assert "optim.lr: 0.003 -&gt; 1" in (changed / "index.html").read_text()
+    assert not (changed / "validation_loss.png").exists(), "the old recipe's scores must not stand for the new one"
+
     (study.report / "index.html").unlink()
     assert looped("report", "mine") == 0
     assert (study.report / "index.html").is_file()

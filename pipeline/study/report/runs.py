@@ -75,6 +75,9 @@ class Run:
     def _read_training(self) -> bool:
         """Whether the run has finished."""
         folder = self.member.run
+        if self.member.is_other_run:
+            self.problems.append(Problem("stale", str(self.member.error)))
+            return False
         if folder.exists():
             config = validate(RunConfig, folder.config(), str(folder.path))
             if config.train.seed != self.member.seed:

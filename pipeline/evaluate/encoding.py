@@ -45,6 +45,7 @@ class Encoder:
         return Encoded(queries, truncated)
 
     def _empty_context(self) -> tuple[int, ...]:
-        if self.eos_token is None:
+        separator = None if self.eos_token is None else self.tokenizer.token_to_id(self.eos_token)
+        if separator is None:
             raise UserError("an item has an empty context, which needs a separator; save the model with eos_token=")
-        return (self.tokenizer.token_to_id(self.eos_token),)
+        return (separator,)

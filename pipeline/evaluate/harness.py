@@ -14,7 +14,12 @@ from pipeline.evaluate.lookup import Definition, one_line
 from pipeline.evaluate.sources import Split, check_files, read_split, without_progress_bars
 from pipeline.evaluate.task import Item, Task
 
-_ZERO_SHOT = {"num_fewshot": 0, "training_split": None, "fewshot_split": None, "fewshot_config": {"samples": []}}
+_ZERO_SHOT: dict[str, Any] = {
+    "num_fewshot": 0,
+    "training_split": None,
+    "fewshot_split": None,
+    "fewshot_config": {"samples": []},
+}
 
 
 def load_tasks(definitions: Sequence[Definition], folder: Path | None, limit: int | None) -> list[Task]:

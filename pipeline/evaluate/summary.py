@@ -51,8 +51,8 @@ def summarize(tasks: Sequence[Task], tables: Mapping[str, pa.Table], loops: int,
     where: dict[str, Any] = {"loops": loops, "depth": layout.executed_depth(loops), "regime": layout.regime(loops)}
 
     def score(name: str, kind: str, metric: str, headline: bool, estimate: Estimate, facts: _Facts) -> Score:
-        columns = where | asdict(facts) | {"value": estimate.value, "ci_low": estimate.low, "ci_high": estimate.high}
-        return Score(task=name, kind=kind, metric=metric, headline=headline, **columns)
+        interval: dict[str, Any] = {"value": estimate.value, "ci_low": estimate.low, "ci_high": estimate.high}
+        return Score(task=name, kind=kind, metric=metric, headline=headline, **where, **interval, **asdict(facts))
 
     facts = roll_up({t.name: _Facts.of(t, tables[t.name], np.arange(len(t.items))) for t in tasks}, _Facts.combine)
     estimates = {

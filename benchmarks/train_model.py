@@ -7,7 +7,6 @@ On a GPU it takes the real Qwen 4x7 in bf16, and checks bf16 against fp32 first.
 
 import argparse
 import multiprocessing
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -38,12 +37,9 @@ H_LG = {"history": "channel", "time": "loop_gate"}
 Pass = Callable[[], Tensor]
 
 
-def looped(widths: dict[str, int], layout: str = "4x7", compiled: bool = False, **settings: Any) -> LoopedLM:
+def looped(widths: dict[str, int], layout: str = "4x7", **settings: Any) -> LoopedLM:
     torch.manual_seed(0)
-    model = LoopedLM(ModelConfig(family="qwen", layout=layout, **widths, **settings)).to(DEVICE)
-    if compiled and (obstacle := compile_blocks(model, DEVICE)):
-        raise SystemExit(obstacle)
-    return model
+    return LoopedLM(ModelConfig(family="qwen", layout=layout, **widths, **settings)).to(DEVICE)
 
 
 def tokens(config: ModelConfig, sequences: int) -> Tensor:
@@ -51,14 +47,16 @@ def tokens(config: ModelConfig, sequences: int) -> Tensor:
     return torch.randint(config.vocab_size, (sequences, SEQ_LEN), generator=generator).to(DEVICE)
 
 
-def our_pass(model: LoopedLM, sequences: int = 1, precision: Any = "auto") -> Pass:
+def our_pass(model: LoopedLM, sequences: int = 1, precision: Any = "auto", compiled: bool = False) -> Pass:
+    if compiled and (obstacle := compile_blocks(model, DEVICE)):
+        raise SystemExit(obstacle)
     ids = tokens(model.config, sequences)
 
     def run() -> Tensor:
         model.zero_grad()
         with autocast(precision, DEVICE):
-            hidden = model.read_out(model.unroll(model.embed(ids)))
-            loss = cross_entropy(hidden[:, :-1].flatten(0, 1), model.lm_head.weight, ids[:, 1:].flatten())
+            hidden = model.read_out(model.unroll(model.embed(ids)))[:, :-1].flatten(0, 1)
+            loss = cross_entropy(hidden, model.lm_head.weight, ids[:, 1:].flatten(), compiled=compiled)
         loss.backward()
         return loss.detach()
 
@@ -106,8 +104,8 @@ def print_table(*rows: list[str]) -> None:
 def compare_precisions(_: argparse.Namespace) -> None:
     rows = []
     for name, settings in {"BaseLoop": {}, "H+LG": H_LG}.items():
-        exact, rounded = looped(TIMED_WIDTHS, **settings), looped(TIMED_WIDTHS, compiled=ON_GPU, **settings)
-        gap = (our_pass(exact, 1, "fp32")() - our_pass(rounded, 1, "bf16")()).abs().item()
+        exact, rounded = looped(TIMED_WIDTHS, **settings), looped(TIMED_WIDTHS, **settings)
+        gap = (our_pass(exact, 1, "fp32")() - our_pass(rounded, 1, "bf16", ON_GPU)()).abs().item()
         wanted, found = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (exact, rounded))
         error = ((found - wanted).norm() / wanted.norm()).item()
         rows.append([name, f"{gap:.1e}", f"{error:.2%}"])
@@ -121,15 +119,15 @@ def compare_speed(arguments: argparse.Namespace) -> None:
     passes = {
         "transformers": peer_pass(TIMED_WIDTHS, count),
         "Looped": our_pass(model, count),
-        "Looped, compiled": our_pass(looped(TIMED_WIDTHS, compiled=True), count),
-        "Looped, compiled, H+LG": our_pass(looped(TIMED_WIDTHS, compiled=True, **H_LG), count),
+        "Looped, compiled": our_pass(looped(TIMED_WIDTHS), count, compiled=True),
+        "Looped, compiled, H+LG": our_pass(looped(TIMED_WIDTHS, **H_LG), count, compiled=True),
     }
     losses = [run().item() for run in passes.values()]  # also the warm-up
     if max(losses) - min(losses) > (0.02 if ON_GPU else 1e-4):
         raise SystemExit(f"the losses differ: {losses}")
     # In turns, so that a change in the machine's speed meets all of them.
     rounds = [([seconds(run) for run in passes.values()], _limit()) for _ in range(arguments.rounds)]
-    times = [statistics.median(column) for column in zip(*(each for each, _ in rounds), strict=True)]
+    times = [min(column) for column in zip(*(each for each, _ in rounds), strict=True)]
     limit, flops = max(rate for _, rate in rounds), 3 * forward_flops_per_token(model, SEQ_LEN) * count * SEQ_LEN
     print_table(
         ["Forward and backward", "Seconds", "Tokens/s", "Speed-up", f"Share of the limit, {limit / 1e9:,.0f} GFLOP/s"],

@@ -52,13 +52,13 @@ def write_config(scratch: Path, name: str, model: dict[str, Any], train: dict[st
 
 
 def bare_rate() -> float:
-    run = our_pass(looped(TIMED_WIDTHS, compiled=True), MICRO_BATCH)
+    run = our_pass(looped(TIMED_WIDTHS), MICRO_BATCH, compiled=True)
     run()
-    return MICRO_BATCH * SEQ_LEN / statistics.median(seconds(run) for _ in range(5))
+    return MICRO_BATCH * SEQ_LEN / statistics.mean(seconds(run) for _ in range(SEQUENCES // MICRO_BATCH))
 
 
 def compare_speed(scratch: Path) -> None:
-    train = {"steps": 4, "global_batch": SEQUENCES, "micro_batch": MICRO_BATCH, "compile": True}
+    train = {"steps": 3, "global_batch": SEQUENCES, "micro_batch": MICRO_BATCH, "compile": True}
     bare = in_a_fresh_process(bare_rate)
     looped_command("train", write_config(scratch, "speed", TIMED_WIDTHS, train), "--nproc=1")
     # From the clock in each step's record, so that logging counts too. The first step compiles.

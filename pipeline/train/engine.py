@@ -85,7 +85,9 @@ class Engine:
 
         AcceleratorState._reset_state()  # or a second engine in this process would get the first one's config
         plugin = DeepSpeedPlugin(hf_ds_config=self.deepspeed_config, zero3_init_flag=False)
-        self._accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision="no")
+        self._accelerator = Accelerator(
+            deepspeed_plugin=plugin, mixed_precision="no", gradient_accumulation_steps=self.shape.accumulation
+        )
         runner = _Runner(model.to(ranks.device).train())
         self._engine, _ = self._accelerator.prepare(runner, self.optimizer)
         if not isinstance(self._engine, deepspeed.DeepSpeedEngine):

@@ -78,18 +78,20 @@ def train(job: Job, ranks: Ranks, start: Checkpoint | None, should_stop: Callabl
 def _build_engine(job: Job, ranks: Ranks, start: Checkpoint | None) -> Engine:
     model, settings = first_model(job.config, start), job.config.train
     model.recompute = settings.recompute
-    if ranks.device.type == "cuda" if settings.compile is None else settings.compile:
+    compiled = ranks.device.type == "cuda" if settings.compile is None else settings.compile
+    if compiled:
         is_sharded = settings.zero_stage == 3
         obstacle = "ZeRO-3's hooks cannot be compiled" if is_sharded else compile_blocks(model, ranks.device)
+        compiled = obstacle is None
         if obstacle and ranks.is_main:
             warn(f"{obstacle}; training without compiling")
-    engine = Engine(model, job.config, ranks)
+    engine = Engine(model, job.config.updated({"train.compile": compiled}), ranks)
     if start:
         restore_optimizer(engine, start)
     if ranks.is_main:
         job.run.write_deepspeed_config(engine.deepspeed_config)
         note(
-            f"{job.run.path.name}: {ranks.size} x {ranks.device.type}, {engine.precision}, "
+            f"{job.run.path.name}: {ranks.size} x {ranks.device.type}, {engine.precision}{', compiled' * compiled}, "
             f"ZeRO-{job.config.train.zero_stage}, {engine.shape.accumulation} x {engine.shape.micro_batch} sequences "
             f"a rank{f', resuming after step {start.step}' if start else ''}"
         )

@@ -22,7 +22,8 @@ def objective(model: LoopedLM, batch: MicroBatch, paths: Paths, train: TrainSett
         return model.read_out(model.unroll(state))
 
     def next_token_loss(hidden: Tensor) -> Tensor:
-        return cross_entropy(hidden[:, :-1].flatten(0, 1), model.lm_head.weight, batch.sequences[:, 1:].flatten())
+        inputs, targets = hidden[:, :-1].flatten(0, 1), batch.sequences[:, 1:].flatten()
+        return cross_entropy(inputs, model.lm_head.weight, targets, compiled=bool(train.compile))
 
     hidden = final_hidden((1,) * paths.loops)
     total = loss = next_token_loss(hidden)

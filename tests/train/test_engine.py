@@ -53,9 +53,10 @@ PARITY = {
         for kind in ("loop", "block")
         for n in (2, 3)
     },
+    "compiled": scheme("h-lg", **stage(2, **{"train.compile": True, "train.recompute": "loop"})),
     "unclipped": {"optim.clip": 0},
 }
-ALSO_ON_ONE_RANK = [name for name in PARITY if name.startswith("stage") or not name.endswith("stage3")]
+ALSO_ON_ONE_RANK = [name for name in PARITY if name.startswith("stage") or not name.endswith(("stage3", "compiled"))]
 # The plain process shares the model with the engine, so only these show a tuning that changes both.
 GOLDEN_LOSSES = {
     "stage1": [4.58014, 4.56761, 4.54269, 4.54305, 4.49389, 4.46808],

@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RECIPE ?= data/fineweb-edu-qwen
 CONFIG ?= qwen/4x7
+BENCHMARKS ?= train_model train_whole gradient_precision prepare_data evaluate_sweep analyze_skips generate
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
@@ -63,5 +64,5 @@ test-slow: setup ## The tests that install Looped, download a real model or driv
 test-cluster: setup ## The tests on a real Slurm in network namespaces; needs root
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m cluster $(ARGS)
 
-bench: setup ## Every benchmark beside its peer; needs an idle machine
-	@set -e; for script in benchmarks/[a-z]*.py; do echo "== $$script"; $(BIN)/python $$script; done
+bench: setup ## Every benchmark beside its peer; needs an idle machine and LOOPED_TEST_DATA
+	@set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name; done

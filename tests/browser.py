@@ -7,6 +7,8 @@ from typing import Any
 
 import pytest
 
+from tests.conftest import missing_tool
+
 
 @dataclass
 class Tab:
@@ -20,7 +22,7 @@ def open_tab(url, width=1280, height=900):
     """A tab that has loaded `url`. Skips the test where there is no Chromium on PATH or no Playwright."""
     executable = shutil.which("chromium") or shutil.which("chromium-browser")
     if executable is None:
-        pytest.skip("chromium is not on PATH")
+        missing_tool("chromium is not on PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=executable)
         try:

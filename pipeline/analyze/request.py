@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt
 from safetensors import SafetensorError, safe_open
 
 from data_prep import read_manifest
+from looped_common.arguments import as_options
 from looped_common.errors import UserError
 from looped_common.files import read_json, sha256_json
 from looped_common.settings import Settings
@@ -42,6 +43,10 @@ class AnalysisRequest(AnalysisSettings):
     model: Path
     data: Path
     out: Path
+
+    def arguments(self) -> list[str]:
+        """This request as the arguments of `looped`."""
+        return ["analyze", str(self.model.absolute()), *as_options(self, ["model"])]
 
 
 def describe(request: AnalysisRequest) -> dict[str, Any]:

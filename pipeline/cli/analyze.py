@@ -46,9 +46,7 @@ def analyze_model(
     if "RANK" not in os.environ and (processes := process_count(nproc)) > 1:
         _, is_measured = check(request)  # so that bad input is one line here, not a report from each rank
         if not is_measured:
-            given = {key: value for key, value in context.params.items() if key not in ("model", "nproc")}
-            options = [f"--{key.replace('_', '-')}={value}" for key, value in given.items() if value is not None]
-            raise typer.Exit(run_on_ranks(processes, ["analyze", str(model.absolute()), *options]))
+            raise typer.Exit(run_on_ranks(processes, request.arguments()))
     if analysis := analyze(request):
         print(summarise(analysis))
         note(f"Tables and pictures are in {out}")

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from looped_common.progress import note
-from pipeline.cli.arguments import Nproc
+from pipeline.cli.arguments import Cluster, DryRun, Nproc
 from pipeline.cli.options import from_options
+from pipeline.cli.submitting import submission_for
 
 app = typer.Typer()
 
@@ -32,6 +33,8 @@ def evaluate_model(
     precision: Annotated[str, typer.Option(help="auto (bf16 on a GPU), bf16 or fp32.")] = "auto",
     batch_tokens: Annotated[int | None, typer.Option(help="Default: 16384 on a GPU, 1024 on a CPU.")] = None,
     nproc: Nproc = None,
+    cluster: Cluster = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Score a model at many loop counts: multiple-choice tasks, validation loss, or both."""
     from pipeline.evaluate import EvalRequest, evaluate
@@ -41,13 +44,19 @@ def evaluate_model(
 
     from pipeline.evaluate.run import make_plan
     from pipeline.runtime.ranks import process_count, run_on_ranks
+    from pipeline.study.cluster.jobs import submit_evaluation
+    from pipeline.tracking import try_sync
 
+    if submission := submission_for(cluster, dry_run, Path("runs"), nproc=nproc):
+        submit_evaluation(submission, request)
+        return
     if "RANK" not in os.environ and (processes := process_count(nproc)) > 1:
         make_plan(request)  # so that bad input is one line here, not a report from each rank
         raise typer.Exit(run_on_ranks(processes, request.arguments()))
     if scores := evaluate(request):
         print_scores(scores)
         note(f"Results are in {out}")
+        try_sync(request.out)
 
 
 @app.command("fetch-tasks")

@@ -9,6 +9,7 @@ from typing import Any
 from looped_common.errors import UserError
 from looped_common.files import read_json, read_text, sha256_file, sha256_json
 from pipeline.evaluate.request import EvalRequest
+from pipeline.runtime.weights import identify_weights
 
 RECORD = "evaluation.json"
 FORMAT_VERSION = 1
@@ -28,16 +29,10 @@ def is_up_to_date(request: EvalRequest) -> bool:
         return (
             all((request.out / name).is_file() for name in record["files"])
             and record["inputs_sha256"] == hash_inputs(request, folder, record["tasks"])
-            and (record["weights_stamp"] == stamp(weights) or record["weights_sha256"] == sha256_file(weights))
+            and record["weights_sha256"] == identify_weights(weights, record)["weights_sha256"]
         )
     except (UserError, OSError, KeyError):
         return False
-
-
-def stamp(path: Path) -> list[int]:
-    """Any write changes it, so gigabytes need hashing only after a copy or a change."""
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
 def hash_inputs(request: EvalRequest, model: Path, tasks: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from looped_common.arguments import as_options, as_text
 from looped_common.errors import UserError, suggest
 from looped_common.settings import Settings
 from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, GROUPS, TASKS
@@ -54,7 +55,7 @@ class EvalRequest(Settings):
     @field_validator("loops", mode="before")
     @classmethod
     def _parse_loops(cls, value: Any) -> Any:
-        return None if value is None else parse_loops(_as_text(value))
+        return None if value is None else parse_loops(as_text(value))
 
     @field_validator("tasks", "bbh_subtasks", mode="before")
     @classmethod
@@ -84,10 +85,4 @@ class EvalRequest(Settings):
 
     def arguments(self) -> list[str]:
         """This request as the arguments of `looped`."""
-        options = self.model_dump(exclude={"model"}, exclude_defaults=True)
-        flags = [f"--{key.replace('_', '-')}={_as_text(value)}" for key, value in options.items()]
-        return ["eval", str(self.model.absolute()), *flags]
-
-
-def _as_text(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
+        return ["eval", str(self.model.absolute()), *as_options(self, ["model"])]

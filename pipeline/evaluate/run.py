@@ -1,6 +1,5 @@
 """An evaluation from start to end: check everything, score what is missing, write the results."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -12,14 +11,14 @@ import pyarrow.parquet as pq
 
 from data_prep import load_tokenizer, tokenizer_hash
 from looped_common.errors import UserError
-from looped_common.files import atomic_file, sha256_file, sha256_json, write_json
+from looped_common.files import atomic_file, sha256_json, write_json
 from looped_common.progress import note, warn
 from pipeline.evaluate.choices import ITEM_SCHEMA, EncodedTask
 from pipeline.evaluate.curves import draw_curves
 from pipeline.evaluate.display import missing_tasks
 from pipeline.evaluate.encoding import Encoder
-from pipeline.evaluate.record import FORMAT_VERSION, RECORD, hash_inputs, stamp
-from pipeline.evaluate.request import MAX_LOOPS, EvalRequest
+from pipeline.evaluate.record import FORMAT_VERSION, RECORD, hash_inputs
+from pipeline.evaluate.request import EvalRequest
 from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.scores import ITEMS, SCORES, Score, write_scores
 from pipeline.evaluate.summary import summarize
@@ -27,10 +26,13 @@ from pipeline.evaluate.task import Task
 from pipeline.evaluate.validation import Validation
 from pipeline.evaluate.work import ByLoops, Store, complete
 from pipeline.model import ModelFolder, load_model
+from pipeline.runtime.depths import default_loop_counts
 from pipeline.runtime.heldout import open_heldout
 from pipeline.runtime.lock import WriterLock
+from pipeline.runtime.outputs import make_output_folder
 from pipeline.runtime.precision import resolve_precision
 from pipeline.runtime.ranks import Ranks
+from pipeline.runtime.weights import check_unchanged, identify_weights
 
 SEQUENCES, CURVES, WORK, LOCK = "validation.parquet", "curves.png", "work", ".lock"
 
@@ -48,19 +50,14 @@ def make_plan(request: EvalRequest) -> Plan:
     """Read all the input but the weights, so that anything wrong with it shows before any scoring."""
     model = ModelFolder.open(request.model)
     encoder = Encoder(load_tokenizer(model.tokenizer), model.eos_token, model.config.context_length)
-    horizon = model.config.shape.loops
-    loop_counts = request.loops or tuple(range(1, 2 if horizon == 1 else min(3 * horizon, MAX_LOOPS) + 1))
+    loop_counts = request.loops or tuple(default_loop_counts(model.config.shape))
     validation = None
     if request.data is not None:
         validation = Validation(open_heldout(request.data, model), request.sequences or request.limit)
     elif request.sequences is not None:
         raise UserError("--sequences: counts validation sequences, so it needs --data")
     tasks = _load_tasks(request) if request.task_names else []
-    try:
-        request.out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=request.out).close()
-    except OSError as error:
-        raise UserError(f"{request.out}: cannot be written to ({error.strerror}); choose another --out") from error
+    make_output_folder(request.out)
     return Plan(model, encoder, loop_counts, validation, tasks)
 
 
@@ -91,8 +88,7 @@ def _run(request: EvalRequest, plan: Plan, ranks: Ranks) -> list[Score]:
         warn(f"{request.data}: its sequences are longer than the model's context, {config.context_length} tokens")
     record = _describe(request, plan, resolve_precision(request.precision, ranks.device))
     scorer = Scorer(load_model(plan.model.path, ranks.device), request.precision, request.batch_tokens)
-    if stamp(plan.model.weights) != record["weights_stamp"]:
-        raise UserError(f"{plan.model.weights}: changed while it was being read; run this again")
+    check_unchanged(plan.model.weights, record)
 
     identity = [record[key] for key in ("format_version", "weights_sha256", "tokenizer_hash", "precision")]
     store = Store(request.out / WORK, sha256_json([identity, asdict(config)]))
@@ -111,8 +107,7 @@ def _describe(request: EvalRequest, plan: Plan, precision: str) -> dict[str, Any
     return {
         "format_version": FORMAT_VERSION,
         "model": str(model.path.resolve()),
-        "weights_stamp": stamp(model.weights),
-        "weights_sha256": sha256_file(model.weights),
+        **identify_weights(model.weights),
         "tokenizer_hash": tokenizer_hash(model.tokenizer),
         "lineage": model.lineage,
         "layout": model.config.layout,

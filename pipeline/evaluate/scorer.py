@@ -9,7 +9,8 @@ from torch import Tensor
 from pipeline.evaluate.trees import Tree, in_batches
 from pipeline.evaluate.work import PIECE_TOKENS, ByLoops
 from pipeline.model import Context, LoopedLM
-from pipeline.runtime.heldout import chunk_rows, loss_by_depth
+from pipeline.runtime.hardware import chunk_rows
+from pipeline.runtime.heldout import loss_by_depth
 from pipeline.runtime.precision import Precision, autocast
 
 _CPU_BATCH_TOKENS = 1024

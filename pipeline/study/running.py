@@ -18,9 +18,9 @@ from pipeline.runtime.study_folder import Member, StudyFolder
 from pipeline.study.arms import Study
 from pipeline.study.cluster import jobs
 from pipeline.study.cluster.submission import Submission
-from pipeline.study.data import data_recipe
+from pipeline.study.data import data_recipe, snapshot_tasks
 from pipeline.study.launch import Placement, check_job, launch
-from pipeline.study.stages import Request, Stages, command_line, plan_stages, snapshot_tasks
+from pipeline.study.stages import Request, Stages, plan_stages
 from pipeline.train.preflight import OtherRun, preflight
 
 
@@ -54,7 +54,7 @@ def submit_study(study: Study, submission: Submission) -> StudyFolder:
         if not stages.run.is_finished():
             submitted.append(training := jobs.submit_training(submission, stages.config, [data_job]))
         for request in stages.pending():
-            submitted.append(jobs.submit_on_ranks(submission, command_line(request), request.out, [data_job, training]))
+            submitted.append(jobs.submit_on_ranks(submission, request.arguments(), request.out, [data_job, training]))
 
     folder = StudyFolder(study.folder, study.name, [_attempt(each, partial(submit_run, each)) for each in planned])
     if not submission.dry_run:
@@ -94,7 +94,7 @@ def _run_here(stages: Stages, placement: Placement) -> None:
 
 def _answer(request: Request) -> None:
     if (gpus := process_count(None)) > 1:
-        if code := run_on_ranks(gpus, arguments := command_line(request)):
+        if code := run_on_ranks(gpus, arguments := request.arguments()):
             raise UserError(f"`looped {arguments[0]}` failed with exit code {code}")
         return
     if isinstance(request, evaluate.EvalRequest):

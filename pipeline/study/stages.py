@@ -9,6 +9,7 @@ from pipeline import analyze, evaluate
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.runtime.study_folder import Member
 from pipeline.study.arms import Arm, Study
+from pipeline.study.data import TASK_DATA
 from pipeline.train.config import RunConfig
 from pipeline.train.preflight import check_settings, with_absolute_paths
 
@@ -53,22 +54,12 @@ def plan_stages(study: Study, ranks: int) -> list[Stages]:
     return planned
 
 
-def snapshot_tasks(request: evaluate.EvalRequest, download: bool) -> None:
-    """Check the tasks now rather than after training and, if asked, copy their data from the Hub."""
-    if request.task_names and request.task_data:
-        from pipeline.evaluate.lookup import find_definitions
-        from pipeline.evaluate.sources import check_files, fetch_tasks
-
-        definitions = find_definitions(request.task_names, request.bbh_subtasks)
-        (fetch_tasks if download else check_files)(definitions, request.task_data)
-
-
 def _requests(study: Study, config: RunConfig) -> list[Request]:
     run, is_looped = RunFolder(Path(str(config.run.dir))), config.model.shape.loops > 1
     ours = {"model": run.model, "data": config.data.path}
     requests: list[Request] = []
     if (settings := study.settings.evaluate) is not False:
-        chosen = {"task_data": Path(config.run.root) / "task-data"} | settings
+        chosen = {"task_data": Path(config.run.root) / TASK_DATA} | settings
         if chosen.get("tasks") in ("none", []):
             chosen |= {"tasks": None, "task_data": None}
         chosen |= {} if is_looped else {"loops": 1}
@@ -88,11 +79,3 @@ def _is_up_to_date(request: Request) -> bool:
     if isinstance(request, evaluate.EvalRequest):
         return evaluate.is_up_to_date(request)
     return analyze.is_up_to_date(request)
-
-
-def command_line(request: Request) -> list[str]:
-    """`request` as the arguments of `looped`."""
-    options = request.model_dump(exclude={"model"}, exclude_defaults=True)
-    texts = {key: ",".join(map(str, value)) if isinstance(value, tuple) else value for key, value in options.items()}
-    command = "eval" if isinstance(request, evaluate.EvalRequest) else "analyze"
-    return [command, str(request.model), *(f"--{key.replace('_', '-')}={text}" for key, text in texts.items())]

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 import data_prep
 from data_prep.claim import Claim
 from looped_common.progress import note
+from pipeline.evaluate import EvalRequest
 from pipeline.study.cluster.submission import Submission
+from pipeline.study.data import TASK_DATA, snapshot_tasks
 
 if TYPE_CHECKING:
     from pipeline.train.config import RunConfig
@@ -40,6 +42,20 @@ def submit_training(submission: Submission, config: "RunConfig", after: Iterable
         after=after,
         options={"signal": f"B:USR1@{profile.warning_seconds}"},
     )
+
+
+def submit_evaluation(submission: Submission, request: EvalRequest) -> str:
+    """Copy the tasks here, where there is internet, and wait for the run if it is still to train."""
+    from pipeline.evaluate.run import make_plan
+
+    download, training = request.task_data is None, submission.queued("train", request.model)
+    if download and request.task_names:
+        request = request.model_copy(update={"task_data": submission.root / TASK_DATA})
+    if not submission.dry_run:
+        snapshot_tasks(request, download)
+        if not training:
+            make_plan(request)
+    return submit_on_ranks(submission, request.arguments(), request.out, [training])
 
 
 def submit_on_ranks(

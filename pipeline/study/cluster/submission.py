@@ -25,7 +25,8 @@ class Submission:
     def __init__(self, profile: Profile, root: Path, dry_run: bool = False) -> None:
         self.profile, self.dry_run = profile, dry_run
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        self.folder = root.expanduser().absolute() / "jobs" / name
+        self.root = root.expanduser().absolute()
+        self.folder = self.root / "jobs" / name
         self._code = self.folder / "code"
         if ":" in str(self._code):
             raise UserError(f"{root}: holds a colon, so Python could not find the code frozen there; rename it")

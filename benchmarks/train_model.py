@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pipeline.model import LoopedLM, ModelConfig
 from pipeline.model.cost import forward_flops_per_token
-from pipeline.runtime.hardware import peak_flops, peak_memory
+from pipeline.runtime.hardware import peak_flops, peak_memory, return_freed_memory
 from pipeline.runtime.precision import autocast, resolve_precision
 from pipeline.train.compiling import compile_blocks
 from pipeline.train.loss import cross_entropy
@@ -153,6 +153,7 @@ def measure(widths: dict[str, int], layout: str, recompute: Any) -> tuple[float,
         return seconds(peer_pass(widths)), peak_memory(DEVICE)
     model = looped(widths, layout)
     model.recompute = recompute
+    return_freed_memory(DEVICE)  # as `looped train` does when it recomputes
     return seconds(our_pass(model)), peak_memory(DEVICE)
 
 

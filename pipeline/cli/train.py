@@ -45,7 +45,8 @@ def train(
         if not (dry_run or data_job) and (run := preflight(config, submission.profile.ranks).run).is_finished():
             print(f"Already finished; the model is in {run.model}")
         else:
-            submit_training(submission, with_absolute_paths(config), [data_job])
+            submit_training(submission, config := with_absolute_paths(config), [data_job])
+            note(f"The run's folder is {config.run.dir}")
         return
     placement = Placement.from_options(nproc, nodes)
     job = check_job(config, placement.ranks)
@@ -82,6 +83,9 @@ def status(folder: Annotated[Path, typer.Argument(help="A run, a study or a fold
     from pipeline.study.status import describe_attempts, runs_under, summarise
 
     runs = runs_under(folder)
+    if not runs:
+        print(f"{folder} holds no runs yet. A queued job makes its run when it starts; `squeue --me` lists those.")
+        return
     print_table(summarise(name, run) for name, run in runs.items())
     for name, run in runs.items():
         if lines := describe_attempts(run):

@@ -9,7 +9,7 @@ from torch import Tensor
 from pipeline.evaluate.trees import Tree, in_batches
 from pipeline.evaluate.work import PIECE_TOKENS, ByLoops
 from pipeline.model import Context, LoopedLM
-from pipeline.runtime.hardware import chunk_rows
+from pipeline.runtime.hardware import chunk_rows, expect_changing_shapes
 from pipeline.runtime.heldout import loss_by_depth
 from pipeline.runtime.precision import Precision, autocast
 
@@ -21,6 +21,7 @@ class Scorer:
         self.model, self.precision = model, precision
         self.device = model.embed_tokens.weight.device
         self.batch_tokens = batch_tokens or (PIECE_TOKENS if self.device.type == "cuda" else _CPU_BATCH_TOKENS)
+        expect_changing_shapes()
 
     def sequence_losses(self, sequences: Tensor, loop_counts: Sequence[int]) -> ByLoops:
         """[sequences, 2] at each loop count: the mean loss, and the mean norm of the state."""

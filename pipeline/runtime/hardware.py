@@ -1,5 +1,7 @@
 """What a device can do. Needs only torch."""
 
+import ctypes
+import platform
 import resource
 import sys
 import time
@@ -10,6 +12,7 @@ import torch
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 # Logits held at once. A CPU is fastest when they stay near its cache, a GPU when the products are large.
 _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**29}
+_M_MMAP_THRESHOLD = -3
 
 
 def peak_flops(device: torch.device, precision: str) -> float:
@@ -39,3 +42,14 @@ def peak_memory(device: torch.device) -> int:
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
     """How many positions to compute logits for at once."""
     return max(_LOGITS_AT_ONCE.get(device.type, 2**24) // vocab_size // 128, 2) * 128
+
+
+def expect_changing_shapes() -> None:
+    """On an H100, attention would otherwise go to cuDNN, which spends tens of milliseconds planning each new shape."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """On a CPU, glibc keeps what recomputation frees in holes too small to use again. This costs some page faults."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)

@@ -26,10 +26,7 @@ class Ranks:
     @classmethod
     def join(cls) -> "Ranks":
         """The group that the launcher's RANK, WORLD_SIZE and LOCAL_RANK describe, or this process alone."""
-        device = torch.device("cpu")
-        if torch.cuda.is_available():
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-            torch.cuda.set_device(device)
+        device = claim_device()
         if not is_worker():
             return cls(0, 1, device)
         if not dist.is_initialized():
@@ -52,6 +49,19 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
+
+
+def claim_device() -> torch.device:
+    """This rank's GPU, made current, or the CPU."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
+        return device
+    if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
+        raise UserError(
+            f"{socket.gethostname()}: Slurm gave this job GPUs, but torch {torch.__version__} cannot use them; "
+            "install the build of torch that suits the node's driver"
+        )
+    return torch.device("cpu")
 
 
 def is_worker() -> bool:

@@ -5,11 +5,13 @@ from torch import nn
 
 from pipeline.model import LoopedLM
 from pipeline.model.layers import Linear, RMSNorm
+from pipeline.runtime.hardware import expect_changing_shapes
 from pipeline.runtime.precision import Precision, resolve_precision
 
 
 def cast_for_decoding(model: LoopedLM, precision: Precision) -> LoopedLM:
     """Changes `model` in place. It then computes what it did under autocast, without needing it."""
+    expect_changing_shapes()
     is_bf16 = resolve_precision(precision, model.lm_head.weight.device) == "bf16"
     for name, module in list(model.named_modules()):
         if not name.startswith(("prelude.", "core.", "coda.", "lm_head")):

@@ -14,7 +14,7 @@ from looped_common.progress import note, warn
 from pipeline import analyze, evaluate
 from pipeline.model import ModelError
 from pipeline.runtime.ranks import process_count, run_on_ranks
-from pipeline.runtime.study_folder import Member, StudyFolder
+from pipeline.runtime.study_folder import Member, StudyFolder, find_studies
 from pipeline.study.arms import Study
 from pipeline.study.cluster import jobs
 from pipeline.study.cluster.submission import Submission
@@ -27,6 +27,7 @@ from pipeline.train.preflight import OtherRun, preflight
 def run_study(study: Study, placement: Placement) -> StudyFolder:
     """Everything but the report. A run that fails is recorded with its reason, and the rest go on."""
     planned = plan_stages(study, placement.ranks)
+    _warn_of_dropped_runs(study, planned)
     _get_tasks(study, planned)
     for recipe in _recipes(planned):
         data_prep.prepare(recipe)
@@ -41,6 +42,7 @@ def run_study(study: Study, placement: Placement) -> StudyFolder:
 
 def submit_study(study: Study, submission: Submission) -> StudyFolder:
     planned = plan_stages(study, submission.profile.ranks)
+    _warn_of_dropped_runs(study, planned)
     if not submission.dry_run:
         _get_tasks(study, planned)
     data_jobs = {recipe.out: jobs.submit_data(submission, recipe) for recipe in _recipes(planned)}
@@ -51,6 +53,8 @@ def submit_study(study: Study, submission: Submission) -> StudyFolder:
         training = None
         if not (data_job := data_jobs.get(Path(str(stages.config.data.path)))):
             preflight(stages.config, submission.profile.ranks)
+        elif stages.run.has_progress():
+            raise OtherRun(f"{stages.run.path}: its data is being made again, and may differ; submit again after that")
         if not stages.run.is_finished():
             submitted.append(training := jobs.submit_training(submission, stages.config, [data_job]))
         for request in stages.pending():
@@ -102,6 +106,15 @@ def _answer(request: Request) -> None:
     else:
         analyze.analyze(request)
     torch.cuda.empty_cache()  # the next run trains in other processes
+
+
+def _warn_of_dropped_runs(study: Study, planned: Sequence[Stages]) -> None:
+    earlier = {member.run.path for folder in find_studies(study.folder) for member in folder.members}
+    if dropped := earlier - {stages.run.path.resolve() for stages in planned}:
+        warn(
+            f"{len(dropped)} earlier runs of '{study.name}' leave its report, though their folders stay; "
+            "the earlier command brings them back, and name=OTHER keeps a trial apart"
+        )
 
 
 def _recipes(planned: Sequence[Stages]) -> list[data_prep.Recipe]:

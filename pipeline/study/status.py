@@ -18,8 +18,8 @@ def runs_under(folder: Path) -> dict[str, RunFolder]:
     folder = folder.expanduser().resolve()
     members = [member.run for study in find_studies(folder) for member in study.members]
     paths = dict.fromkeys(run.path for run in (*find_runs(folder), *members))
-    if not paths:
-        raise UserError(f"{folder}: holds no runs; name a run, a study or a folder of runs")
+    if not folder.is_dir():
+        raise UserError(f"{folder}: no such folder; name a run, a study or a folder of runs")
     return {str(path.relative_to(folder)) if folder in path.parents else path.name: RunFolder(path) for path in paths}
 
 

@@ -9,7 +9,9 @@ import torch
 
 from looped_common.errors import UserError
 from looped_common.files import read_json
+from looped_common.progress import warn
 from pipeline.runtime.lock import WriterLock
+from pipeline.runtime.provenance import code_state
 from pipeline.runtime.ranks import Ranks
 from pipeline.runtime.run_folder import Outcome
 from pipeline.train.batches import BatchShape
@@ -52,17 +54,20 @@ def run_attempt(config: RunConfig, ranks: Ranks, should_stop: Callable[[], bool]
 
 def _begin(job: Job, ranks: Ranks) -> int:
     run, config = job.run, job.config
+    started_as = {"recipe": job.recipe, "parent": job.parent}
     # Preflight lets the recipe change only while no step has been taken.
-    if not run.exists() or (not run.has_progress() and run.info()["recipe"] != job.recipe):
+    if not run.exists() or (not run.has_progress() and run.info() | started_as != run.info()):
         info = {
             "id": uuid.uuid4().hex,
             "name": arm_name(config),
             "created": time.time(),
             "steps": job.schedule.steps,
-            "recipe": job.recipe,
-            "parent": job.parent,
         }
-        run.create(info, read_json(job.data / "manifest.json"))
+        run.create(info | started_as, read_json(job.data / "manifest.json"))
+    if run.checkpoint_steps() and run.attempts() and (before := run.attempts()[-1].code) != code_state():
+        warn(
+            f"Looped's code has changed since this run's last attempt, at commit {before['commit']}; attempts/ has both"
+        )
     run.write_config(config.model_dump())
     device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
     return run.begin_attempt(ranks.size, device)

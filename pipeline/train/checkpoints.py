@@ -18,7 +18,7 @@ from pipeline.model.storage import CONFIG, WEIGHTS, write_model
 from pipeline.runtime.run_folder import RunFolder
 
 FORMAT_VERSION = 1
-INDEX, MOMENTS = "checkpoint.json", "optimizer.safetensors"
+INDEX, MOMENTS, KEEP = "checkpoint.json", "optimizer.safetensors", "keep"
 
 
 @dataclass(frozen=True)
@@ -102,17 +102,20 @@ def _compare(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def prune(run: RunFolder, keep: int, milestones: Collection[int]) -> None:
-    for step in run.checkpoint_steps()[:-keep]:
-        if step not in milestones:
-            # Renamed first, so that a crash leaves nothing half-deleted under a checkpoint's name.
-            path = run.checkpoint(step)
-            shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")))
+    steps = run.checkpoint_steps()
+    for step in set(steps) & set(milestones):
+        (run.checkpoint(step) / KEEP).touch()  # so that it outlasts an attempt with other milestones
+    for path in map(run.checkpoint, steps[:-keep]):
+        if not (path / KEEP).exists():
+            # Renamed first, so that a crash leaves nothing half-deleted under a checkpoint's name. What a reader
+            # on NFS holds open cannot be deleted yet, and goes at the next start.
+            shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")), ignore_errors=True)
 
 
 def newest_checkpoint(run: RunFolder) -> Checkpoint | None:
     """The newest whole one. Damaged ones after it are renamed, to make way for saving their steps again."""
     for leftover in run.checkpoints.glob(".partial-*"):
-        shutil.rmtree(leftover)
+        shutil.rmtree(leftover, ignore_errors=True)
     damaged: dict[Path, UserError] = {}
     for path in map(run.checkpoint, reversed(run.checkpoint_steps())):
         try:

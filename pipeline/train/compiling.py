@@ -11,6 +11,9 @@ def compile_blocks(model: LoopedLM, device: torch.device) -> str | None:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # torch raises many kinds, depending on which tool is missing
         return f"torch.compile found no working compiler ({str(error).strip().splitlines()[0]})"
-    for block in model.blocks:
-        block.compile(dynamic=False)
+    # History has a graph for each number of lags in reach. Past the limit, torch would silently stop compiling.
+    torch._dynamo.config.recompile_limit = 64
+    for module in (*model.blocks, model.initial, model.history):
+        if module is not None:
+            module.compile(dynamic=False)
     return None

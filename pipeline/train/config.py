@@ -133,7 +133,10 @@ class RunConfig(Settings):
     def recipe(self) -> Tree:
         """The settings that define the experiment, under dotted keys."""
         train = self.train.model_dump(include=set(RECIPE_TRAIN_KEYS))
-        return flatten({"model": asdict(self.model), "train": train, "optim": self.optim.model_dump()})
+        model = {f"model.{key}": value for key, value in asdict(self.model).items()}  # rope_scaling stays one value
+        if self.model.history == "none":
+            model["model.history_window"] = ModelConfig.history_window  # it has no effect
+        return model | flatten({"train": train, "optim": self.optim.model_dump()})
 
     def updated(self, changes: Tree) -> "RunConfig":
         return validate(RunConfig, merge(self.model_dump(), changes), "config")

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pipeline.model import LoopedLM
 from pipeline.runtime.precision import autocast, resolve_precision
-from pipeline.runtime.ranks import Ranks
+from pipeline.runtime.ranks import Ranks, claim_device
 from pipeline.train.batches import BatchShape, MicroBatch
 from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths
@@ -27,11 +27,9 @@ from pipeline.train.optimizer import ShardedOptimizer
 
 def connect(timeout_minutes: float) -> Ranks:
     """Join the ranks that `accelerate launch` started."""
-    on_gpu = torch.cuda.is_available()
-    if on_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    # Otherwise DeepSpeed spends a minute compiling an op that only inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    on_gpu = claim_device().type == "cuda"
+    if not on_gpu:  # or DeepSpeed spends a minute compiling an op that only inference uses
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # It says this of any optimizer but its own. `looped doctor` tests ours.
     deepspeed.utils.logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # in DeepSpeed's calls, not ours
@@ -54,6 +52,7 @@ def deepspeed_config(config: RunConfig, shape: BatchShape, parameters: int) -> d
         "gradient_accumulation_steps": shape.accumulation,
         "gradient_clipping": config.optim.clip if stage else 0.0,  # at stage 0, ShardedOptimizer clips
         "communication_data_type": "fp32",
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at every micro-batch
         "zero_allow_untested_optimizer": True,
         "zero_optimization": {
             "stage": stage,
@@ -116,6 +115,7 @@ class Engine:
         if self._engine.optimizer.overflow:
             return mean, None
         self.optimizer.updates += 1
+        # Reading the norm also makes ZeRO-3's next gather, on another stream, wait for this update.
         return mean, float(self._engine.get_global_grad_norm())
 
     def sum(self, values: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from data_prep import ShardReader
 from looped_common.progress import Progress, format_count, note, warn
+from pipeline.runtime.hardware import return_freed_memory
 from pipeline.runtime.ranks import Ranks
 from pipeline.runtime.run_folder import Outcome
 from pipeline.train.batches import prefetched_batches
@@ -78,6 +79,8 @@ def train(job: Job, ranks: Ranks, start: Checkpoint | None, should_stop: Callabl
 def _build_engine(job: Job, ranks: Ranks, start: Checkpoint | None) -> Engine:
     model, settings = first_model(job.config, start), job.config.train
     model.recompute = settings.recompute
+    if settings.recompute != "none":
+        return_freed_memory(ranks.device)
     compiled = ranks.device.type == "cuda" if settings.compile is None else settings.compile
     if compiled:
         is_sharded = settings.zero_stage == 3

@@ -1,5 +1,6 @@
 """Names for runs. A run's default folder follows from its recipe, so equal arms of different studies share one."""
 
+import os
 from pathlib import Path
 
 from looped_common.files import sha256_json
@@ -36,8 +37,8 @@ def run_dir(config: RunConfig) -> Path:
     # Only what differs from the defaults is hashed, so a release that adds a key moves no run.
     changes = {key: value for key, value in config.recipe().items() if key not in plain or value != plain[key]}
     changes.pop("model.max_position_embeddings", None)  # filled in from the data
-    if model.history == "none":
-        changes.pop("model.history_window", None)
+    for key in {"train.init_from", "train.fork_from"} & set(changes):
+        changes[key] = os.path.normpath(changes[key])
     digest = sha256_json([model.family, Path(config.data.path or "").name, changes])[:8]
     seed = "" if config.train.seed == TrainSettings().seed else f"-seed{config.train.seed}"
     return Path(config.run.root).expanduser() / f"{arm_name(config)}{seed}-{digest}"

@@ -10,10 +10,11 @@ from data_prep import Manifest, tokenizer_hash
 from looped_common.errors import UserError
 from looped_common.files import read_json
 from looped_common.progress import warn
-from pipeline.model import LoopedLM, ModelFolder
+from pipeline.model import LoopedLM, ModelError, ModelFolder
 from pipeline.model.config import FAMILIES
 from pipeline.model.folder import assemble
 from pipeline.model.storage import TOKENIZER
+from pipeline.runtime.weights import identify_weights
 from pipeline.train.checkpoints import INDEX, Checkpoint
 from pipeline.train.config import RunConfig
 from pipeline.train.schedule import Schedule
@@ -46,7 +47,17 @@ def check_origin(config: RunConfig, manifest: Manifest, schedule: Schedule) -> d
         _check_fork(config, parent, schedule)
     else:
         _check_init(config, parent)
-    return {"kind": kind, "path": path, "run_id": parent.lineage.get("run_id"), "step": parent.lineage.get("step")}
+    origin = {"kind": kind, "path": path, "run_id": parent.lineage.get("run_id"), "step": parent.lineage.get("step")}
+    return origin | identify_weights(parent.weights)
+
+
+def has_changed(parent: dict[str, Any]) -> bool:
+    """Whether other weights now stand where a run's parent was. It may be gone: the run no longer needs it."""
+    try:
+        weights = ModelFolder.open(parent["path"]).weights
+    except ModelError:
+        return False
+    return identify_weights(weights, parent)["weights_sha256"] != parent["weights_sha256"]
 
 
 def _check_init(config: RunConfig, parent: ModelFolder) -> None:

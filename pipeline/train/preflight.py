@@ -12,7 +12,7 @@ from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.batches import BatchShape
 from pipeline.train.config import RunConfig
 from pipeline.train.naming import run_dir
-from pipeline.train.origin import check_origin
+from pipeline.train.origin import check_origin, has_changed
 from pipeline.train.schedule import Schedule
 
 
@@ -107,7 +107,10 @@ def _check_unchanged(run: RunFolder, recipe: Tree) -> None:
     if not run.exists():
         raise OtherRun(f"{run.path}: holds a model or checkpoints but is not a run; choose another run.dir")
     before = run.info()["recipe"]
+    # Only the keys that it was started with, so that a release which adds one can still resume it.
     changes = [f"{key}: {old} -> {recipe.get(key)}" for key, old in before.items() if recipe.get(key) != old]
+    if (parent := run.info()["parent"]) and has_changed(parent):
+        changes.append(f"train.{parent['kind']}: {parent['path']} now holds other weights")
     if changes:
         raise OtherRun(
             f"{run.path}: was started with another recipe ({'; '.join(changes)}); restore it, or choose a new "

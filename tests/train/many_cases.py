@@ -62,7 +62,11 @@ def run_case(case, ranks):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         save_file(tensors, path)
 
-    with patch.object(engine, "objective", faulty_objective), patch.object(checkpoints, "save_file", faulty_save):
+    with (
+        patch.object(engine, "objective", faulty_objective),
+        patch.object(checkpoints, "save_file", faulty_save),
+        patch.object(engine, "BUCKET_ELEMENTS", case.get("bucket", engine.BUCKET_ELEMENTS)),
+    ):
         try:
             run_attempt(config, ranks, should_stop)
         except UserError as error:

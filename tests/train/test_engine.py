@@ -91,6 +91,7 @@ def lab(tmp_path_factory):
             *(case(f"{name}-2", changes) for name, changes in PARITY.items()),
             *(case(f"bf16-{n}", scheme("h-lg", **stage(n, **{"train.precision": "bf16"}))) for n in STAGES),
             *(case(f"nan-{n}", stage(n, **ACCUMULATE), nan_at=[3]) for n in STAGES),
+            *(case(f"small-bucket-{n}", stage(n, **ACCUMULATE), bucket=2000) for n in (1, 2, 3)),
             case("diverged", SAVING | {"train.max_skipped": 3, "train.steps": 9}, nan_at=[3, 4, 5, 6]),
             case("undisturbed", SAVING),
             case("halfway", SAVING, stop_after=3),
@@ -168,6 +169,11 @@ def test_golden_losses(lab, name):
 def test_three_ranks_which_divide_no_matrix_evenly(lab, number):
     model, _, _ = train_plainly(lab.config(scheme("i-h-adaln")), RATES)
     assert_weights(lab.weights(f"three-ranks-{number}"), model, 1e-5)
+
+
+@pytest.mark.parametrize("number", (1, 2, 3))
+def test_an_embedding_larger_than_a_bucket_as_at_the_real_sizes(lab, number):
+    assert_weights(lab.weights(f"small-bucket-{number}"), train_plainly(lab.config({}), RATES).model, 1e-5)
 
 
 def test_deepspeed_is_configured_from_our_config(lab):

@@ -4,9 +4,13 @@ import getpass
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
 from looped_common.errors import UserError
+from looped_common.progress import note
+
+_ENDING_SECONDS = 180
 
 
 def _slurm(*command: str) -> str:
@@ -25,8 +29,15 @@ def submit(script: Path) -> str:
 
 def queued_job(name: str) -> str | None:
     """The id of this user's waiting or running job of that name."""
-    ids = _slurm("squeue", "--noheader", f"--user={getpass.getuser()}", f"--name={name}", "--format=%F").split()
-    return ids[0] if ids else None
+    query = ("squeue", "--noheader", f"--user={getpass.getuser()}", f"--name={name}", "--format=%F %T")
+    # One that is still saving may be cancelled or requeued, and only its end tells which.
+    for waited in range(_ENDING_SECONDS):
+        if "COMPLETING" not in (words := _slurm(*query).split()):
+            return words[0] if words else None
+        if not waited:
+            note(f"Waiting for job {words[0]} to end")
+        time.sleep(1)
+    raise UserError(f"job {words[0]} is still ending; try again once `squeue` no longer lists it")
 
 
 def first_node_address() -> str:
@@ -34,7 +45,7 @@ def first_node_address() -> str:
     if "SLURM_JOB_NODELIST" not in os.environ:
         raise UserError("--nodes: works only inside a Slurm allocation; use --cluster to submit a job")
     node = _slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()[0]
-    return _slurm("sinfo", "--noheader", f"--nodes={node}", "--format=%o").split()[0]
+    return [*_slurm("sinfo", "--all", "--noheader", f"--nodes={node}", "--format=%o").split(), node][0]
 
 
 def requeue_unless_cancelled() -> bool:

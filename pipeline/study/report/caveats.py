@@ -29,6 +29,9 @@ class Caveats:
         # The error may be that new scores could not be made.
         if failed := dict.fromkeys(arm.name for arm in arms for run in arm.runs if run.evaluation and run.member.error):
             caveats.general.append(f"A stage failed, so scores may date from earlier settings: {', '.join(failed)}.")
+        code = {state for arm in arms for run in arm.runs if run.training for state in run.training.code}
+        if len(code) > 1:
+            caveats.general.append(f"The runs were trained with {len(code)} versions of the code; see their attempts/.")
         return caveats
 
     def mark(self, arm: Arm, reason: str) -> None:

@@ -12,7 +12,7 @@ from pyarrow import ArrowException
 from pydantic import TypeAdapter
 
 from looped_common.errors import UserError
-from looped_common.files import read_json, read_text
+from looped_common.files import read_json, read_text, sha256_json
 from looped_common.settings import validate
 from pipeline.analyze import Analysis
 from pipeline.analyze.request import RECORD as ANALYSIS_RECORD
@@ -36,6 +36,7 @@ class Training(NamedTuple):
     tokens: int  # when it has finished
     seq_len: int
     data_fingerprint: str
+    code: frozenset[str]  # one hash for each state of the code that an attempt ran
 
 
 @dataclass
@@ -85,7 +86,8 @@ class Run:
                 return False
             manifest = read_json(folder.path / "data_manifest.json")
             tokens = folder.info()["steps"] * config.train.global_batch * manifest["seq_len"]
-            self.training = Training(config, tokens, manifest["seq_len"], manifest["fingerprint"])
+            code = frozenset(sha256_json(attempt.code) for attempt in folder.attempts())
+            self.training = Training(config, tokens, manifest["seq_len"], manifest["fingerprint"], code)
         state = folder.state()
         if state != "finished":
             self.problems.append(Problem(state, self._why_unfinished()))

@@ -7,7 +7,6 @@ docs/performance.md has the method.
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -54,13 +53,14 @@ def write_config(scratch: Path, name: str, model: dict[str, Any], train: dict[st
 def bare_rate() -> float:
     run = our_pass(looped(TIMED_WIDTHS), MICRO_BATCH, compiled=True)
     run()
-    return MICRO_BATCH * SEQ_LEN / statistics.mean(seconds(run) for _ in range(SEQUENCES // MICRO_BATCH))
+    return MICRO_BATCH * SEQ_LEN / min(seconds(run) for _ in range(4))
 
 
 def compare_speed(scratch: Path) -> None:
     train = {"steps": 3, "global_batch": SEQUENCES, "micro_batch": MICRO_BATCH, "compile": True}
     bare = in_a_fresh_process(bare_rate)
     looped_command("train", write_config(scratch, "speed", TIMED_WIDTHS, train), "--nproc=1")
+    bare = max(bare, in_a_fresh_process(bare_rate))  # before and after, in case the machine's speed has changed
     # From the clock in each step's record, so that logging counts too. The first step compiles.
     first, *_, last = RunFolder(scratch / "speed").metrics()
     whole = (last["tokens"] - first["tokens"]) / (last["time"] - first["time"])

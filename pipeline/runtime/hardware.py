@@ -25,7 +25,7 @@ def peak_flops(device: torch.device, precision: str) -> float:
     size = 8192 if on_gpu else 768
     matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if on_gpu and precision == "bf16" else None)
     seconds = []
-    for _ in range(5):
+    for _ in range(5 if on_gpu else 30):
         began = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - began)

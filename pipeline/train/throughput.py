@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from functools import cache
 from statistics import median
 
 import torch
@@ -12,6 +13,8 @@ from pipeline.runtime.hardware import peak_flops, peak_memory
 from pipeline.runtime.ranks import Ranks
 from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths
+
+_peak_flops = cache(peak_flops)
 
 
 def skeleton(config: ModelConfig) -> LoopedLM:
@@ -36,7 +39,7 @@ class Meter:
         self._train, self._seq_len, self._device = config.train, seq_len, ranks.device
         self._model = skeleton(config.model)
         stated = config.train.peak_tflops
-        self._peak = ranks.size * (stated * 1e12 if stated else peak_flops(ranks.device, precision))
+        self._peak = ranks.size * (stated * 1e12 if stated else _peak_flops(ranks.device, precision))
         self._recent: deque[float] = deque(maxlen=25)
 
     def start(self) -> None:

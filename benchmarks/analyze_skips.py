@@ -1,6 +1,6 @@
 """Skip interventions that restart from stored states, beside one full forward pass for each skip.
 
-    python benchmarks/analyze_skips.py
+    python -m benchmarks.analyze_skips
 
 Prints Markdown tables. docs/diagnostics.md describes the method.
 """
@@ -8,7 +8,6 @@ Prints Markdown tables. docs/diagnostics.md describes the method.
 import argparse
 import multiprocessing
 import re
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -19,8 +18,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-
-sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' made-up data
 
 from benchmarks.scaled import scaled_qwen
 from data_prep import ShardReader

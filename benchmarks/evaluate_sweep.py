@@ -1,7 +1,7 @@
 """Looped's scorer beside stock lm-evaluation-harness, on the same weights. docs/evaluation.md gives the method.
 
-python benchmarks/evaluate_sweep.py --task-data DIR             # speed and memory
-python benchmarks/evaluate_sweep.py --task-data DIR --scores    # both tools' scores for SmolLM2-135M
+python -m benchmarks.evaluate_sweep --task-data DIR             # speed and memory
+python -m benchmarks.evaluate_sweep --task-data DIR --scores    # both tools' scores for SmolLM2-135M
 """
 
 import argparse
@@ -10,7 +10,6 @@ import logging
 import multiprocessing
 import os
 import re
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -23,8 +22,6 @@ import pyarrow.parquet as pq
 import torch
 from huggingface_hub import hf_hub_download
 from lm_eval.models.huggingface import HFLM
-
-sys.path.insert(0, str(Path(__file__).parents[1]))  # for the tests' way of running the stock harness
 
 from data_prep import load_tokenizer
 from looped_common.progress import note

@@ -1,12 +1,11 @@
 """Cached greedy decoding beside transformers' `generate` on the unrolled export of the same weights.
 
-    python benchmarks/generate.py
+    python -m benchmarks.generate
 
 Prints a Markdown table. docs/generation.md describes the method.
 """
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 from time import perf_counter
@@ -18,8 +17,6 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.generation.streamers import BaseStreamer
 from transformers.utils.logging import disable_progress_bar
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.scaled import scaled_qwen
 from pipeline import LoopedLM, load_model

@@ -1,6 +1,6 @@
 """`looped data prepare` beside datatrove's DocumentTokenizer: whole commands, on the same two cores.
 
-    python benchmarks/prepare_data.py --corpus FOLDER_OF_PARQUET
+    python -m benchmarks.prepare_data --corpus FOLDER_OF_PARQUET
 
 Prints a Markdown table. docs/data.md describes the method.
 """

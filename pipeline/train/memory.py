@@ -1,4 +1,4 @@
-"""The memory that one rank needs at its peak, worked out from shapes. benchmarks/memory_estimate.py checks it."""
+"""The memory that one rank needs at its peak, worked out from shapes. benchmarks/train_whole.py checks it."""
 
 from dataclasses import dataclass
 

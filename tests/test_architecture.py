@@ -1,8 +1,10 @@
 """The rules of docs/architecture.md."""
 
 import ast
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -46,6 +48,12 @@ def test_imports_run_one_way():
 @pytest.mark.parametrize(("library", "owner"), [("mlflow", "pipeline.tracking"), ("deepspeed", "pipeline.train")])
 def test_a_library_has_one_owner(library, owner):
     assert {part for part, module in imports() if module.partition(".")[0] == library} == {owner}
+
+
+def test_every_library_is_a_declared_dependency():
+    requirements = tomllib.loads((SOURCE / "pyproject.toml").read_text())["project"]["dependencies"]
+    declared = {re.split("[<>=]", each)[0].replace("-", "_").replace("pyyaml", "yaml") for each in requirements}
+    assert {module.partition(".")[0] for _, module in imports()} - {*sys.stdlib_module_names, *PACKAGES} == declared
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["data", "prepare", "--help"], ["status", "nowhere"]])

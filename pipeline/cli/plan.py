@@ -40,13 +40,15 @@ def plan(
     with suppress(UserError):  # it may be an arm's name
         path = find_config(name)
     if path and is_study(path):
-        found, show = plan_study(load_study(name, changes), hardware), _show_study
+        found = plan_study(load_study(name, changes), hardware)
     else:
-        found, show = plan_run(load_config(name, changes), hardware), _show_run
+        found = plan_run(load_config(name, changes), hardware)
     if as_json:
         print(json.dumps(found, indent=2))
+    elif "arms" in found:
+        _show_study(found)
     else:
-        show(found)
+        _show_run(found)
     for warning in found["warnings"]:
         warn(warning)
 

@@ -54,7 +54,7 @@ class Study:
 
     def runs(self) -> Iterator[tuple[Arm, RunConfig]]:
         """Seed by seed, so that the first whole comparison comes early."""
-        for seed in dict.fromkeys(self.settings.seeds or [None]):
+        for seed in dict.fromkeys(self.settings.seeds or ()) or [None]:
             for arm in self.arms:
                 yield arm, arm.config if seed is None else arm.config.updated({"train.seed": seed})
 

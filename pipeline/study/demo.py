@@ -54,7 +54,8 @@ def _python_documentation() -> Iterator[str]:
     for path in sorted([*library.glob("*.py"), *(path for folder in folders for path in folder.glob("*.py"))]):
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse(path.read_bytes())
-        for owner in (module, *(node for node in module.body if isinstance(node, ast.ClassDef))):
+        owners: list[ast.Module | ast.ClassDef] = [module, *(n for n in module.body if isinstance(n, ast.ClassDef))]
+        for owner in owners:
             functions = [node for node in owner.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
-            if text := "\n\n".join(filter(None, map(ast.get_docstring, (owner, *functions)))):
+            if text := "\n\n".join(filter(None, [ast.get_docstring(owner), *map(ast.get_docstring, functions)])):
                 yield text

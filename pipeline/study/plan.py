@@ -79,7 +79,7 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
 
 
 def plan_study(study: Study, hardware: Hardware) -> Plan:
-    arms = {
+    arms: dict[str, Plan] = {
         arm.name: plan_run(arm.config, hardware) | {"name": arm.name, "baseline": arm.baseline} for arm in study.arms
     }
     runs = [arm.name for arm, _ in study.runs()]

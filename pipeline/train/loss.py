@@ -43,7 +43,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return torch.cat(losses).mean()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         hidden_grad, head_grad = ctx.saved_tensors
         scale = grad / len(hidden_grad)
         return hidden_grad.mul_(scale), head_grad.mul_(scale), None, None, None

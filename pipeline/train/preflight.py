@@ -45,7 +45,7 @@ class Job:
 def with_absolute_paths(config: RunConfig) -> RunConfig:
     """The same config from any working directory."""
     paths = {
-        "run.dir": run_dir(config),
+        "run.dir": str(run_dir(config)),
         "run.root": config.run.root,
         "data.path": config.data.path,
         "train.init_from": config.train.init_from,

@@ -62,9 +62,10 @@ def train_plainly(config: RunConfig, rates: Sequence[float], skip: Container[int
         adamw.step()
         with torch.no_grad():
             for matrix, momentum in momenta.items():
+                assert matrix.grad is not None
                 momentum.copy_(0.95 * momentum + matrix.grad)
                 update = _orthogonalise(matrix.grad + 0.95 * momentum)
-                matrix -= lr * 0.1 * matrix + lr * 0.2 * math.sqrt(max(matrix.shape)) * update
+                matrix.sub_(lr * 0.1 * matrix + lr * 0.2 * math.sqrt(max(matrix.shape)) * update)
     return Reference(model, losses, norms)
 
 

@@ -12,17 +12,20 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from data_prep import read_manifest
 from looped_common.bundled import LAUNCH
+from pipeline.evaluate import read_scores
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.runtime.study_folder import StudyFolder
 from pipeline.train.config import build_config
-from pipeline.train.reference import train_plainly
+from pipeline.train.reference import read_split, train_plainly
 from tests.cluster.private_slurm import ADDRESSES, INTERFACE, PROGRAMS, private_slurm, wait_until
 from tests.conftest import missing_tool
 from tests.shards import make_data, tiny_run
+from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.cluster
 
@@ -123,6 +126,18 @@ def test_the_accelerate_script_by_hand_on_two_hosts_equals_one_process(slurm, ho
     expected = train_plainly(build_config([tree], "test"), [record["lr"] for record in run.metrics()]).model
     assert run.attempts()[0].ranks == 2
     torch.testing.assert_close(weights(run), dict(expected.named_parameters()), atol=1e-5, rtol=0)
+
+
+def test_the_doctor_and_an_evaluation_as_jobs(slurm, home):
+    tiny_model().save(home / "model", home / "source/data/tokenizer.json")
+    slurm.looped("doctor", "--cluster", "cluster.yaml", cwd=home)
+    slurm.looped("eval", "model", "--data=source/data", "--loops=3", "--out=eval", "--cluster=cluster.yaml", cwd=home)
+    wait_until(lambda: not slurm.queue(), 600, lambda: logs(home))
+
+    assert "All checks passed" in logs(home)
+    ids = read_split(home / "source/data", "val")
+    expected = F.cross_entropy(tiny_model()(ids, loops=3).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+    assert read_scores(home / "eval")[0].value == pytest.approx(expected.item(), abs=1e-5)
 
 
 def test_a_study_completes_though_one_arm_diverges(slurm, home):

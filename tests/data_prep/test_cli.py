@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
 from data_prep import read_manifest
@@ -56,6 +57,17 @@ def test_bad_arguments(corpus, bpe, tmp_path, words, message):
     with pytest.raises(UserError, match=message):
         run("prepare", "--input", corpus, "--tokenizer", bpe, "--out", tmp_path / "out", *words)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_small_tokenizer_packs_any_text_and_is_never_overwritten(corpus, texts, tmp_path):
+    path = tmp_path / "new" / "tokenizer.json"
+    run("tokenizer", "--input", corpus, "--vocab-size", 300, "--out", path)
+    tokenizer, unseen = Tokenizer.from_file(str(path)), "日本語 🇳🇴"
+    assert tokenizer.get_vocab_size() == 300 and tokenizer.decode(tokenizer.encode(unseen).ids) == unseen
+    run("prepare", "--input", corpus, "--tokenizer", path, "--out", tmp_path / "out", "--seq-len", 16)
+    assert_holds(tmp_path / "out", path, texts)
+    with pytest.raises(UserError, match="exists"):
+        run("tokenizer", "--input", corpus, "--out", path)
 
 
 def test_missing_options_are_listed(corpus):

@@ -48,5 +48,5 @@ def test_a_mistake_in_a_late_stage_shows_before_anything_is_trained(tmp_path, mo
     assert "5 sequences cannot be divided" in refusal(capsys, "study", "mine.yaml", "--nproc=2")
     assert "did you mean 'loops'" in refusal(capsys, "study", "mine.yaml", "evaluate.lops=3")
     assert "sequences" in refusal(capsys, "study", "mine.yaml", "analyze.sequences=0")
-    assert "sciq" in refusal(capsys, "study", "mine.yaml", "evaluate.tasks=sciq", "evaluate.task_data=nowhere")
+    assert "fetch-tasks" in refusal(capsys, "study", "mine.yaml", "evaluate.tasks=sciq", "evaluate.task_data=nowhere")
     assert not (tmp_path / "shards").exists()

@@ -37,8 +37,9 @@ SAVING = scheme("h-lg", **{"train.checkpoint_every": 2, "model.state_noise": 0.0
 PARITY = {
     **{f"stage{n}": stage(n) for n in STAGES},
     **{f"stage{n}-accumulating": stage(n, **ACCUMULATE) for n in STAGES},
+    # Under ZeRO-3 each pass is slow, so of the schemes only `sampled` accumulates there.
     **{
-        f"{name}-stage{n}": scheme(name, **stage(n, **ACCUMULATE))
+        f"{name}-stage{n}": scheme(name, **stage(n, **(ACCUMULATE if n == 2 else {})))
         for name in ("h-lg", "i-h-adaln", "loopformer", "huginn")
         for n in (2, 3)
     },

@@ -118,6 +118,7 @@ def _describe(request: EvalRequest, plan: Plan, precision: str) -> dict[str, Any
         "headline": request.headline,
         "precision": precision,
         "task_hashes": hashes,
+        "prompt_hashes": {task.name: task.prompt_hash() for task in plan.tasks},
         "data_fingerprint": plan.validation.fingerprint if plan.validation else None,
         "inputs_sha256": hash_inputs(request, model.path, hashes),
     }

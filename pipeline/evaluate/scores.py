@@ -59,7 +59,7 @@ def read_item_scores(folder: str | Path, loops: int, metric: str = "score") -> d
     """Each item's 0 or 1, in the order of the split, by task. BBH comes as its subtasks, ready for `roll_up`.
 
     `metric` is acc, acc_norm, or score for each task's headline metric. Two evaluations' arrays pair up if
-    their records' `task_hashes` and `limit` are equal.
+    their records' `prompt_hashes` are equal.
     """
     import pyarrow.parquet as pq
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from looped_common.files import sha256_json
+
 
 @dataclass(frozen=True)
 class Item:
@@ -19,3 +21,7 @@ class Task:
     headline: str
     answer_is_fixed: bool  # the definition puts the right choice in one place, as SciQ's does
     sha256: str  # of the whole split's rows
+
+    def prompt_hash(self) -> str:
+        """Of the items as worded, since two task files can make different questions of the same rows."""
+        return sha256_json([[item.pairs, item.lengths, item.golds] for item in self.items])

@@ -101,6 +101,8 @@ def test_a_task_file_replaces_the_task_of_its_name(task_data, tmp_path):
     path.write_text(json.dumps(definition))
     (task,) = load(task_data, str(path), "piqa")
     assert task.items[0].pairs[0][0] == f"How to {read_rows(task_data / 'piqa.jsonl')[0]['goal']}?"
+    (stock,), (again,) = load(task_data, "piqa"), load(task_data, "piqa")
+    assert task.sha256 == stock.sha256 and task.prompt_hash() != stock.prompt_hash() == again.prompt_hash()
 
     for change, message in [({"task": "overall"}, "one name"), ({"output_type": "loglikelihood"}, "multiple_choice")]:
         path.write_text(json.dumps(definition | change))

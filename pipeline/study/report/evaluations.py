@@ -22,6 +22,7 @@ class Sample(NamedTuple):
     content: str  # a hash
     count: int  # type: ignore[assignment]
     metric: str
+    prompts: str | None  # a hash
 
 
 Basis = frozenset[Sample]  # all that a score was measured on
@@ -41,8 +42,9 @@ class Evaluation:
         rows = {(score.task, score.loops): score for score in read_scores(folder) if score.headline}
         scores = {task: [rows[task, count] for count in loops] for task, _ in rows}
         hashes = record["task_hashes"] | ({VALIDATION: record["data_fingerprint"]} if VALIDATION in scores else {})
+        prompts = record["prompt_hashes"]
         samples = {
-            task: frozenset([Sample(task, content, scores[task][0].n, scores[task][0].metric)])
+            task: frozenset([Sample(task, content, scores[task][0].n, scores[task][0].metric, prompts.get(task))])
             for task, content in hashes.items()
         }
         bases = roll_up(samples, lambda parts: frozenset().union(*parts))
@@ -74,6 +76,8 @@ def mismatch(ours: Basis, theirs: Basis) -> str:
             return f"another limit ({counts}{'' if task == VALIDATION else f' in {task}'})"
         if mine[task].metric != others[task].metric:
             return f"another metric ({mine[task].metric} against {others[task].metric} in {task})"
+    if reworded := sorted(task for task in mine if mine[task].prompts != others[task].prompts):
+        return f"other prompts ({_some(reworded)})"
     return ""
 
 

@@ -53,6 +53,7 @@ class Simulated:
     loops: tuple | None = None
     data: str = "d" * 64
     task_data: str = "t" * 64
+    prompts: str = "p" * 64
     seq_len: int = 16
     steps: int = 20
     settings: dict = field(default_factory=lambda: {"model": WIDTHS})
@@ -128,6 +129,7 @@ def write_evaluation(run, arm, seed):
     for name, parts in files.items():
         pq.write_table(pa.concat_tables(parts), run.evaluation / name)
     record = {"loops": list(counts), "tasks": list(arm.tasks), "task_hashes": dict.fromkeys(arm.tasks, arm.task_data)}
+    record |= {"prompt_hashes": dict.fromkeys(arm.tasks, arm.prompts)}
     record |= {"sequences": arm.sequences, "data_fingerprint": arm.data, "precision": "fp32", "files": list(files)}
     write_json(run.evaluation / "evaluation.json", made_from(run) | record)
 

@@ -108,6 +108,7 @@ def test_a_real_gain_beyond_k_is_found(tmp_path, report):
     ("change", "refused", "reason"),
     [
         ({"task_data": "other"}, "overall", "other task data"),
+        ({"prompts": "other"}, "overall", "other prompts"),
         ({"items": 20}, "overall", "another limit (20 items against 40"),
         ({"tasks": ALL_TASKS[:-1]}, "overall", "another choice of tasks (bbh/hyperbaton)"),
         ({"data": "other"}, "validation_loss", "other validation data"),

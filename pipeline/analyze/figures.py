@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from pipeline.analyze.analysis import Analysis, Estimate
 from pipeline.analyze.blocks import ExecutedBlocks, describe_lags
@@ -20,6 +20,7 @@ FIGURES = ("geometry", "interaction", "lags", "pairings")
 _MOST_COLUMNS = 3
 _MOST_LABELLED_LAYERS = 8
 _DECADES_SHOWN = 4
+_PLAIN_NUMBERS = "{x:g}"
 
 
 def overlay_figures(folders: Mapping[str, Path], lags: Sequence[int] | None = None) -> dict[str, Figure]:
@@ -54,10 +55,16 @@ def _geometry(analyses: Mapping[str, Analysis]) -> Figure:
         values = np.concatenate([np.asarray(line.get_ydata()) for line in panel.lines])
         if column != "val_loss" and 0 < 30 * values.min() < values.max():
             panel.set_yscale("log")
+            panel.minorticks_off()
+            panel.yaxis.set(major_locator=_log_ticks(values.min(), values.max()), major_formatter=_PLAIN_NUMBERS)
         for horizon in horizons:
             mark_horizon(panel, horizon, f"K={horizon}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     return figure
+
+
+def _log_ticks(low: float, high: float) -> LogLocator:
+    return LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,))
 
 
 def _lags(analyses: Mapping[str, Analysis]) -> Figure | None:
@@ -99,13 +106,11 @@ def _interaction(analyses: Mapping[str, Analysis]) -> Figure | None:
         image = panel.imshow(pairs, norm=LogNorm(low, high), cmap="viridis", interpolation="nearest")
         panel.set(title=as_text(name), xlabel="Responding block $j$", ylabel="Skipped block $i$")
         _mark_loops(panel, analyses[name].blocks)
-    ticks = LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,))
-    plain = FuncFormatter(lambda value, _: f"{value:g}")
     is_clipped = any((matrix[np.triu_indices_from(matrix, 1)] < low).any() for matrix in matrices.values())
     style: dict[str, Any] = {
         "shrink": 0.8,
-        "ticks": ticks,
-        "format": plain,
+        "ticks": _log_ticks(low, high),
+        "format": _PLAIN_NUMBERS,
         "extend": "min" if is_clipped else "neither",
     }
     figure.colorbar(image, ax=panels, label=r"$C(i \to j)$", **style).minorticks_off()

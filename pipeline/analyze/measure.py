@@ -29,14 +29,17 @@ def measure(
     batch_size = max(TOKENS_AT_ONCE // reader.manifest.seq_len, 1)
     blocks = model.layout.executed_depth(loops)
     label = "Block pairs" if ranks.size == 1 else f"Block pairs on rank 0 of {ranks.size}"
+    rows: Measurements = {}
     with Progress(label, len(mine) * blocks * (blocks - 1) // 2, quiet=not ranks.is_main) as progress:
-        parts = [
-            measure_batch(model, input_ids, loops, precision, progress.advance)
-            for input_ids in batches(reader, mine, batch_size, ranks.device)
-        ]
-    shares = ranks.gather((mine, parts))
+        for number, input_ids in enumerate(batches(reader, mine, batch_size, ranks.device)):
+            for name, values in measure_batch(model, input_ids, loops, precision, progress.advance).items():
+                # Made once: small arrays kept from each batch would stop a CPU reusing the memory between them.
+                if name not in rows:
+                    rows[name] = np.empty((len(mine), *values.shape[1:]), values.dtype)
+                rows[name][number * batch_size :][: len(values)] = values
+    shares = ranks.gather((mine, rows))
     order = np.argsort([index for indices, _ in shares for index in indices])
-    parts = [part for _, share in shares for part in share]
+    parts = [part for _, part in shares if part]
     return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
 

@@ -10,7 +10,7 @@ base:
     vocab_size: 2048
   data:
     path: data/small
-    recipe: {input: corpus, tokenizer: data/small-tokenizer.json, seq_len: 128, val_fraction: 0.05}
+    recipe: {input: corpus, tokenizer: data/small-tokenizer.json, seq_len: 128, val_fraction: 0.01}
   train: {steps: 400, global_batch: 32, validate_every: 100, validate_sequences: 16}
   optim: {lr: 6e-3}
 arms:
@@ -20,5 +20,5 @@ arms:
   - {name: Dense I, model: {layout: 4x4, initial: dense}}
   - {name: H+LG, model: {layout: 4x4, history: channel, time: loop_gate}}
 seeds: [42, 43]
-evaluate: {tasks: none, sequences: 384}
+evaluate: {tasks: none}
 analyze: {sequences: 8}

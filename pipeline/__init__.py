@@ -1,6 +1,6 @@
 """Looped: pretraining and evaluation of looped language models.
 
-The names exported here are the public Python interface. Every module below is private.
+The names exported here, and those that the docs show, are public. Every other name is internal.
 """
 
 from importlib import import_module

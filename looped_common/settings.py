@@ -58,11 +58,6 @@ def _leaf_types(annotation: Any) -> set[Any]:
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
-def load_settings(kind: type[SettingsT], name: str | Path, overrides: Iterable[str] = ()) -> SettingsT:
-    """Read a file or a built-in config, apply `key=value` overrides and validate the result."""
-    return validate(kind, merge(read_tree(find_config(name)), parse_overrides(overrides)), str(name))
-
-
 def read_tree(path: Path) -> Tree:
     return reduce(merge, read_layers(path), {})
 

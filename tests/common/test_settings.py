@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 
 from looped_common.bundled import find_config
 from looped_common.errors import UserError
-from looped_common.settings import Settings, flatten, load_settings, merge, parse_overrides
+from looped_common.settings import Settings, flatten, merge, parse_overrides, read_tree, validate
 from looped_common.yaml_files import dump_yaml, parse_yaml
 
 
@@ -43,8 +43,9 @@ TEXT = "# é\nname: naïve\ntrain:\n  tokens: 12e9  # a comment\n  lr: 1e-3\n"
 @pytest.fixture
 def load(tmp_path):
     def write_and_load(content, *overrides):
-        (tmp_path / "run.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_settings(Config, tmp_path / "run.yaml", overrides)
+        path = tmp_path / "run.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return validate(Config, merge(read_tree(path), parse_overrides(overrides)), str(path))
 
     return write_and_load
 

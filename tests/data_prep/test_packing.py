@@ -9,8 +9,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from data_prep import Recipe, ShardReader, prepare, read_manifest, verify
 from data_prep.inputs import seeded_order
+from looped_common.bundled import find_config
 from looped_common.errors import UserError
-from looped_common.settings import load_settings
+from looped_common.settings import read_tree
 from tests.data_prep.helpers import (
     EOS,
     SEQ_LEN,
@@ -137,7 +138,7 @@ def test_a_20_mb_document(recipe, bpe, tmp_path):
 
 @pytest.mark.parametrize(("family", "tokens", "eos"), [("llama", 20.15e9, "<|end_of_text|>"), ("qwen", 12e9, EOS)])
 def test_built_in_recipes_cover_a_whole_run(family, tokens, eos):
-    made = load_settings(Recipe, f"data/fineweb-edu-{family}")
+    made = Recipe(**read_tree(find_config(f"data/fineweb-edu-{family}")))
     steps = np.ceil(tokens / (1280 * 2047))
     assert made.tokens >= steps * 1280 * 2048
     assert (made.eos_token, made.seq_len, str(made.out)) == (eos, 2048, f"data/fineweb-edu-{family}")

@@ -33,12 +33,16 @@ Range = tuple[int, int]
 
 
 def download_text(source: Source, name: str, text_column: str, path: Path) -> None:
-    if path.exists():
+    remote, partial = _RemoteFile(source, name), path.with_name(f".{path.name}.partial")
+
+    def is_here() -> bool:
+        return path.exists() and path.stat().st_size == remote.size
+
+    if is_here():
         return
     with locked(path.with_name(".lock")):  # recipes share downloads
-        if path.exists():
+        if is_here():
             return
-        remote, partial = _RemoteFile(source, name), path.with_name(f".{path.name}.partial")
         wanted = _text_ranges(remote, text_column) if format_of(name) == "parquet" else [(0, remote.size)]
         partial.touch()
         done = partial.stat().st_size

@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -11,15 +12,19 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
-from data_prep.inputs import format_of
+from data_prep.inputs import format_of, is_paperwork
 from data_prep.recipe import Recipe
 from looped_common.errors import UserError, suggest
-from looped_common.progress import note
+from looped_common.progress import note, warn
 
 T = TypeVar("T")
 
 _WAITS = (0.5, 1, 2, 4, 8, 16, 32, 60, 60, 60, 60)  # five minutes in all, which is the Hub's rate-limit window
 _TRIES_WITHOUT_NETWORK = 3
+# With any compression, and with formats that cannot be read, so that no part of a corpus is overlooked.
+_DATA_EXTENSION = re.compile(
+    r"(?i)\.(parquet|pq|jsonl?|ndjson|te?xt|csv|tsv|arrow)(\.(gz|gzip|zstd?|xz|bz2|lz4|zip))?$"
+)
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -112,7 +117,21 @@ def list_dataset(recipe: Recipe, revision: str) -> tuple[str, list[str]]:
         )
     if recipe.split not in splits:
         raise UserError(f"{name}: has no split '{recipe.split}'; {suggest(recipe.split, splits)}")
-    return str(info.sha), splits[recipe.split]
+    return str(info.sha), _of_one_format(name, splits[recipe.split])
+
+
+def _of_one_format(dataset: str, files: list[str]) -> list[str]:
+    """As `datasets` does, take the commonest: the rest are notes, or the same text again."""
+    by_format = defaultdict(list)
+    for path in files:
+        extension = _DATA_EXTENSION.findall(path)[0][0].lower()
+        by_format[format_of(f"file.{extension}") or extension].append(path)
+    chosen = by_format.pop(max(by_format, key=lambda kind: (len(by_format[kind]), kind == "parquet", kind != "text")))
+    if unreadable := [path for path in chosen if not format_of(path)]:
+        raise UserError(f"{dataset}: {unreadable[0]} cannot be read; convert the files to Parquet, and use --input")
+    if others := [path for paths in by_format.values() for path in paths]:
+        warn(f"{dataset}: passing over {len(others)} file(s) of another format than {chosen[0]}, such as {others[0]}")
+    return chosen
 
 
 def _is_data(path: str) -> bool:
@@ -120,7 +139,7 @@ def _is_data(path: str) -> bool:
 
     parts = PurePosixPath(path).parts
     is_hidden = any(part.startswith((".", "__", "/")) for part in parts)
-    return format_of(path) is not None and not is_hidden and parts[-1] not in FILES_TO_IGNORE and path[-3:] != ".md"
+    return bool(_DATA_EXTENSION.search(path)) and not (is_hidden or is_paperwork(path) or parts[-1] in FILES_TO_IGNORE)
 
 
 def _splits(recipe: Recipe, card: Any, files: list[str]) -> dict[str, list[str]]:

@@ -32,6 +32,10 @@ def format_of(name: str | Path) -> Format | None:
     return _FORMATS.get(Path(_COMPRESSED.sub("", Path(name).name.lower())).suffix)
 
 
+def is_paperwork(name: str | Path) -> bool:
+    return Path(name).stem.upper() in ("README", "LICENSE", "LICENCE")
+
+
 def find_files(patterns: Iterable[str | Path], out: Path | None = None) -> list[str]:
     """Absolute paths for files, folders and globs: in the order given, and by name within each."""
     ours = [str(out.absolute() / name) for name in (MANIFEST, TOKENIZER, WORK, *SPLITS)] if out else []
@@ -59,8 +63,8 @@ def _expand(path: Path) -> list[str]:
     for match in _matches(path):
         if Path(match).is_dir():
             continue
-        is_paperwork = path.is_dir() and Path(match).stem.upper() in ("README", "LICENSE", "LICENCE")
-        (names if format_of(match) and not is_paperwork else skipped).append(os.path.abspath(match))  # noqa: PTH100
+        is_data = format_of(match) and (is_paperwork(path) or not is_paperwork(match))
+        (names if is_data else skipped).append(os.path.abspath(match))  # noqa: PTH100
     if names and skipped:
         warn(f"{path}: passing over {len(skipped)} file(s) that are not data, such as {Path(min(skipped)).name}")
     return sorted(set(names))
@@ -71,7 +75,15 @@ def _matches(path: Path) -> list[str]:
     root = next(folder for folder in (path, *path.parents) if folder.is_dir())
     pattern = "**/*" if root == path else str(path.relative_to(root))
     pattern = re.sub(r"(\.\w+)+$", lambda extension: _either_case(extension[0]), pattern)
-    return [str(root / match) for match in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
+
+    def find(part: str) -> list[Path]:
+        return [root / match for match in glob.glob(part, root_dir=root, recursive=True)]  # noqa: PTH207
+
+    # glob passes over a folder that it may not list, without a word.
+    for folder in (folder for parent in Path(pattern).parents for folder in find(f"{parent}/")):
+        if not os.access(folder, os.R_OK | os.X_OK):
+            raise UserError(f"{folder}: may not be read; get access to it, or name inputs that leave it out")
+    return list(map(str, find(pattern)))
 
 
 def _either_case(text: str) -> str:
@@ -133,6 +145,11 @@ def is_untouched(file: SourceFile) -> bool:
     except FileNotFoundError:
         return False
     return (status.st_size, status.st_mtime_ns) == (file.bytes, file.modified_ns)
+
+
+def refuse_changed(files: Iterable[SourceFile]) -> None:
+    if changed := [file.name for file in files if not is_untouched(file)]:
+        raise UserError(f"{changed[0]}: changed while it was being read; run the command again once it is whole")
 
 
 def has_same_content(name: str, file: SourceFile) -> bool:

@@ -29,6 +29,10 @@ class Source(BaseModel):
     files: list[SourceFile] = []
 
 
+def id_type(vocab_size: int) -> Literal["<u2", "<u4"]:
+    return "<u2" if vocab_size <= 2**16 else "<u4"
+
+
 class TokenizerRecord(BaseModel):
     name: str
     requested_revision: str | None = None
@@ -40,7 +44,7 @@ class TokenizerRecord(BaseModel):
 
     @property
     def dtype(self) -> Literal["<u2", "<u4"]:
-        return "<u2" if self.vocab_size <= 2**16 else "<u4"
+        return id_type(self.vocab_size)
 
 
 class EncoderRecord(BaseModel):

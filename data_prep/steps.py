@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from data_prep.claim import Claim
-from data_prep.inputs import is_untouched
+from data_prep.inputs import refuse_changed
 from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, DocumentCounts, EncoderRecord, Manifest
 from data_prep.packing import Packer
 from data_prep.plan import Plan, Task, take_files
@@ -126,12 +126,12 @@ def _take_files(runner: TaskRunner, tokens: int | None) -> None:
 
 
 def _restore_downloads(recipe: Recipe, plan: Plan, may_download: bool) -> None:
-    """Scratch space gets purged."""
+    """Scratch space gets purged, and copies get cut short."""
     for file in plan.source.files:
-        if (path := plan.local_path(recipe, file.name)).exists():
+        if (path := plan.local_path(recipe, file.name)).exists() and path.stat().st_size == file.bytes:
             continue
         if not may_download:
-            raise UserError(f"{path}: was fetched, but is gone; run `looped data fetch` with this recipe again")
+            raise UserError(f"{path}: is gone or cut short; run `looped data fetch` with this recipe again")
         from data_prep.download import download_text
 
         download_text(plan.source, file.name, recipe.text_column, path)
@@ -159,6 +159,9 @@ def _shortfall(runner: TaskRunner) -> int:
 
 def _fetch_shortfall(runner: TaskRunner) -> None:
     if tokens := _shortfall(runner):
+        for task in runner.plan.tasks:
+            if receipt := runner.receipt(task):  # the parts go by these, and would otherwise stop as short again
+                task.expected_tokens = receipt.tokens["train"]
         _take_files(runner, tokens)
 
 
@@ -188,8 +191,8 @@ def _make(runner: TaskRunner, workers: int, alone: bool) -> Manifest:
     recipe, plan = runner.recipe, runner.plan
     while True:
         receipts, files = _tokenize(runner, workers, alone), plan.source.files
-        if not recipe.dataset and (changed := [file.name for file in files if not is_untouched(file)]):
-            raise UserError(f"{changed[0]}: changed while it was being read; run the command again once it is whole")
+        if not recipe.dataset:
+            refuse_changed(files)
         tokens, wanted = sum(receipt.tokens["train"] for receipt in receipts), recipe.train_tokens_wanted
         if tokens < recipe.seq_len:
             problem = f"the input gives {tokens:,} training tokens, too few for one sequence of {recipe.seq_len}"

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from data_prep.documents import Batch, read_piece
 from data_prep.encoders import Encoded, FastEncoder, FastPathError, ReferenceEncoder
+from data_prep.inputs import refuse_changed
 from data_prep.manifest import SPLITS, DocumentCounts
 from data_prep.plan import Plan, Task
 from data_prep.recipe import Recipe
@@ -108,6 +109,8 @@ class TaskRunner:
                 train_tokens += len(train)
                 if train_tokens >= (self.recipe.train_tokens_wanted or np.inf):
                     break  # a compressed file is one task, however far past the budget it goes
+            if not self.recipe.dataset:  # the key names the files' content, which may come back after this was read
+                refuse_changed(self.plan.source.files[index] for index, _ in task.pieces)
         name: Literal["gigatoken", "tokenizers"] = "gigatoken" if isinstance(encoder, FastEncoder) else "tokenizers"
         receipt = _summarize(np.concatenate(ledgers), key, name)
         self.workspace.save(f"tasks/{key}", receipt)

@@ -12,6 +12,7 @@ from data_prep.manifest import TOKENIZER, TokenizerRecord
 from data_prep.recipe import Recipe
 from looped_common.errors import UserError
 from looped_common.files import read_json, read_text
+from looped_common.progress import warn
 
 CONFIG = "tokenizer_config.json"
 _WELL_KNOWN_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>")
@@ -65,6 +66,8 @@ def resolve_tokenizer(recipe: Recipe) -> tuple[Tokenizer, TokenizerRecord]:
         raise UserError(f"{name}: has no token '{eos_token}'; {_eos_advice(tokenizer)}")
     if eos_id in added and not added[eos_id].special:
         tokenizer.add_special_tokens([eos_token])  # or its spelling would end a document early
+    if eos_id in tokenizer.encode(eos_token).ids:
+        warn(f"{name}: '{eos_token}' is also a word of its vocabulary, so that text in a document reads as a separator")
     record = TokenizerRecord(
         name=name,
         requested_revision=requested,

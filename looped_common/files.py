@@ -21,13 +21,17 @@ def detect_encoding(head: bytes) -> str:
         return "utf-16"
     if len(head) >= 2 and (head[0] == 0) != (head[1] == 0):
         return "utf-16-be" if head[0] == 0 else "utf-16-le"
+    # Russian or Greek in UTF-16 is valid UTF-8 too. The zero bytes of its spaces give it away.
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > max(len(head) / 50, 10 * min(even, odd), 1):
+        return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8-sig"
 
 
 def read_text(path: Path) -> str:
     try:
         raw = path.read_bytes()
-        return raw.decode(detect_encoding(raw[:4]))
+        return raw.decode(detect_encoding(raw[:4096]))
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror})") from error
     except UnicodeDecodeError as error:

@@ -145,6 +145,7 @@ def test_paths_and_globs(tmp_path, capsys):
     (root / "README.md").write_text("not a document")
     assert list(read_texts([root / "a[1].jsonl"])) == ["a[1].jsonl"]
     assert list(read_texts([root / "*.jsonl"])) == ["B.JSONL", "a1.jsonl", "a[1].jsonl"]
+    assert list(read_texts([root / "*"])) == ["B.JSONL", "a1.jsonl", "a[1].jsonl"]
     assert (
         list(read_texts([root]))
         == list(read_texts([root / "**/*.jsonl"]))
@@ -156,6 +157,22 @@ def test_paths_and_globs(tmp_path, capsys):
     for pattern, message in (("*.parquet", "matches no file"), ("typo.jsonl", "no such file")):
         with pytest.raises(UserError, match=message):
             list(read_texts([root / "a1.jsonl", root / pattern]))
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.jsonl", "*/*/*.jsonl"])
+def test_a_folder_that_may_not_be_read_is_not_passed_over(tmp_path, monkeypatch, pattern):
+    for name in ("ours/1/a.jsonl", "theirs/1/a.jsonl"):
+        write_jsonl(tmp_path / name, [name])
+    monkeypatch.setattr("os.access", lambda path, _: path.name != "theirs")  # root may read anything
+    with pytest.raises(UserError, match="theirs: may not be read"):
+        list(read_texts([tmp_path / pattern]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Привет, как твои дела сегодня", "“Hello,” she said"])
+def test_utf_16_without_a_mark_in_any_script(tmp_path, encoding, text):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert list(read_texts([tmp_path / "a.txt"])) == [text]
 
 
 def test_copies_and_empty_files_are_warned_of(recipe, corpus, tmp_path, capsys):

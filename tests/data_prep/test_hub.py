@@ -7,12 +7,14 @@ import json
 import shutil
 import threading
 import time
+from unittest.mock import patch
 
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import constants
 
 from data_prep import fetch, finish, prepare, prepare_part
+from data_prep.tasks import TaskRunner
 from looped_common.errors import UserError
 from tests.data_prep.helpers import EOS, SEQ_LEN, all_bytes, assert_holds, jsonl, make_texts, parquet_bytes, shard_bytes
 from tests.data_prep.hub_server import Hub
@@ -108,7 +110,11 @@ def test_shortfall_after_parts_asks_for_another_fetch(web, monkeypatch):
     prepare_part(made, 0, 1)
     with pytest.raises(UserError, match="fall short of the budget"):
         finish(made)
-    prepare(made)
+    monkeypatch.setattr("data_prep.plan._MARGIN", 1.5)
+    fetch(made)
+    prepare_part(made, 0, 1)
+    with patch.object(TaskRunner, "run", side_effect=AssertionError("the parts left work undone")):
+        finish(made)
     assert all_bytes(made.out) == all_bytes(web("right").out)
 
 
@@ -182,6 +188,27 @@ def test_downloads_are_shared_and_restored(web, hub, tmp_path):
         prepare_part(first, 0, 1)
     prepare(first)
     assert shard_bytes(first.out) == shard_bytes(second.out)
+
+
+@pytest.mark.parametrize("out", ["first", "another"])
+def test_a_download_that_was_cut_short_is_fetched_again(web, hub, bpe, texts, tmp_path, out):
+    hub.publish("lab/web", {"train.jsonl": jsonl(texts).encode()})
+    fetch(web("first", downloads=None))
+    next((tmp_path / "downloads").rglob("train.jsonl")).write_text(jsonl(texts[:150]))
+    prepare(web(out, downloads=None))
+    assert_holds(web(out).out, bpe, texts)
+
+
+def test_only_one_format_of_a_split_is_read(web, hub, bpe, texts, capsys):
+    files = {"a.parquet": parquet_bytes({"text": texts}), "a.jsonl": jsonl(texts).encode()}
+    hub.publish("lab/web", files | {"LICENSE.txt": b"free", "urls.txt": b"none"})
+    prepare(web())
+    assert_holds(web().out, bpe, texts)
+    assert "passing over 2 file(s)" in capsys.readouterr().err
+    for names in (["a.csv", "b.csv", "notes.txt"], ["a.jsonl.xz", "b.jsonl.gz"]):
+        hub.publish("lab/odd", dict.fromkeys(names, b"text"))
+        with pytest.raises(UserError, match=f"{names[0]} cannot be read"):
+            fetch(web("odd", dataset="lab/odd"))
 
 
 def test_repository_without_a_card(web, hub, bpe):

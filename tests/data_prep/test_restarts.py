@@ -9,11 +9,12 @@ import select
 import shutil
 import signal
 import time
+from unittest.mock import patch
 
 import pytest
 from tokenizers import Tokenizer
 
-from data_prep import fetch, finish, prepare, prepare_part, read_manifest, verify
+from data_prep import fetch, finish, prepare, prepare_part, read_manifest, tasks, verify
 from looped_common.errors import UserError
 from tests.data_prep.helpers import all_bytes, assert_holds, jsonl, make_texts, write_jsonl
 
@@ -261,6 +262,21 @@ def test_input_that_grows_during_the_run_is_refused(recipe, bpe, corpus, texts, 
             prepare(recipe(), workers=1)
     prepare(recipe())
     assert_holds(recipe().out, bpe, [*texts, "late"])
+
+
+def test_nothing_is_kept_of_an_input_that_was_being_copied_over(recipe, bpe, corpus, texts):
+    made, read_piece = recipe(task_bytes=10**6), tasks.read_piece
+
+    def read_half(*arguments):
+        write_jsonl(corpus, texts[:100])
+        yield from read_piece(*arguments)
+        write_jsonl(corpus, texts)
+
+    fetch(made)
+    with patch.object(tasks, "read_piece", read_half), pytest.raises(UserError, match="changed while"):
+        prepare_part(made, 0, 1)
+    prepare(made)
+    assert_holds(made.out, bpe, texts)
 
 
 @pytest.mark.parametrize(("name", "message"), [("train", "already holds train"), ("unfinished", "did not write")])

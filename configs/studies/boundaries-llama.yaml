@@ -1,5 +1,5 @@
 # Which layers should stay outside the loop? Each BaseLoop against CoreLoops of its physical and training depth:
-# coda-heavy, even and prelude-heavy. The paper does not list its layouts in full, so these are assumed.
+# coda-heavy, as even as can be, and prelude-heavy. The paper does not list its layouts in full, so these are assumed.
 base: families/llama
 arms:
   - grid: {model.layout: [10x2, 5x4, 4x5]}

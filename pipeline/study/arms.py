@@ -12,10 +12,16 @@ from pydantic import Field
 from looped_common.bundled import find_config
 from looped_common.errors import UserError, suggest
 from looped_common.settings import Settings, Tree, flatten, merge, read_layers, read_tree, validate
-from pipeline.train.config import RunConfig, Seed, build_config
+from pipeline.model import ModelConfig
+from pipeline.train.config import OptimSettings, RunConfig, Seed, build_config
 from pipeline.train.naming import arm_name, run_dir
 
 _CONDITIONING = {"model.initial": "none", "model.history": "none", "model.time": "none", "model.state_noise": 0}
+# These mean nothing without conditioning, so the plain arm may have them at their defaults.
+_CONDITIONING_OPTIONS = {
+    f"model.{key}": getattr(ModelConfig, key)
+    for key in ("injection_order", "loop_gate_base", "noise_at_inference", "noise_in_injection")
+} | {"optim.muon_adapters": OptimSettings().muon_adapters}
 
 
 class StudySettings(Settings):
@@ -84,7 +90,8 @@ def load_study(name: str | Path, overrides: Tree | None = None) -> Study:
     study = Study(settings.name or path.stem, source, arms, settings)
     folders = Counter(run_dir(config).absolute() for _, config in study.runs())
     if shared_folder := next((folder for folder, count in folders.items() if count > 1), None):
-        raise UserError(f"{source}: several runs would share {shared_folder}; set run.root instead of run.dir")
+        advice = "set run.root instead of run.dir, and give data folders different last names"
+        raise UserError(f"{source}: several runs would share {shared_folder}; {advice}")
     return study
 
 
@@ -116,10 +123,17 @@ def _without_repeats(arms: Iterable[Arm], source: str) -> list[Arm]:
     """A grid may reach one run twice, as with several windows and no history."""
     distinct: dict[Any, Arm] = {}
     for arm in arms:
-        first = distinct.setdefault((run_dir(arm.config.updated({"run.dir": None})), arm.config.data.path), arm)
+        first = distinct.setdefault(_experiment(arm.config), arm)
+        if first.config.data.recipe != arm.config.data.recipe:
+            raise UserError(f"{source}: two arms differ only in data.recipe; give each a data.path of its own")
         if first.name != arm.name:
             raise UserError(f"{source}: '{first.name}' and '{arm.name}' are the same run; keep one")
     return list(distinct.values())
+
+
+def _experiment(config: RunConfig) -> tuple[str, str | None]:
+    """Equal for configs that train the same model, wherever they put it."""
+    return run_dir(config.updated({"run.dir": None})).name, config.data.path
 
 
 def _with_distinct_names(arms: Sequence[Arm], source: str) -> list[Arm]:
@@ -143,13 +157,14 @@ def _identity(config: RunConfig) -> Tree:
 def _with_baselines(arms: Sequence[Arm], default: str | None, source: str) -> list[Arm]:
     """Unless the file says otherwise, an arm is compared with itself unconditioned, or else with the first arm."""
     names = [arm.name for arm in arms]
-    by_folder = {run_dir(arm.config): arm.name for arm in arms}
+    by_experiment = {_experiment(arm.config): arm.name for arm in arms}
     paired = []
     for arm in arms:
         baseline = arm.baseline or default
         if baseline is None:
-            plain = by_folder.get(run_dir(arm.config.updated(_CONDITIONING)), arm.name)
-            baseline = names[0] if plain == arm.name else plain
+            plain = (arm.config.updated(_CONDITIONING | options) for options in ({}, _CONDITIONING_OPTIONS))
+            found = (by_experiment.get(_experiment(config)) for config in plain)
+            baseline = next((name for name in found if name not in (None, arm.name)), names[0])
         if baseline not in names:
             raise UserError(f"{source}: baseline '{baseline}' is not one of the arms; {suggest(baseline, names)}")
         paired.append(replace(arm, baseline=None if baseline == arm.name else baseline))

@@ -9,6 +9,8 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from data_prep import read_manifest
+from data_prep.manifest import id_type
+from data_prep.shards import RecordFormat
 from looped_common.settings import Settings
 from pipeline.model.cost import count_parameters, forward_flops_per_token
 from pipeline.runtime.hardware import PEAK_TFLOPS
@@ -72,7 +74,8 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
         "memory_bytes": memory.total,
         "memory": asdict(memory),
         "checkpoint_bytes": 4 * parameters + optimizer_state_bytes(model, config),
-        "data_bytes": tokens and tokens * (2 if config.model.vocab_size <= 2**16 else 4),
+        "data_bytes": steps
+        and steps * train.global_batch * RecordFormat(seq_len, id_type(config.model.vocab_size)).size,
         "gpu_hours": tokens and tokens * flops / (hardware.mfu * hardware.peak_tflops * 1e12) / 3600,
         "warnings": config.cautions(),
     }

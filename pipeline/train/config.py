@@ -102,13 +102,12 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _check_loops(self) -> Self:
-        if self.train.loop_sampling != "fixed":
-            return self
-        loops, model = self.model.shape.loops, self.model
+        horizon, model = self.model.shape.loops, self.model
+        loops = {"fixed": horizon, "uniform": 2 * horizon - 1}.get(self.train.loop_sampling, MAX_LOOPS)
         if model.history != "none" and model.history_window > loops - 2:
             raise ValueError(
                 f"model.history_window: {loops} loops reach only {max(loops - 2, 0)} lags, so lag "
-                f"{model.history_window} would never train; use a window of at most K - 2, or more loops"
+                f"{model.history_window} would never train; use a smaller window, or more loops"
             )
         if model.variant == "loopformer" and loops < 2:
             raise ValueError("model.layout: model.variant loopformer needs 2 loops or more for its short path")
@@ -116,14 +115,16 @@ class RunConfig(Settings):
 
     def cautions(self) -> list[str]:
         """Settings that are allowed, but probably not meant."""
-        model, kept = self.model, self.train.backprop_loops
+        model, kept, cautions = self.model, self.train.backprop_loops, []
         truncates = kept and (kept < model.shape.loops or self.train.loop_sampling != "fixed")
         if truncates and model.initial == "none" and model.variant != "huginn":
-            return [
+            cautions.append(
                 "train.backprop_loops: with model.initial none, a truncated step sends no gradient "
                 "to the prelude or the input embedding"
-            ]
-        return []
+            )
+        if model.history == "none" and model.history_window != ModelConfig.history_window:
+            cautions.append("model.history_window: has no effect while model.history is none")
+        return cautions
 
     def total_steps(self, seq_len: int) -> int | None:
         if self.train.tokens:
@@ -152,6 +153,9 @@ def build_config(layers: Iterable[Tree], source: str) -> RunConfig:
             tree = merge(tree, {"train.tokens": None, "train.steps": None})
         if "data.path" in given and not any(key.startswith("data.recipe") for key in given):
             tree = merge(tree, {"data.recipe": None})  # an inherited recipe describes another folder
+        if any(key.startswith("data.recipe.") for key in given):
+            name = flatten(tree).get("data.recipe")  # the keys change an inherited recipe, and do not replace it
+            tree = merge(tree, {"data.recipe.extends": name}) if isinstance(name, str) else tree
         tree = merge(tree, layer)
     flat = flatten(tree)
     if origin := flat.get("train.init_from"):

@@ -60,6 +60,20 @@ def test_an_arm_is_compared_with_itself_unconditioned_or_else_the_first():
     assert [baselines[name] for name in ("qwen-7x4-bg", "qwen-7x4", "qwen-28x1")] == ["qwen-7x4", "qwen-28x1", None]
 
 
+@pytest.mark.parametrize(
+    "option", [{"model.loop_gate_base": "input"}, {"optim.muon_adapters": False}, {"run.dir": "x"}]
+)
+def test_an_option_of_the_conditioning_does_not_hide_the_plain_arm(tmp_path, option):
+    study = study_of(tmp_path, arms=[{"model.layout": "28x1"}, {}, {"model.time": "loop_gate"} | option])
+    assert study.arms[2].baseline == "qwen-4x7"
+
+
+def test_the_pilot_compares_looped_arms_under_one_optimizer():
+    configs = {arm.name: arm.config for arm in load_study("pilot").arms}
+    looped = [arm for arm in load_study("pilot").arms if arm.config.model.shape.loops > 1]
+    assert [arm.config.optim.name == configs[arm.baseline].optim.name for arm in looped] == [True] * 6
+
+
 def test_a_grid_drops_repeats_and_tells_arms_apart(tmp_path):
     grid = {"model.history": ["none", "scalar"], "model.history_window": [1, 2]}
     assert names(study_of(tmp_path, arms=[{"grid": grid}])) == ["qwen-4x7", "qwen-4x7-h-scalar1", "qwen-4x7-h-scalar2"]
@@ -82,6 +96,7 @@ def test_overrides_reach_every_arm_or_the_study(tmp_path):
         ({"arms": [{"train.seed": 1}], "seeds": [1, 2]}, r"sets train.seed"),
         ({"arms": [{"name": "a"}, {"name": "b"}]}, r"'a' and 'b' are the same run"),
         ({"arms": [{}], "name": "../up"}, r"name"),
+        ({"arms": [{"grid": {"data.recipe.seq_len": [512, 2048]}}]}, r"differ only in data.recipe"),
         ({"arms": []}, r"arms"),
         ({"arms": [{}], "seed": [1]}, r"did you mean 'seeds'"),
     ],
@@ -96,3 +111,5 @@ def test_each_familys_recipe_covers_its_run_and_is_dropped_for_other_data():
         config = load_config(name, {})
         assert data_recipe(config).tokens >= config.total_steps(2048) * 1280 * 2048
     assert data_recipe(load_config("qwen/4x7", {"data.path": "my-own"})) is None
+    smaller = data_recipe(load_config("qwen/4x7", {"data.recipe.tokens": 1e9}))
+    assert (smaller.tokens, smaller.dataset) == (10**9, "HuggingFaceFW/fineweb-edu")

@@ -30,6 +30,11 @@ def test_qwen_4x7_worked_by_hand(capsys):
     assert found["flops_per_token"] == pytest.approx(flops, rel=1e-4)
     assert found["gpu_hours"] == pytest.approx(12e9 * flops / (0.5 * 989e12) / 3600, rel=1e-3)
     assert found["checkpoint_bytes"] == 8 * found["muon_parameters"] + 12 * found["adamw_parameters"]
+    assert found["data_bytes"] == 4578 * 1280 * (4 * 2048 + 2 * 512)  # a tar header, and a block for NumPy's
+
+
+def test_a_window_without_history_is_warned_of(capsys):
+    assert "no effect" in plan(capsys, "qwen/4x7", "model.history_window=4")["warnings"][0]
 
 
 def test_unequal_arms_are_warned_of(tmp_path, capsys):
@@ -50,6 +55,7 @@ def test_unequal_arms_are_warned_of(tmp_path, capsys):
         (["qwen/4x7", "--mfu=40"], "--mfu"),
         (["qwen/4x7", "--gpus=7"], "train.global_batch"),
         (["qwen/4x7", "model.history=dense", "model.history_window=6"], "model.history_window"),
+        (["qwen/4x7-h-lg", "model.layout=14x2", "train.loop_sampling=uniform"], "3 loops reach only 1 lags"),
         (["qwen/4x7", "model.history_window=0"], "model.history_window"),
         (["qwen/4x7", "model.layout=4x100000"], "model.layout"),
     ],

@@ -21,11 +21,12 @@ class Difference:
     low: float | None
     high: float | None
     paired: bool  # whether both were measured on the same sequences
+    same_loops: bool  # whether both have the same K and r, so that a lag averages over the same loops
 
     def __str__(self) -> str:
         interval = "" if self.low is None else f" [{self.low:+.1%}, {self.high:+.1%}]"
         text = f"{self.relative:+.1%} over {describe_lags(self.lags)}{interval}"
-        return text if self.paired else f"{text}, on other sequences"
+        return text + ", over other loops" * (not self.same_loops) + ", on other sequences" * (not self.paired)
 
 
 def open_analyses(folders: Mapping[str, Path], lags: Sequence[int] | None = None) -> dict[str, Analysis]:
@@ -74,9 +75,13 @@ def differences(analyses: Mapping[str, Analysis]) -> list[Difference]:
             value, *bounds = analyses[name].estimate(ours / theirs - 1)
             low, high = (None if bound is None else float(bound) for bound in bounds)
             paired = _sample(analyses[baseline]) == _sample(analyses[name])
-            lags = analyses[name].summary_lags
-            found.append(Difference(name, baseline, measure, lags, float(value), low, high, paired))
+            lags, same_loops = analyses[name].summary_lags, _loops(analyses[baseline]) == _loops(analyses[name])
+            found.append(Difference(name, baseline, measure, lags, float(value), low, high, paired, same_loops))
     return found
+
+
+def _loops(analysis: Analysis) -> tuple[int, int]:
+    return analysis.blocks.layout.loops, analysis.blocks.loops
 
 
 def _sample(analysis: Analysis) -> tuple[str, int]:

@@ -90,7 +90,8 @@ def write_overlay(folders: Mapping[str, Path], out: Path, lags: Sequence[int] | 
     found = differences(analyses)
     (out / _DIFFERENCES).unlink(missing_ok=True)
     if found:
-        rows = [asdict(row) | {"lags": " ".join(map(str, row.lags)), "paired": int(row.paired)} for row in found]
+        rows = [asdict(row) | {"lags": " ".join(map(str, row.lags))} for row in found]
+        rows = [row | {flag: int(row[flag]) for flag in ("paired", "same_loops")} for row in rows]
         write_csv(out / _DIFFERENCES, rows)
     return found
 

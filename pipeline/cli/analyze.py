@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
+from looped_common.arguments import parse_numbers
 from looped_common.errors import UserError
 from looped_common.progress import note
 from pipeline.cli.arguments import Nproc
-from pipeline.cli.options import from_options, parse_numbers
+from pipeline.cli.options import from_options
 
 app = typer.Typer()
 

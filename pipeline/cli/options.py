@@ -10,17 +10,6 @@ if TYPE_CHECKING:
     from looped_common.settings import SettingsT
 
 
-def parse_numbers(text: str, option: str) -> list[int]:
-    """`1-4,7` as whole numbers, in the order given."""
-    numbers: list[int] = []
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*([0-9]{1,5})\s*(?:[-–]\s*([0-9]{1,5})\s*)?", part)
-        if not match or int(match[1]) > int(match[2] or match[1]):
-            raise UserError(f"{option}: '{text}' is malformed; write numbers and rising ranges, such as 1-4,7")
-        numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return numbers
-
-
 def from_options(kind: "type[SettingsT]", options: Mapping[str, Any]) -> "SettingsT":
     """The settings among `options`. One that is None keeps its default."""
     from looped_common.settings import validate

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from looped_common.arguments import parse_numbers
 from looped_common.errors import UserError
 from looped_common.files import read_text
 from looped_common.progress import format_bytes, note
-from pipeline.cli.options import from_options, parse_numbers
+from pipeline.cli.options import from_options
 
 if TYPE_CHECKING:
     from pipeline.serve.generation import Completion
@@ -132,7 +133,7 @@ def latency(
     loops: Annotated[str | None, typer.Option(help="Such as 1-21 or 1,7,14. Default: 1 to 3K.")] = None,
     out: Annotated[Path | None, typer.Option(help="Also write latency.csv into this folder.")] = None,
     prompt_tokens: Annotated[int | None, typer.Option(help="Default: 512, or what the context allows.")] = None,
-    new_tokens: Annotated[int | None, typer.Option(help="Default: 32, or half the context.")] = None,
+    new_tokens: Annotated[int | None, typer.Option(help="Default: 32, or what the context allows.")] = None,
     batch: Annotated[int, typer.Option(help="Prompts at once.")] = 1,
     repeats: Annotated[int, typer.Option(help="Timed runs at each loop count.")] = 3,
     device: Device = None,

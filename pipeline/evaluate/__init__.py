@@ -2,7 +2,7 @@
 
 from pipeline.evaluate.catalog import GROUPS, TASKS
 from pipeline.evaluate.record import is_up_to_date, read_record
-from pipeline.evaluate.request import EvalRequest, parse_loops
+from pipeline.evaluate.request import EvalRequest
 from pipeline.evaluate.scores import Score, read_item_scores, read_scores
 from pipeline.evaluate.statistics import roll_up
 
@@ -13,7 +13,6 @@ __all__ = [
     "Score",
     "evaluate",
     "is_up_to_date",
-    "parse_loops",
     "read_item_scores",
     "read_record",
     "read_scores",

@@ -99,15 +99,15 @@ def _remarks(scores: Sequence[Score]) -> Iterator[str]:
     tasks = headline_columns(scores, "task")
     yield ("Accuracies are in %. " if tasks else "") + "± is half the 95% interval."
     if any(score.partial for score in scores):
-        yield "* Partial: a limit left items out, so this is not comparable with a full run."
+        yield "* Partial: items were left out, so this is not comparable with a full run."
     for group, missing in missing_tasks(scores).items() if tasks else ():
         yield f"No {group} score: missing {', '.join(missing)}."
     subtasks = {score.task.removeprefix("bbh/") for score in scores if score.kind == "subtask"}
     if subtasks and subtasks != set(BBH_DEFAULT):
         yield f"bbh is not the default {len(BBH_DEFAULT)} subtasks, but the mean of {', '.join(sorted(subtasks))}."
-    sizes = {score.task: score.n for score in scores if score.task in SIZES and not score.partial}
+    sizes = {score.task: score.n for score in scores if score.task in SIZES}
     if odd := [f"{task} {size:,} of {SIZES[task]:,}" for task, size in sizes.items() if size != SIZES[task]]:
-        yield f"The data does not have the published number of items: {', '.join(odd)}."
+        yield f"Not the published number of items: {', '.join(odd)}."
     for problem in ("truncated", "malformed", "non_finite"):
         counts = {
             column[0].task: max(getattr(score, problem) for score in column)

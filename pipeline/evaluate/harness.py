@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from lm_eval import utils
 from lm_eval.api.task import ConfigurableTask
 
 from looped_common.errors import UserError
+from pipeline.evaluate.catalog import BBH_DEFAULT, SIZES
 from pipeline.evaluate.lookup import Definition, one_line
 from pipeline.evaluate.sources import Split, check_files, read_split, without_progress_bars
 from pipeline.evaluate.task import Item, Task
@@ -27,7 +29,9 @@ def load_tasks(definitions: Sequence[Definition], folder: Path | None, limit: in
     if folder is not None:
         check_files(definitions, folder)
     with _compiling_templates_once(), without_progress_bars():
-        return [_load(definition, read_split(definition, folder), limit) for definition in definitions]
+        tasks = [_load(definition, read_split(definition, folder), limit) for definition in definitions]
+    is_cut = sum(task.name.startswith("bbh/") for task in tasks) < len(BBH_DEFAULT)
+    return [replace(task, partial=True) if is_cut and task.name.startswith("bbh/") else task for task in tasks]
 
 
 @contextmanager
@@ -70,7 +74,7 @@ def _load(definition: Definition, split: Split, limit: int | None) -> Task:
     return Task(
         name=name,
         items=items,
-        partial=len(items) < len(docs),
+        partial=len(items) < max(len(docs), SIZES.get(name, 0)),
         headline="acc_norm" if definition.has_acc_norm else "acc",
         answer_is_fixed=isinstance(definition.config.get("doc_to_target"), int),
         sha256=split.sha256,

@@ -1,34 +1,17 @@
 """What to evaluate."""
 
-import re
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from looped_common.arguments import as_options, as_text
-from looped_common.errors import UserError, suggest
+from looped_common.arguments import as_options, as_text, parse_numbers
+from looped_common.errors import suggest
 from looped_common.settings import Settings
 from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, GROUPS, TASKS
 
 # The model's own bound, which cannot be imported without torch.
 MAX_LOOPS = 1024
-
-
-def parse_loops(text: str) -> tuple[int, ...]:
-    """`1-4,7,14` as rising loop counts."""
-    counts: set[int] = set()
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[-–]\s*([0-9]{1,9})\s*)?", part)
-        if not match:
-            raise UserError(f"'{text}' is not a list of loop counts; write counts and ranges, such as 1-7,14,21")
-        first, last = int(match[1]), int(match[2] or match[1])
-        if first > last:
-            raise UserError(f"the range {first}-{last} runs backwards; write {last}-{first}")
-        if first < 1 or last > MAX_LOOPS:
-            raise UserError(f"a loop count is from 1 to {MAX_LOOPS}, not {first if first < 1 else last}")
-        counts.update(range(first, last + 1))
-    return tuple(sorted(counts))
 
 
 class EvalRequest(Settings):
@@ -55,7 +38,7 @@ class EvalRequest(Settings):
     @field_validator("loops", mode="before")
     @classmethod
     def _parse_loops(cls, value: Any) -> Any:
-        return None if value is None else parse_loops(as_text(value))
+        return None if value is None else tuple(sorted(set(parse_numbers(as_text(value), lowest=1, highest=MAX_LOOPS))))
 
     @field_validator("tasks", "bbh_subtasks", mode="before")
     @classmethod

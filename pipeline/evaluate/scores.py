@@ -30,7 +30,7 @@ class Score:
     regime: str
     kind: str  # validation, group, task, subtask or difficulty
     headline: bool  # the one metric that stands for this task
-    partial: bool  # a limit left some of its items out
+    partial: bool  # some of its items were left out
     chance: float | None = None
     majority: float | None = None
     truncated: int = 0

@@ -12,7 +12,7 @@ import datasets
 import pyarrow as pa
 
 from looped_common.errors import UserError
-from looped_common.files import read_text, sha256_json, write_text
+from looped_common.files import read_json, read_text, sha256_json, write_json, write_text
 from looped_common.progress import note
 from pipeline.evaluate.catalog import COLUMNS
 from pipeline.evaluate.lookup import Definition, one_line
@@ -52,6 +52,8 @@ def check_files(definitions: Sequence[Definition], folder: Path) -> None:
     if missing := [f"{task.name}.jsonl" for task in definitions if not task_file(folder, task.name).is_file()]:
         listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
         raise UserError(f"{folder}: lacks {listed}; run `looped fetch-tasks`, or choose tasks with --tasks")
+    for definition in definitions:
+        _check_origin(definition, folder)
 
 
 def read_split(definition: Definition, folder: Path | None) -> Split:
@@ -68,11 +70,33 @@ def fetch_tasks(definitions: Sequence[Definition], folder: Path) -> None:
     for definition in definitions:
         path = task_file(folder, definition.name)
         if path.is_file():
+            _check_origin(definition, folder)
             note(f"{path}: already there")
             continue
         rows = read_split(definition, None).rows
+        write_json(_origin_file(path), _origin(definition))
         write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
         note(f"{path}: {len(rows):,} rows")
+
+
+def _origin(definition: Definition) -> dict[str, Any]:
+    origin = {key: definition.config.get(key) for key in ("dataset_path", "dataset_name", "dataset_kwargs")}
+    return json.loads(json.dumps(origin | {"split": definition.split}, default=str))
+
+
+def _origin_file(rows: Path) -> Path:
+    return rows.with_name(f"{rows.stem}.source.json")
+
+
+def _check_origin(definition: Definition, folder: Path) -> None:
+    """Files go by the task's name, which another task file may share. One that was not fetched is taken on trust."""
+    path = task_file(folder, definition.name)
+    record = _origin_file(path)
+    if definition.config.get("dataset_path") and record.is_file() and read_json(record) != _origin(definition):
+        raise UserError(
+            f"{path}: was fetched from another source than the task {definition.name} now names (see {record.name}); "
+            "delete both files, rename the task, or use another folder"
+        )
 
 
 @contextmanager

@@ -17,7 +17,7 @@ class Item:
 class Task:
     name: str
     items: list[Item]
-    partial: bool  # a limit left items out
+    partial: bool  # a limit, a short file or too few BBH subtasks left items out
     headline: str
     answer_is_fixed: bool  # the definition puts the right choice in one place, as SciQ's does
     sha256: str  # of the whole split's rows

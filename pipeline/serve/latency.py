@@ -68,7 +68,7 @@ class Latency:
 def measure_latency(request: LatencyRequest) -> list[Latency]:
     folder, device = ModelFolder.open(request.model), choose_device(request.device)
     layout, context = folder.config.shape, folder.config.context_length
-    new_tokens = request.new_tokens or max(min(_NEW_TOKENS, context // 2), 2)
+    new_tokens = request.new_tokens or max(min(_NEW_TOKENS, context - (request.prompt_tokens or context // 2)), 2)
     prompt_tokens = request.prompt_tokens or max(min(_PROMPT_TOKENS, context - new_tokens), 1)
     if prompt_tokens + new_tokens > context:
         raise UserError(

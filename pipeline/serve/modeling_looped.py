@@ -82,6 +82,8 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
                 raise ValueError(f"a looped model does not support {name}")
         loops = check_loops(self.config.loops if loops is None else loops)
         cache = kwargs.pop("past_key_values", None) if cache is None else cache
+        if use_cache is None:
+            use_cache = self.config.use_cache and not self.training
         if cache is None and use_cache:
             cache = DynamicCache()
         slots = None if cache is None else _CacheByDepth(cache, self.looped.layout.executed_depth(loops))

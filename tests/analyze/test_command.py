@@ -54,7 +54,7 @@ def test_two_ranks_give_what_one_does(model, data, tmp_path, no_pictures):
         (["--sequences", 0], "--sequences: input should be greater"),
         (["--loops", 0], "--loops: input should be greater"),
         (["--loops", 2, "--lags", "1-6"], "no pair of blocks beyond K=2 has lag 6; that takes --loops 9 or more"),
-        (["--lags", "6-1"], "--lags: '6-1' is malformed"),
+        (["--lags", "6-1"], "--lags: the range 6-1 runs backwards"),
         (["--angle-unit", "degrees"], "--angle-unit: input should be 'pi' or 'radians'"),
     ],
 )

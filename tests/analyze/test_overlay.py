@@ -57,7 +57,7 @@ def test_models_are_compared_over_the_lags_that_all_have(base, data, tmp_path):
         for table in (rows(short / "lags.csv")[1:3], rows(base / "lags.csv")[1:3])
     )
     assert (difference.lags, difference.relative) == ([1, 2], approx(ours / theirs - 1))
-    assert str(difference).endswith("on other sequences")
+    assert str(difference).endswith("over other loops, on other sequences")
     with pytest.raises(UserError, match=r"short.*no pair of blocks beyond K=2 has lag 6"):
         open_analyses({"base": base, "short": short}, range(1, 7))
 

@@ -8,13 +8,13 @@ from typer.testing import CliRunner
 
 from looped_common.errors import UserError
 from pipeline.cli.main import app
-from pipeline.evaluate import TASKS, EvalRequest, evaluate, is_up_to_date, parse_loops, read_scores
+from pipeline.evaluate import TASKS, EvalRequest, evaluate, is_up_to_date, read_scores
 from pipeline.evaluate.request import MAX_LOOPS
 from pipeline.model import MAX_LOOPS as MODEL_MAX_LOOPS
 
 
 def test_loop_counts():
-    assert parse_loops("14, 1-3,2 ,7 - 8") == (1, 2, 3, 7, 8, 14)
+    assert EvalRequest(model="m", out="o", loops="14, 1-3,2 ,7 - 8").loops == (1, 2, 3, 7, 8, 14)
     assert MAX_LOOPS == MODEL_MAX_LOOPS
 
 
@@ -36,10 +36,10 @@ def test_which_tasks_are_run(options, tasks):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--loops=0", "--loops: a loop count is from 1 to 1024, not 0"),
+        ("--loops=0", "--loops: must be from 1 to 1024, not 0"),
         ("--loops=9-3", "--loops: the range 9-3 runs backwards"),
-        ("--loops=1-99999999", "--loops: a loop count is from 1"),
-        ("--loops=1,,2", "--loops: '1,,2' is not a list of loop counts"),
+        ("--loops=1-99999999", "--loops: must be from 1"),
+        ("--loops=1,,2", "--loops: '1,,2' is not a list of numbers"),
         ("--loops=", "--loops: '' is not a list"),
         ("--tasks=,", "--tasks: takes one or more names"),
         ("--limit=0", "--limit: input should be greater than or equal to 1"),

@@ -39,7 +39,9 @@ def test_groups_average_the_headline_metrics(full):
     assert scores["reasoning", "score"].value == pytest.approx(reasoning)
     assert scores["overall", "score"].value == pytest.approx((3 * knowledge + 8 * reasoning) / 11)
     assert {key for key, score in scores.items() if score.headline and score.kind == "task"} == {*KNOWLEDGE, *REASONING}
-    assert all(score.ci_low <= score.value <= score.ci_high and not score.partial for score in scores.values())
+    assert all(score.ci_low <= score.value <= score.ci_high for score in scores.values())
+    # These files are shorter than the published ones, and ProofWriter has no one size.
+    assert all(score.partial != score.task.startswith("proofwriter") for score in scores.values())
     assert read_record(full)["missing_tasks"] == {}
 
 

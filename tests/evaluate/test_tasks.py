@@ -5,16 +5,16 @@ import json
 import pytest
 
 from looped_common.errors import UserError
-from pipeline.evaluate.catalog import BBH_MULTIPLE_CHOICE, SIZES
+from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, SIZES
+from pipeline.evaluate.harness import load_tasks
+from pipeline.evaluate.lookup import find_definitions
+from pipeline.evaluate.sources import check_files, fetch_tasks
 from tests.evaluate.samples import read_rows, write_rows
 
 PIQA = {"goal": "Boil café water\u2028fast", "sol1": "heat", "sol2": "cool", "label": 0}
 
 
 def load(folder, *names, subtasks=()):
-    from pipeline.evaluate.harness import load_tasks
-    from pipeline.evaluate.lookup import find_definitions
-
     return load_tasks(find_definitions(names, subtasks), folder, None)
 
 
@@ -33,6 +33,28 @@ def test_the_wording_of_our_own_tasks(tmp_path):
     assert logic.pairs == [(question, " True"), (question, " False"), (question, " Unknown")]
     assert (logic.golds, logic.difficulty) == ([2], 2)
     assert ([choice for _, choice in snark.pairs], snark.golds) == ([" (A)", " (B)"], [1])
+
+
+def test_the_real_tasks_are_whole_unless_bbh_is_cut(real_data):
+    assert not any(task.partial for task in load(real_data / "tasks", "openbookqa", "bbh", subtasks=BBH_DEFAULT))
+    assert [task.partial for task in load(real_data / "tasks", "openbookqa", "bbh", subtasks=["snarks"])] == [0, 1]
+
+
+def test_a_snapshot_never_stands_for_another_source(tmp_path):
+    def definitions(rows):
+        write_rows(tmp_path / rows, [{"q": rows, "options": ["a", "b"], "a": 0}])
+        source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / rows)}}}
+        wording = {"doc_to_text": "q", "doc_to_choice": "options", "doc_to_target": "a", "test_split": "test"}
+        (tmp_path / "mine.yaml").write_text(
+            json.dumps({"task": "mine", "output_type": "multiple_choice"} | source | wording)
+        )
+        return find_definitions([str(tmp_path / "mine.yaml")], [])
+
+    for _ in range(2):
+        fetch_tasks(definitions("old.jsonl"), tmp_path / "snapshot")
+    for use in (fetch_tasks, check_files):
+        with pytest.raises(UserError, match=r"mine\.jsonl: was fetched from another source"):
+            use(definitions("new.jsonl"), tmp_path / "snapshot")
 
 
 def test_the_real_bbh_has_four_malformed_items(real_data):

@@ -81,7 +81,7 @@ def test_every_scheme_exports_with_a_right_cache_and_padding(scheme, tmp_path):
     model, ids = byte_model(**SCHEMES[scheme]), random_ids(length=8)
     wrapped = load(exported(model, tmp_path, loops=5))
     mask = torch.tensor([[1] * 8, [0] * 3 + [1] * 5])
-    first = wrapped(ids[:, :6], mask[:, :6], use_cache=True)
+    first = wrapped(ids[:, :6], mask[:, :6])  # the cache is on by default, as in stock models
     logits = torch.cat([first.logits, wrapped(ids[:, 6:], mask, cache=first.cache).logits], dim=1)
     assert_close(logits[:1], model(ids[:1], 5).logits)
     assert_close(logits[1:, 3:], model(ids[1:, 3:], 5).logits)

@@ -117,6 +117,8 @@ def test_latency_times_prefill_and_decoding_apart_and_sizes_the_cache(folder, tm
 
     with pytest.raises(UserError, match="already exists"):
         looped("latency", folder, "--out", tmp_path)
+    looped("latency", folder, "--prompt-tokens", 37, "--loops", 1, "--out", tmp_path / "long")
+    assert next(csv.DictReader((tmp_path / "long/latency.csv").read_text().splitlines()))["new_tokens"] == "3"
     with pytest.raises(UserError, match="exceed the model's context of 40"):
         looped("latency", folder, "--prompt-tokens", 39)
     assert (tmp_path / "latency.csv").read_text() == table

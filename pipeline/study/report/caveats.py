@@ -25,7 +25,7 @@ class Caveats:
         scored = [arm for arm in arms if any(map(arm.has, tasks))]
         if partial := [arm.name for arm in scored if any(_is_partial(arm, task) for task in tasks)]:
             whose = "" if len(partial) == len(scored) else f" for {', '.join(partial)}"
-            caveats.general.append(f"Partial scores{whose}: a limit left task items out.")
+            caveats.general.append(f"Partial scores{whose}: task items were left out.")
         # The error may be that new scores could not be made.
         if failed := dict.fromkeys(arm.name for arm in arms for run in arm.runs if run.evaluation and run.member.error):
             caveats.general.append(f"A stage failed, so scores may date from earlier settings: {', '.join(failed)}.")

@@ -36,9 +36,9 @@ data: setup ## Fetch and pack RECIPE [CLUSTER]
 train: setup ## Train or resume CONFIG [CLUSTER]
 	$(BIN)/looped train "$$CONFIG" $(ON_CLUSTER) $(ARGS)
 
-eval: setup ## Score the run or model MODEL at 1 to 3K loops, into OUT (evals/MODEL) [CLUSTER]
+eval: setup ## Score the run or model MODEL at 1 to 3K loops, into OUT (runs/evals/MODEL) [CLUSTER]
 	$(call needs,MODEL,runs/NAME)
-	$(BIN)/looped eval "$$MODEL" --out "$${OUT:-evals/$${MODEL#runs/}}" $(ON_CLUSTER) $(ARGS)
+	$(BIN)/looped eval "$$MODEL" --out "$${OUT:-runs/evals/$${MODEL#runs/}}" $(ON_CLUSTER) $(ARGS)
 
 study: setup ## Take STUDY from data to report [CLUSTER]
 	$(call needs,STUDY,history)

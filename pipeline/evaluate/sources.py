@@ -11,7 +11,7 @@ from typing import Any, get_args
 import datasets
 import pyarrow as pa
 
-from looped_common.errors import UserError
+from looped_common.errors import UserError, some_of
 from looped_common.files import read_json, read_text, sha256_json, write_json, write_text
 from looped_common.progress import note
 from pipeline.evaluate.catalog import COLUMNS
@@ -50,8 +50,7 @@ def check_files(definitions: Sequence[Definition], folder: Path) -> None:
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder; `looped fetch-tasks` makes one for --task-data")
     if missing := [f"{task.name}.jsonl" for task in definitions if not task_file(folder, task.name).is_file()]:
-        listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
-        raise UserError(f"{folder}: lacks {listed}; run `looped fetch-tasks`, or choose tasks with --tasks")
+        raise UserError(f"{folder}: lacks {some_of(missing)}; run `looped fetch-tasks`, or choose tasks with --tasks")
     for definition in definitions:
         _check_origin(definition, folder)
 

@@ -31,7 +31,7 @@ def run_study(study: Study, placement: Placement) -> StudyFolder:
     _get_tasks(study, planned)
     for recipe in _recipes(planned):
         data_prep.prepare(recipe)
-    folder = StudyFolder(study.folder, study.name, [stages.member() for stages in planned])
+    folder = StudyFolder(study.folder, study.name, [_before_training(each, placement.ranks) for each in planned])
     folder.write()
     for index, stages in enumerate(planned):
         note(f"== {stages.label} ({index + 1} of {len(planned)})")
@@ -65,6 +65,16 @@ def submit_study(study: Study, submission: Submission) -> StudyFolder:
         folder.write()
     submission.job("report", folder.path, ["report", str(folder.path)], "cpu", after=submitted, even_if_failed=True)
     return folder
+
+
+def _before_training(stages: Stages, ranks: int) -> Member:
+    """A report may be written before this run's turn comes, and must not take another experiment for it."""
+    try:
+        if stages.run.has_progress():
+            preflight(stages.config, ranks)
+    except (UserError, ModelError, OSError) as error:
+        return replace(stages.member(), error=str(error), is_other_run=isinstance(error, OtherRun))
+    return stages.member()
 
 
 def _attempt(stages: Stages, work: Callable[[], None]) -> Member:

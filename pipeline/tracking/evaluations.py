@@ -11,6 +11,7 @@ from typing import Any
 from looped_common.files import read_json, read_text, sha256_json
 from looped_common.settings import flatten
 from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.weights import identify_weights
 from pipeline.tracking.entry import Dataset, Entry, Model, Point, milliseconds, read_files, safe_name
 from pipeline.tracking.params import searchable
 
@@ -44,7 +45,11 @@ class Evaluation:
         if not run.exists() or self.path.resolve() != run.evaluation.resolve():
             return False
         info = run.info()
-        return (self.lineage.get("run_id"), self.lineage.get("step")) == (info["id"], info["steps"])
+        if (self.lineage.get("run_id"), self.lineage.get("step")) != (info["id"], info["steps"]):
+            return False
+        weights = run.model / "model.safetensors"  # it may have been deleted to save space
+        now = identify_weights(weights, self.record) if weights.is_file() else self.record
+        return now["weights_sha256"] == self.record["weights_sha256"]
 
 
 def describe_evaluation(evaluation: Evaluation) -> Entry:
@@ -80,13 +85,14 @@ def describe_evaluation(evaluation: Evaluation) -> Entry:
 
 def add_scores(entry: Entry, evaluation: Evaluation) -> None:
     record, folder = evaluation.record, evaluation.path
+    # MLflow keeps one data set for each name and digest, so its source must hold for every run that is scored on it.
     validation = tasks = None
     if fingerprint := record["data_fingerprint"]:
         profile = {"fingerprint": fingerprint, "tokenizer_hash": record["tokenizer_hash"]}
-        validation = Dataset("validation", fingerprint, "validation", str(folder), profile)
+        validation = Dataset("validation", fingerprint, "validation", f"sha256:{fingerprint}", profile)
     if hashes := record["task_hashes"]:
         profile = {"sha256": hashes, "limit": record["limit"]}
-        tasks = Dataset("tasks", sha256_json(profile), "tasks", str(folder), profile)
+        tasks = Dataset("tasks", digest := sha256_json(profile), "tasks", f"sha256:{digest}", profile)
     entry.datasets += filter(None, (validation, tasks))
     entry.tags |= {f"looped.eval.{key}": record[key] for key in _TAGGED}
     entry.tags["looped.eval.missing_tasks"] = ", ".join(record["missing_tasks"])

@@ -18,7 +18,7 @@ def describe_study(study: StudyFolder) -> Entry:
     status = _status(study)
     return Entry(
         kind="study",
-        id=sha256_json(str(study.path))[:32],
+        id=_study_id(study),
         name=study.name,
         folder=study.path,
         status=status,
@@ -33,6 +33,15 @@ def study_tag(study: StudyFolder) -> str:
     return f"study.{safe_name(study.name)}"
 
 
+def id_tag(study: StudyFolder) -> tuple[str, str]:
+    """Its key and value on the members. Studies in different folders may have one name."""
+    return f"study_id.{safe_name(study.name)}", _study_id(study)
+
+
+def _study_id(study: StudyFolder) -> str:
+    return sha256_json(str(study.path))[:32]
+
+
 def membership(study: StudyFolder, study_run: str, member: Member | None, held: Mapping[str, str]) -> dict[str, str]:
     """The tags to set on a run that holds the tags `held`; an empty one is removed. `member` is None if it has left.
 
@@ -40,7 +49,8 @@ def membership(study: StudyFolder, study_run: str, member: Member | None, held: 
     """
     ours = study_tag(study)
     arm, baseline = (member.arm, member.baseline or "") if member else ("", "")
-    tags = {ours: arm, f"baseline.{safe_name(study.name)}": baseline}
+    id_key, study_id = id_tag(study)
+    tags = {ours: arm, f"baseline.{safe_name(study.name)}": baseline, id_key: study_id if member else ""}
     if not any(key.startswith("study.") and key < ours for key in held):
         tags |= {PARENT: study_run if member else "", "arm": arm, "baseline": baseline}
     return tags

@@ -15,7 +15,7 @@ from pipeline.tracking.evaluations import Evaluation, describe_evaluation
 from pipeline.tracking.runs import describe_run
 from pipeline.tracking.sources import DAMAGE, Source, find_sources
 from pipeline.tracking.store import Store, find_store
-from pipeline.tracking.studies import PARENT, describe_study, membership, study_tag
+from pipeline.tracking.studies import PARENT, describe_study, id_tag, membership, study_tag
 
 if TYPE_CHECKING:
     from pipeline.tracking.mirror import Mirror
@@ -92,8 +92,9 @@ def _describe(source: Source) -> Entry:
 
 
 def _tie_members(mirror: "Mirror", study: StudyFolder, study_run: str) -> None:
-    members = {str(member.run.path): member for member in reversed(study.members)}
-    tied = {run.data.tags.get("looped.folder"): run for run in mirror.search(f"tags.`{study_tag(study)}` != ''")}
+    members = {str(member.run.path): member for member in reversed(study.members) if not member.is_other_run}
+    key, study_id = id_tag(study)
+    tied = {run.data.tags.get("looped.folder"): run for run in mirror.search(f"tags.`{key}` = '{study_id}'")}
     for folder in tied.keys() | members.keys():
         for run in [tied[folder]] if folder in tied else mirror.at("run", Path(folder)):
             mirror.set_tags(run, membership(study, study_run, members.get(folder), run.data.tags))

@@ -1,6 +1,6 @@
 """Compare a study's arms in MLflow's UI as a user does. It also takes the picture for the docs:
 
-python -m tests.tracking.screenshot runs/studies/demo eval/validation_loss docs/images/mlflow.png
+python -m tests.tracking.screenshot runs/studies/small eval/validation_loss docs/images/mlflow.png
 """
 
 import subprocess

@@ -88,6 +88,12 @@ def test_a_checkpoints_scores_do_not_pass_for_the_final_models(run, store):
     assert [each.info.run_name for each in store.runs()] == ["arm"]
 
 
+def test_scores_of_replaced_weights_leave_the_run(run, store):
+    (run.model / "model.safetensors").write_text("other weights")
+    sync(run.path)
+    assert store.history("arm", "eval/overall") == []
+
+
 def test_an_imported_models_evaluation_stands_alone(runs, store, tmp_path):
     origin = {"imported_from": "Qwen/Qwen3-0.6B", "revision": "abc"}
     write_json(tmp_path / "imported" / "config.json", {"family": "qwen", "layout": "1+2x4+1", "lineage": origin})

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from looped_common.files import write_text
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.tracking import sync
@@ -26,6 +28,17 @@ def test_a_study_is_a_parent_run_with_its_report(runs, store, data, tmp_path):
     assert not set("<[(") & set(note)
 
 
+def test_studies_of_one_name_keep_their_own_arms_and_no_other_experiment(runs, store, data):
+    studies = [write_study(runs / name, "demo", {name: finished_run(runs / name / name, data)}) for name in "ab"]
+    sync(runs)
+    assert "nothing had changed" in sync(runs)
+    assert [store.run(name).data.tags["arm"] for name in "ab"] == ["a", "b"]
+    studies[0].members[0] = replace(studies[0].members[0], is_other_run=True)
+    studies[0].write()
+    sync(runs)
+    assert [store.run(name).data.tags.get("arm") for name in "ab"] == [None, "b"]
+
+
 def test_an_arm_may_belong_to_two_studies(runs, store, data):
     one, two, shared = (finished_run(runs / name, data) for name in ("one", "two", "shared"))
     evaluate_run(shared, {4: 0.5})
@@ -37,7 +50,9 @@ def test_an_arm_may_belong_to_two_studies(runs, store, data):
     def ties():
         tags = store.run("shared").data.tags
         parent = store.client.get_run(tags["mlflow.parentRunId"]).info.run_name
-        return parent, {key: value for key, value in tags.items() if not key.startswith(("mlflow.", "looped."))}
+        return parent, {
+            key: value for key, value in tags.items() if not key.startswith(("mlflow.", "looped.", "study_id."))
+        }
 
     in_y = {"study.y": "in y", "baseline.y": "two"}
     assert ties() == ("x", {"arm": "in x", "baseline": "one", "study.x": "in x", "baseline.x": "one", **in_y})

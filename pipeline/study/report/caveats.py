@@ -26,6 +26,15 @@ class Caveats:
         if partial := [arm.name for arm in scored if any(_is_partial(arm, task) for task in tasks)]:
             whose = "" if len(partial) == len(scored) else f" for {', '.join(partial)}"
             caveats.general.append(f"Partial scores{whose}: task items were left out.")
+        if LOSS in measures and any(_is_partial(arm, LOSS) for arm in arms):
+            counts = sorted({arm.evaluation.scores[LOSS.task][0].n for arm in having(arms, LOSS)})
+            caveats.general.append(f"The loss is over the first {' or '.join(map(str, counts))} validation sequences.")
+        # Leaving out a seed that diverged flatters its arm.
+        for arm in arms:
+            if 0 < len(arm.evaluations) < len(arm.runs):
+                states = (problem.state for run in arm.runs if not run.evaluation for problem in run.problems)
+                counted = f"only {len(arm.evaluations)} of {len(arm.runs)} seeds count"
+                caveats.general.append(f"{arm.name}: {counted} (the rest: {', '.join(dict.fromkeys(states))}).")
         # The error may be that new scores could not be made.
         if failed := dict.fromkeys(arm.name for arm in arms for run in arm.runs if run.evaluation and run.member.error):
             caveats.general.append(f"A stage failed, so scores may date from earlier settings: {', '.join(failed)}.")

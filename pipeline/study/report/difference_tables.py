@@ -107,10 +107,11 @@ def all_differences(comparisons: Mapping[Measure, Sequence[Comparison]]) -> list
             arm = comparison.arm
             names = (arm.name, arm.baseline, comparison.measure.name)
             if comparison.refusal:
-                yield *names, *[None] * 7, f"not compared: {comparison.refusal}"
+                yield *names, *[None] * 7, f"not compared: {comparison.refusal}", None
             for loops, each in comparison.differences.items():
+                is_partial = int(arm.evaluation.scores[comparison.measure.task][0].partial)
                 ends = (end for interval in (each.over_items, each.over_seeds) for end in interval or (None, None))
-                yield *names, loops, arm.layout.executed_depth(loops), each.value, *ends, each.verdict
+                yield *names, loops, arm.layout.executed_depth(loops), each.value, *ends, each.verdict, is_partial
 
-    header = "arm baseline measure loops depth difference items_low items_high seeds_low seeds_high verdict"
+    header = "arm baseline measure loops depth difference items_low items_high seeds_low seeds_high verdict partial"
     return [dict(zip(header.split(), row, strict=True)) for row in rows()]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.parquet as pq
 
+from looped_common.errors import some_of
 from pipeline.evaluate import Score, read_item_scores, read_scores, roll_up
 from pipeline.evaluate.catalog import VALIDATION
 from pipeline.study.report.measures import Measure
@@ -67,9 +68,9 @@ def mismatch(ours: Basis, theirs: Basis) -> str:
     """How `ours` differs, worded to follow "measured with". Empty if it does not."""
     mine, others = ({sample.task: sample for sample in basis} for basis in (ours, theirs))
     if odd := mine.keys() ^ others.keys():
-        return f"another choice of tasks ({_some(sorted(odd))})"
+        return f"another choice of tasks ({some_of(sorted(odd))})"
     if odd_data := sorted(task for task in mine if mine[task].content != others[task].content):
-        return "other validation data" if odd_data == [VALIDATION] else f"other task data ({_some(odd_data)})"
+        return "other validation data" if odd_data == [VALIDATION] else f"other task data ({some_of(odd_data)})"
     for task in sorted(mine):
         if mine[task].count != others[task].count:
             counts = f"{mine[task].count:,} {Measure(task).items} against {others[task].count:,}"
@@ -77,9 +78,5 @@ def mismatch(ours: Basis, theirs: Basis) -> str:
         if mine[task].metric != others[task].metric:
             return f"another metric ({mine[task].metric} against {others[task].metric} in {task})"
     if reworded := sorted(task for task in mine if mine[task].prompts != others[task].prompts):
-        return f"other prompts ({_some(reworded)})"
+        return f"other prompts ({some_of(reworded)})"
     return ""
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

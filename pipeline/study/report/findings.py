@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from looped_common.errors import some_of
 from pipeline.study.report.arms import Arm, having, headline_measures, task_measures
 from pipeline.study.report.caveats import Caveats
 from pipeline.study.report.comparisons import ONE_SEED, Comparison
@@ -18,7 +19,9 @@ def verdicts_table(arms: Sequence[Arm], comparisons: Mapping[Measure, Sequence[C
         beyond = [name for name in ("2K", "3K") if any(comparison.at(name) for comparison in comparisons[measure])]
         for landmark in ["K", *beyond[-1:]]:
             name = f"{measure.name}_at_{landmark}"
-            columns.append(Column(f"{measure.title} at {landmark}", (name, f"{name}_verdict"), is_numeric=False))
+            columns.append(
+                Column(f"{measure.title} at {landmark}", (name, f"{name}_verdict", f"{name}_loops"), is_numeric=False)
+            )
             for row, comparison in zip(rows, comparisons[measure], strict=True):
                 row.append(_verdict(comparison, landmark))
     units = [
@@ -39,7 +42,7 @@ def _verdict(comparison: Comparison, landmark: str) -> Cell:
         dict.fromkeys([comparison.measure.format(difference.value, signed=True), verdict.replace(ONE_SEED, "*")])
     )
     text += "" if loops == comparison.arm.nominal_loops(landmark) else f", at r={loops}"
-    return Cell(text, (difference.value, verdict), difference.outcome)
+    return Cell(text, (difference.value, verdict, loops), difference.outcome)
 
 
 def warnings(arms: Sequence[Arm], comparisons: Mapping[Measure, Sequence[Comparison]]) -> Iterator[str]:
@@ -52,7 +55,7 @@ def warnings(arms: Sequence[Arm], comparisons: Mapping[Measure, Sequence[Compari
             if comparison.refusal and comparison.arm.has(measure):
                 refused.setdefault((comparison.arm, comparison.refusal.partition(" (")[0]), []).append(measure.title)
     for (arm, reason), titles in refused.items():
-        where = "" if len(titles) == sum(map(arm.has, comparisons)) else f" on {_some(titles)}"
+        where = "" if len(titles) == sum(map(arm.has, comparisons)) else f" on {some_of(titles)}"
         yield f"{arm.name} is not compared with {arm.baseline}{where}: {reason}."
 
     caveats = Caveats.of(arms, headline_measures(arms) or task_measures(arms))
@@ -66,10 +69,6 @@ def warnings(arms: Sequence[Arm], comparisons: Mapping[Measure, Sequence[Compari
         scores = (score for each in arm.evaluations.values() for column in each.scores.values() for score in column)
         if broken := sorted({score.loops for score in scores if score.non_finite}):
             yield (
-                f"{arm.name} gave values that are not finite at r = {_some([str(loops) for loops in broken])}. "
+                f"{arm.name} gave values that are not finite at r = {some_of([str(loops) for loops in broken])}. "
                 "Such a loss is left out of the figures, and such an item counts as wrong."
             )
-
-
-def _some(words: Sequence[str]) -> str:
-    return ", ".join(words[:4]) + (f" and {len(words) - 4} more" if len(words) > 4 else "")

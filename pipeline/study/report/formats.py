@@ -47,13 +47,14 @@ Record = dict[str, Any]
 
 
 def as_records(table: Table) -> list[Record]:
-    """The rows of its CSV file."""
+    """The rows of its CSV file. Each has the notes, as rows get filtered and the file travels alone."""
     return [
         {
             name: value
             for cell, column in zip(row, table.columns, strict=True)
             for name, value in zip_longest(column.fields, cell.values)
         }
+        | ({"notes": " ".join(filter(None, table.notes))} if any(table.notes) else {})
         for row in table.rows
     ]
 

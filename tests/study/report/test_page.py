@@ -71,7 +71,7 @@ def test_real_stages_outputs_make_a_report(tmp_path, monkeypatch):
     assert colours[0] == colours[1]
     assert not (study.report / "problems.csv").exists()
     rows = np.genfromtxt(
-        study.report / "all_differences.csv", delimiter=",", skip_header=1, usecols=(-6, -5, -4), comments=None
+        study.report / "all_differences.csv", delimiter=",", skip_header=1, usecols=(-7, -6, -5), comments=None
     )
     assert rows[:, 0] == pytest.approx(np.subtract(losses[1], losses[0]), abs=1e-6)
     assert (rows[:, 1] < rows[:, 0]).all() and (rows[:, 0] < rows[:, 2]).all()

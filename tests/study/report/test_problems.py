@@ -55,6 +55,15 @@ def test_every_arm_stays_in_the_report_with_its_reason(tmp_path, report):
     assert "refused, seed 42: not started: no such data" in printed(study)
 
 
+def test_a_verdict_says_that_a_seed_diverged_in_every_format(tmp_path, report):
+    study = write_study(tmp_path, [Simulated("base"), Simulated("lucky", "base")])
+    write_training(run := RunFolder(tmp_path / "lost"), Simulated("lucky"), 7, "diverged", "NaN", steps_done=5)
+    study.members.append(Member("lucky", "base", 7, run))
+    made = report(study)
+    for suffix in ("csv", "md", "tex"):
+        assert "lucky: only 1 of 2 seeds count (the rest: diverged)" in made.text(f"verdicts.{suffix}")
+
+
 @pytest.mark.parametrize(
     ("change", "reason"), [({"data": "other"}, "other validation data"), ({"loops": (2,)}, "other loop counts")]
 )

@@ -9,6 +9,7 @@ import argparse
 import multiprocessing
 import time
 from collections.abc import Callable
+from statistics import median, quantiles
 from typing import Any
 
 import torch
@@ -126,16 +127,18 @@ def compare_speed(arguments: argparse.Namespace) -> None:
     if max(losses) - min(losses) > (0.02 if ON_GPU else 1e-4):
         raise SystemExit(f"the losses differ: {losses}")
     # In turns, so that a change in the machine's speed meets all of them.
-    rounds = [([seconds(run) for run in passes.values()], _limit()) for _ in range(arguments.rounds)]
-    times = [min(column) for column in zip(*(each for each, _ in rounds), strict=True)]
-    limit, flops = max(rate for _, rate in rounds), 3 * forward_flops_per_token(model, SEQ_LEN) * count * SEQ_LEN
-    print_table(
-        ["Forward and backward", "Seconds", "Tokens/s", "Speed-up", f"Share of the limit, {limit / 1e9:,.0f} GFLOP/s"],
-        *(
-            [name, f"{t:.3f}", f"{count * SEQ_LEN / t:,.0f}", f"{times[0] / t:.2f}×", f"{flops / t / limit:.0%}"]
-            for name, t in zip(passes, times, strict=True)
-        ),
-    )
+    rounds = [(*(seconds(run) for run in passes.values()), _limit()) for _ in range(arguments.rounds)]
+    *columns, limits = zip(*rounds, strict=True)
+    flops, rows = 3 * forward_flops_per_token(model, SEQ_LEN) * count * SEQ_LEN, []
+    for name, times in zip(passes, columns, strict=True):
+        # Each is set against the peer and the limit of its own round.
+        gains = [theirs / ours for theirs, ours in zip(columns[0], times, strict=True)]
+        share = median(flops / took / limit for took, limit in zip(times, limits, strict=True))
+        low, middle, high = quantiles(gains, n=4) if len(gains) > 1 else gains * 3
+        rate = f"{count * SEQ_LEN / median(times):,.0f}"
+        rows.append([name, f"{median(times):.3f}", rate, f"{middle:.2f}× ({low:.2f} to {high:.2f})", f"{share:.0%}"])
+    of_limit = f"Share of the limit, {median(limits) / 1e9:,.0f} GFLOP/s"
+    print_table(["Forward and backward", "Seconds", "Tokens/s", "Speed-up (quartiles)", of_limit], *rows)
 
 
 def _limit() -> float:
@@ -185,7 +188,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all, but bf16 only on a GPU")
     parser.add_argument("--sequences", type=int, default=4 if ON_GPU else 1, help="in the timed batch")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name() if ON_GPU else f"CPU, {torch.get_num_threads()} threads")
     for name in arguments.parts or list(parts)[0 if ON_GPU else 1 :]:

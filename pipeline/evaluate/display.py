@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from looped_common.errors import some_of
 from pipeline.evaluate.catalog import BBH_DEFAULT, DIFFICULTY, GROUPS, SIZES, VALIDATION
 from pipeline.evaluate.scores import Score
 
@@ -107,7 +108,7 @@ def _remarks(scores: Sequence[Score]) -> Iterator[str]:
         yield f"bbh is not the default {len(BBH_DEFAULT)} subtasks, but the mean of {', '.join(sorted(subtasks))}."
     sizes = {score.task: score.n for score in scores if score.task in SIZES}
     if odd := [f"{task} {size:,} of {SIZES[task]:,}" for task, size in sizes.items() if size != SIZES[task]]:
-        yield f"Not the published number of items: {', '.join(odd)}."
+        yield f"Not the published number of items: {some_of(odd)}."
     for problem in ("truncated", "malformed", "non_finite"):
         counts = {
             column[0].task: max(getattr(score, problem) for score in column)

@@ -1,6 +1,7 @@
 """Telling whether a result was made from the weights that are in a file now."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,19 @@ def identify_weights(path: Path, earlier: Mapping[str, Any] | None = None) -> di
     """A record's `weights_sha256` and `weights_stamp`. An `earlier` record saves hashing a file that is untouched."""
     stamp = _stamp(path)
     known = earlier.get("weights_sha256") if earlier and earlier.get("weights_stamp") == stamp else None
-    return {"weights_sha256": known or sha256_file(path), "weights_stamp": stamp}
+    return {"weights_sha256": known or _sha256(path, *stamp), "weights_stamp": stamp}
 
 
 def check_unchanged(path: Path, record: Mapping[str, Any]) -> None:
     """Call it after loading the weights, so that `record` cannot name other ones than those in memory."""
     if _stamp(path) != record["weights_stamp"]:
         raise UserError(f"{path}: changed while it was being read; run this again")
+
+
+@cache
+def _sha256(path: Path, *_stamp: int) -> str:
+    """Once for each state of the file. A copied run's records have other stamps, and `looped ui` asks every 30 s."""
+    return sha256_file(path)
 
 
 def _stamp(path: Path) -> list[int]:

@@ -23,6 +23,8 @@ from pipeline.study.launch import Placement, check_job, launch
 from pipeline.study.stages import Request, Stages, plan_stages
 from pipeline.train.preflight import OtherRun, preflight
 
+_EXPECTED = (UserError, ModelError, OSError)
+
 
 def run_study(study: Study, placement: Placement) -> StudyFolder:
     """Everything but the report. A run that fails is recorded with its reason, and the rest go on."""
@@ -72,8 +74,8 @@ def _before_training(stages: Stages, ranks: int) -> Member:
     try:
         if stages.run.has_progress():
             preflight(stages.config, ranks)
-    except (UserError, ModelError, OSError) as error:
-        return replace(stages.member(), error=str(error), is_other_run=isinstance(error, OtherRun))
+    except _EXPECTED as error:
+        return _failed(stages, error)
     return stages.member()
 
 
@@ -81,13 +83,17 @@ def _attempt(stages: Stages, work: Callable[[], None]) -> Member:
     try:
         work()
     except Exception as error:
-        expected = isinstance(error, UserError | ModelError | OSError)
-        if not expected:
+        if not isinstance(error, _EXPECTED):
             traceback.print_exc()
-        reason = str(error) if expected else repr(error)
-        warn(f"{stages.label}: {reason}")
-        return replace(stages.member(), error=reason, is_other_run=isinstance(error, OtherRun))
+        member = _failed(stages, error)
+        warn(f"{stages.label}: {member.error}")
+        return member
     return stages.member()
+
+
+def _failed(stages: Stages, error: Exception) -> Member:
+    reason = str(error) if isinstance(error, _EXPECTED) else repr(error)
+    return replace(stages.member(), error=reason, is_other_run=isinstance(error, OtherRun))
 
 
 def _run_here(stages: Stages, placement: Placement) -> None:

@@ -62,6 +62,9 @@ class Arm:
     def has(self, measure: Measure) -> bool:
         return bool(self.evaluations) and measure.task in self.evaluation.scores
 
+    def is_partial(self, measure: Measure) -> bool:
+        return self.has(measure) and self.evaluation.scores[measure.task][0].partial
+
     def values(self, measure: Measure) -> np.ndarray:
         """[seeds, loops], with NaN for whatever is not finite."""
         rows = [[score.value for score in each.scores[measure.task]] for each in self.evaluations.values()]

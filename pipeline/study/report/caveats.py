@@ -23,10 +23,10 @@ class Caveats:
                 caveats.mark(arm, f"measured with {' and '.join(ways)}")
 
         scored = [arm for arm in arms if any(map(arm.has, tasks))]
-        if partial := [arm.name for arm in scored if any(_is_partial(arm, task) for task in tasks)]:
+        if partial := [arm.name for arm in scored if any(map(arm.is_partial, tasks))]:
             whose = "" if len(partial) == len(scored) else f" for {', '.join(partial)}"
             caveats.general.append(f"Partial scores{whose}: task items were left out.")
-        if LOSS in measures and any(_is_partial(arm, LOSS) for arm in arms):
+        if LOSS in measures and any(arm.is_partial(LOSS) for arm in arms):
             counts = sorted({arm.evaluation.scores[LOSS.task][0].n for arm in having(arms, LOSS)})
             caveats.general.append(f"The loss is over the first {' or '.join(map(str, counts))} validation sequences.")
         # Leaving out a seed that diverged flatters its arm.
@@ -75,7 +75,3 @@ def _odd_ones(arms: Sequence[Arm], measures: Sequence[Measure]) -> dict[str, str
                 own[name] |= basis
                 usual[name] |= common
     return {name: mismatch(own[name], usual[name]) for name in own}
-
-
-def _is_partial(arm: Arm, task: Measure) -> bool:
-    return arm.has(task) and arm.evaluation.scores[task.task][0].partial

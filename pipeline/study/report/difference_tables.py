@@ -106,10 +106,10 @@ def all_differences(comparisons: Mapping[Measure, Sequence[Comparison]]) -> list
         for comparison in (each for of_measure in comparisons.values() for each in of_measure):
             arm = comparison.arm
             names = (arm.name, arm.baseline, comparison.measure.name)
+            is_partial = int(arm.is_partial(comparison.measure))
             if comparison.refusal:
                 yield *names, *[None] * 7, f"not compared: {comparison.refusal}", None
             for loops, each in comparison.differences.items():
-                is_partial = int(arm.evaluation.scores[comparison.measure.task][0].partial)
                 ends = (end for interval in (each.over_items, each.over_seeds) for end in interval or (None, None))
                 yield *names, loops, arm.layout.executed_depth(loops), each.value, *ends, each.verdict, is_partial
 

@@ -102,7 +102,8 @@ def test_parts_before_fetch_are_refused(web, hub):
     assert not hub.requests
 
 
-def test_shortfall_after_parts_asks_for_another_fetch(web, monkeypatch):
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_shortfall_after_parts_asks_for_another_fetch(web, monkeypatch, in_parts):
     prepare(web("right", tokens=6000))
     monkeypatch.setattr("data_prep.plan._MARGIN", 0.5)
     made = web(tokens=6000)
@@ -110,11 +111,14 @@ def test_shortfall_after_parts_asks_for_another_fetch(web, monkeypatch):
     prepare_part(made, 0, 1)
     with pytest.raises(UserError, match="fall short of the budget"):
         finish(made)
-    monkeypatch.setattr("data_prep.plan._MARGIN", 1.5)
-    fetch(made)
-    prepare_part(made, 0, 1)
-    with patch.object(TaskRunner, "run", side_effect=AssertionError("the parts left work undone")):
-        finish(made)
+    if in_parts:
+        monkeypatch.setattr("data_prep.plan._MARGIN", 1.5)
+        fetch(made)
+        prepare_part(made, 0, 1)
+        with patch.object(TaskRunner, "run", side_effect=AssertionError("the parts left work undone")):
+            finish(made)
+    else:
+        prepare(made)
     assert all_bytes(made.out) == all_bytes(web("right").out)
 
 

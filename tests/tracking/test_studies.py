@@ -50,12 +50,11 @@ def test_an_arm_may_belong_to_two_studies(runs, store, data):
     def ties():
         tags = store.run("shared").data.tags
         parent = store.client.get_run(tags["mlflow.parentRunId"]).info.run_name
-        return parent, {
-            key: value for key, value in tags.items() if not key.startswith(("mlflow.", "looped.", "study_id."))
-        }
+        return parent, {key: value for key, value in tags.items() if not key.startswith(("mlflow.", "looped."))}
 
-    in_y = {"study.y": "in y", "baseline.y": "two"}
-    assert ties() == ("x", {"arm": "in x", "baseline": "one", "study.x": "in x", "baseline.x": "one", **in_y})
+    in_x = {"study.x": "in x", "baseline.x": "one", "study_id.x": store.run("x").data.tags["looped.id"]}
+    in_y = {"study.y": "in y", "baseline.y": "two", "study_id.y": store.run("y").data.tags["looped.id"]}
+    assert ties() == ("x", {"arm": "in x", "baseline": "one", **in_x, **in_y})
     write_study(runs, "x", {"one": one})
     sync(runs)
     assert ties() == ("y", {"arm": "in y", "baseline": "two", **in_y})

@@ -25,8 +25,8 @@ from looped_common.progress import note
 from pipeline import LoopedLM
 from pipeline.analyze.measure import TOKENS_AT_ONCE, measure, measure_batch, measure_responses
 from pipeline.analyze.skips import CleanPass
+from pipeline.devices import Ranks
 from pipeline.model import Context, Site
-from pipeline.runtime.ranks import Ranks
 from tests.shards import make_data
 
 MEMORY_LOOPS, MEMORY_BATCHES = 3, (2, 10)

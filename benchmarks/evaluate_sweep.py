@@ -26,6 +26,8 @@ from lm_eval.models.huggingface import HFLM
 from data_prep import load_tokenizer
 from looped_common.progress import note
 from pipeline import LoopedLM, ModelConfig
+from pipeline.convert.importing import import_model
+from pipeline.devices import Ranks
 from pipeline.evaluate import TASKS, EvalRequest, evaluate
 from pipeline.evaluate.catalog import BBH_DEFAULT, HARNESS_FILES
 from pipeline.evaluate.choices import EncodedTask
@@ -34,8 +36,6 @@ from pipeline.evaluate.harness import load_tasks
 from pipeline.evaluate.lookup import find_definitions
 from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.work import Store, complete
-from pipeline.runtime.ranks import Ranks
-from pipeline.serve.importing import import_model
 from tests.evaluate.stock import stock_results, stock_tasks, unrolled_lm
 
 EOS, HORIZON, SWEEP = "<|endoftext|>", 7, range(1, 22)

@@ -20,12 +20,12 @@ from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.scaled import scaled_qwen
 from pipeline import LoopedLM, load_model
-from pipeline.runtime.precision import resolve_precision
-from pipeline.serve.casting import cast_for_decoding
-from pipeline.serve.decoding import Decoding
-from pipeline.serve.exporting import export_model
-from pipeline.serve.generation import choose_device
-from pipeline.serve.settings import GenerationSettings
+from pipeline.convert.exporting import export_model
+from pipeline.devices import resolve_precision
+from pipeline.generate.decoder import cast_for_decoding
+from pipeline.generate.decoding import Decoding
+from pipeline.generate.settings import GenerationSettings
+from pipeline.generate.text import choose_device
 
 BATCHES = {7: (1, 8), 21: (1,)}  # by loop count
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline import LoopedLM, ModelConfig
-from pipeline.runtime.precision import autocast
+from pipeline.devices import autocast
 
 ARMS: dict[str, dict[str, Any]] = {
     "BaseLoop": {},

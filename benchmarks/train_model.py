@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeline.devices import autocast, peak_flops, peak_memory, resolve_precision, return_freed_memory
 from pipeline.model import LoopedLM, ModelConfig
 from pipeline.model.cost import forward_flops_per_token
-from pipeline.runtime.hardware import peak_flops, peak_memory, return_freed_memory
-from pipeline.runtime.precision import autocast, resolve_precision
-from pipeline.train.compiling import compile_blocks
+from pipeline.train.engine import compile_blocks
 from pipeline.train.loss import cross_entropy
 
 SEQ_LEN = 2048

@@ -25,8 +25,8 @@ from benchmarks.train_model import (
     print_table,
     seconds,
 )
-from pipeline.runtime.run_folder import RunFolder
-from pipeline.study.doctor import make_up_data
+from pipeline.execute.doctor import make_up_data
+from pipeline.runs.run_folder import RunFolder
 
 # On a GPU, a step of the real run on 8 of them: the optimizer's share depends on it.
 SEQUENCES, MICRO_BATCH = (160, 8) if ON_GPU else (8, 1)

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pipeline.generate.text import TextGenerator
     from pipeline.model import LoopedLM, ModelConfig, load_model
-    from pipeline.serve.generation import TextGenerator
 
 __all__ = ["LoopedLM", "ModelConfig", "TextGenerator", "load_model"]
 
@@ -17,7 +17,7 @@ _HOMES = {
     "LoopedLM": "pipeline.model",
     "ModelConfig": "pipeline.model",
     "load_model": "pipeline.model",
-    "TextGenerator": "pipeline.serve.generation",
+    "TextGenerator": "pipeline.generate.text",
 }
 
 

@@ -1,7 +1,7 @@
 """A small data folder of made-up text, and a config that trains on it."""
 
 from looped_common.settings import merge
-from pipeline.study.doctor import SEPARATOR, make_up_data
+from pipeline.execute.doctor import SEPARATOR, make_up_data
 from tests.tiny import WIDTHS
 
 EOS = SEPARATOR

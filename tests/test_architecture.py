@@ -5,18 +5,23 @@ import re
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 
 import pytest
 
-from pipeline.runtime.provenance import PACKAGES, SOURCE
+from pipeline.runs.provenance import PACKAGES, SOURCE
 
 LAYERS = [
     {"looped_common"},
-    {"data_prep", "pipeline.model"},
-    {"pipeline.runtime"},
-    {"pipeline.train", "pipeline.evaluate", "pipeline.analyze", "pipeline.serve", "pipeline.tracking"},
+    {"data_prep", "pipeline.model", "pipeline.runs", "pipeline.devices"},
+    {"pipeline.heldout"},
+    {"pipeline.generate"},
+    {"pipeline.train", "pipeline.evaluate", "pipeline.analyze", "pipeline.convert"},
+    {"pipeline.report", "pipeline.tracking"},
+    {"pipeline.execute"},
     {"pipeline.study"},
-    {"pipeline.cli"},
+    {"pipeline.cli", "pipeline.runtime"},
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 
@@ -25,18 +30,38 @@ def part_of(module):
     return next((part for part in LEVELS if f"{module}.".startswith(f"{part}.")), None)
 
 
-def imports():
-    """(importing part, imported module) for every absolute import, wherever in a file it stands."""
+def source_modules():
     for path in (path for package in PACKAGES for path in (SOURCE / package).rglob("*.py")):
-        module = ".".join(path.relative_to(SOURCE).with_suffix("").parts)
-        if module in ("pipeline.__init__", "pipeline.__main__"):
-            continue
-        assert part_of(module), f"{module} is in no layer"
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((part_of(module), alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield from ((part_of(module), f"{node.module}.{alias.name}") for alias in node.names)
+        yield ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"), path
+
+
+def imported_by(path):
+    """Every name that a file imports, wherever in it the import stands: type-only and late ones too."""
+    package = ".".join(path.parent.relative_to(SOURCE).parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{origin}.{alias.name}" for alias in node.names)
+
+
+def imports():
+    """(importing part, imported name)."""
+    for module, path in source_modules():
+        if module not in ("pipeline", "pipeline.__main__"):
+            assert part_of(module), f"{module} is in no layer"
+            yield from ((part_of(module), name) for name in imported_by(path))
+
+
+def test_no_imports_form_a_circle():
+    modules = dict(source_modules())
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imported_by(path)} & set(modules)
+        for module, path in modules.items()
+    }
+    assert "pipeline.model.config" in graph["pipeline.model.block"]
+    TopologicalSorter(graph).prepare()  # its error names the circle
 
 
 def test_imports_run_one_way():

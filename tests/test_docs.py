@@ -3,9 +3,9 @@ import re
 import pytest
 
 from data_prep import Recipe
-from pipeline.runtime.provenance import SOURCE
+from pipeline.execute.profile import Profile
+from pipeline.runs.provenance import SOURCE
 from pipeline.study.arms import StudySettings
-from pipeline.study.cluster.profile import Profile
 from pipeline.train.config import RunConfig
 
 PAGES = [SOURCE / "README.md", *sorted(SOURCE.glob("docs/*.md"))]

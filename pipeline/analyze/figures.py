@@ -11,10 +11,10 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from looped_common.plots import as_text, line_style, mark_horizon, new_figure
 from pipeline.analyze.analysis import Analysis, Estimate
 from pipeline.analyze.blocks import ExecutedBlocks, describe_lags
 from pipeline.analyze.overlay import differences, open_analyses
-from pipeline.runtime.plots import as_text, line_style, mark_horizon, new_figure
 
 FIGURES = ("geometry", "interaction", "lags", "pairings")
 _MOST_COLUMNS = 3

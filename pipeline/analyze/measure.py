@@ -10,10 +10,9 @@ from data_prep import ShardReader
 from looped_common.progress import Progress
 from pipeline.analyze.geometry import measure_geometry
 from pipeline.analyze.skips import CleanPass
+from pipeline.devices import Precision, Ranks, autocast
+from pipeline.heldout import batches, loss_by_depth
 from pipeline.model import LoopedLM
-from pipeline.runtime.heldout import batches, loss_by_depth
-from pipeline.runtime.precision import Precision, autocast
-from pipeline.runtime.ranks import Ranks
 
 # The first axis is the sequence. `response` is [sequence, source, target]; the others run over loops or blocks.
 Measurements = dict[str, np.ndarray]

@@ -12,10 +12,10 @@ from looped_common.arguments import as_options
 from looped_common.errors import UserError
 from looped_common.files import read_json, sha256_json
 from looped_common.settings import Settings
+from pipeline.devices import Precision
+from pipeline.heldout import default_loop_counts
 from pipeline.model import MAX_LOOPS, ModelError, ModelFolder
-from pipeline.runtime.depths import default_loop_counts
-from pipeline.runtime.precision import Precision
-from pipeline.runtime.weights import identify_weights
+from pipeline.runs.freshness import identify_weights
 
 FORMAT_VERSION = 1
 RECORD, MEASUREMENTS = "analysis.json", "measurements.safetensors"

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save
 
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, write_json
+from looped_common.plots import save_figure
 from looped_common.progress import note, warn
 from looped_common.tables import write_csv
 from pipeline.analyze.analysis import Analysis
@@ -27,12 +28,10 @@ from pipeline.analyze.request import (
     measurement_label,
 )
 from pipeline.analyze.tables import tables
+from pipeline.devices import Ranks
+from pipeline.heldout import open_heldout
 from pipeline.model import ModelFolder, load_model
-from pipeline.runtime.heldout import open_heldout
-from pipeline.runtime.outputs import make_output_folder
-from pipeline.runtime.plots import save_figure
-from pipeline.runtime.ranks import Ranks
-from pipeline.runtime.weights import check_unchanged
+from pipeline.runs.freshness import check_unchanged, make_output_folder
 
 _TABLES_OF_PAIRS = ("interaction.csv", "lags.csv", "summary.csv", "pairings.csv")
 _DIFFERENCES = "differences.csv"

@@ -40,7 +40,7 @@ def analyze_model(
     from pipeline.analyze import AnalysisRequest, analyze
     from pipeline.analyze.run import check
     from pipeline.analyze.tables import summarise
-    from pipeline.runtime.ranks import process_count, run_on_ranks
+    from pipeline.devices import process_count, run_on_ranks
 
     chosen = None if lags is None else parse_numbers(lags, "--lags")
     request = from_options(AnalysisRequest, context.params | {"lags": chosen})

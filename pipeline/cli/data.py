@@ -62,7 +62,7 @@ def prepare(
         arguments, inputs, tokenizer=tokenizer, eos_token=eos_token, out=out, seq_len=seq_len, val_fraction=val_fraction
     )
     if submission := submission_for(cluster, dry_run, Path("runs"), workers=workers, part=part, finish=finish):
-        from pipeline.study.cluster.jobs import submit_data
+        from pipeline.execute.jobs import submit_data
 
         submit_data(submission, recipe)
         return

@@ -42,9 +42,9 @@ def evaluate_model(
 
     request = from_options(EvalRequest, context.params)
 
+    from pipeline.devices import process_count, run_on_ranks
     from pipeline.evaluate.run import make_plan
-    from pipeline.runtime.ranks import process_count, run_on_ranks
-    from pipeline.study.cluster.jobs import submit_evaluation
+    from pipeline.execute.jobs import submit_evaluation
     from pipeline.tracking import try_sync
 
     if submission := submission_for(cluster, dry_run, Path("runs"), nproc=nproc):

@@ -16,8 +16,8 @@ from looped_common.progress import format_bytes, note
 from pipeline.cli.options import from_options
 
 if TYPE_CHECKING:
-    from pipeline.serve.generation import Completion
-    from pipeline.serve.settings import GenerationSettings
+    from pipeline.generate.settings import GenerationSettings
+    from pipeline.generate.text import Completion
 
 app = typer.Typer()
 
@@ -54,8 +54,8 @@ def generate(
     if not prompts:
         raise UserError("there is no prompt; give --prompt TEXT or --prompt-file FILE")
 
-    from pipeline.serve.generation import TextGenerator
-    from pipeline.serve.settings import GenerationSettings
+    from pipeline.generate.settings import GenerationSettings
+    from pipeline.generate.text import TextGenerator
 
     settings = from_options(GenerationSettings, context.params)
     pieces = TextGenerator(model, device, precision).stream(prompts, **settings.model_dump())
@@ -97,7 +97,7 @@ def export(
     scores: Annotated[Path | None, typer.Option(help="An evaluation for the card. Default: the run's.")] = None,
 ) -> None:
     """Write a folder that transformers loads without Looped."""
-    from pipeline.serve.exporting import export_model
+    from pipeline.convert.exporting import export_model
 
     difference = export_model(model, out, unroll, loops, scores)
     print(f"Wrote {out}. Loaded by transformers, its logits differ from the original's by at most {difference:.2g}.")
@@ -115,8 +115,8 @@ def import_(
     """Make a Looped model from a transformers checkpoint."""
     chosen = None if core == "average" else parse_numbers(core, "--core")
 
+    from pipeline.convert.importing import import_model
     from pipeline.model import ModelFolder
-    from pipeline.serve.importing import import_model
 
     made_of = import_model(source, out, layout, chosen, eos_token, revision)
     if layout is not None:
@@ -142,7 +142,7 @@ def latency(
     """Measure prefill time, decoding time and cache memory at each loop count."""
     counts = None if loops is None else parse_numbers(loops, "--loops")
 
-    from pipeline.serve.latency import LatencyRequest, measure_latency
+    from pipeline.generate.latency import LatencyRequest, measure_latency
 
     rows = measure_latency(from_options(LatencyRequest, context.params | {"loops": counts}))
     first = rows[0]

@@ -11,7 +11,7 @@ from pipeline.cli.submitting import submission_for
 from pipeline.cli.tables import show
 
 if TYPE_CHECKING:
-    from pipeline.runtime.study_folder import StudyFolder
+    from pipeline.runs.study_folder import StudyFolder
 
 app = typer.Typer()
 
@@ -43,8 +43,8 @@ def study(
 ) -> None:
     """Take every arm and seed through data, training, evaluation, analysis and the report. Skips what is done."""
     from looped_common.settings import parse_overrides
+    from pipeline.execute.launch import Placement
     from pipeline.study.arms import load_study
-    from pipeline.study.launch import Placement
     from pipeline.study.running import run_study, submit_study
 
     found = load_study(name, parse_overrides(overrides or []))
@@ -61,7 +61,7 @@ def report(
     ] = "runs",
 ) -> None:
     """Write the report of a study that has been started, from whatever results it has so far."""
-    from pipeline.runtime.study_folder import find_studies
+    from pipeline.runs.study_folder import find_studies
 
     found = find_studies(Path(which).expanduser())
     found = found or [each for each in find_studies(Path("runs")) if each.name in (which, Path(which).stem)]
@@ -77,7 +77,7 @@ def _conclude(folder: "StudyFolder") -> None:
 
 
 def _write_report(folder: "StudyFolder") -> None:
-    from pipeline.study.report import summary_table, write_report
+    from pipeline.report import summary_table, write_report
     from pipeline.tracking import try_sync, ui_command
 
     page = write_report(folder)

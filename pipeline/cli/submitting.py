@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from looped_common.errors import UserError
 
 if TYPE_CHECKING:
-    from pipeline.study.cluster.submission import Submission
+    from pipeline.execute.submission import Submission
 
 
 def submission_for(cluster: str | None, dry_run: bool, root: Path, **local_options: object) -> "Submission | None":
@@ -18,7 +18,7 @@ def submission_for(cluster: str | None, dry_run: bool, root: Path, **local_optio
     if given := [name for name, value in local_options.items() if value]:
         raise UserError(f"--{given[0]}: cannot be combined with --cluster, whose profile decides it")
 
-    from pipeline.study.cluster.profile import load_profile
-    from pipeline.study.cluster.submission import Submission
+    from pipeline.execute.profile import load_profile
+    from pipeline.execute.submission import Submission
 
     return Submission(load_profile(cluster), root, dry_run)

@@ -11,8 +11,8 @@ from pipeline.cli.arguments import Cluster, DryRun, Nodes, Nproc, Overrides
 from pipeline.cli.submitting import submission_for
 
 if TYPE_CHECKING:
-    from pipeline.study.launch import Placement
-    from pipeline.train.preflight import Job
+    from pipeline.execute.launch import Placement
+    from pipeline.train.job import Job
 
 app = typer.Typer()
 
@@ -32,10 +32,10 @@ def train(
 ) -> None:
     """Train a model. The same command resumes it."""
     from looped_common.settings import parse_overrides
-    from pipeline.study.cluster.jobs import submit_training
-    from pipeline.study.launch import Placement, check_job
+    from pipeline.execute.jobs import submit_training
+    from pipeline.execute.launch import Placement, check_job
     from pipeline.study.lookup import load_config
-    from pipeline.train.preflight import check_settings, preflight, with_absolute_paths
+    from pipeline.train.job import check_settings, preflight, with_absolute_paths
 
     config = load_config(name, parse_overrides(overrides or []))
     root = Path(config.run.dir).expanduser().parent if config.run.dir else Path(config.run.root)
@@ -57,8 +57,8 @@ def train(
 
 
 def _train_here(job: "Job", placement: "Placement") -> None:
-    from pipeline.study.cluster.slurm import requeue_unless_cancelled
-    from pipeline.study.launch import launch
+    from pipeline.execute.launch import launch
+    from pipeline.execute.slurm import requeue_unless_cancelled
 
     try:
         attempt = launch(job, placement)
@@ -80,7 +80,7 @@ def _train_here(job: "Job", placement: "Placement") -> None:
 def status(folder: Annotated[Path, typer.Argument(help="A run, a study or a folder of runs.")] = Path("runs")) -> None:
     """Show each run's progress, and why each of its attempts ended."""
     from pipeline.cli.tables import print_table
-    from pipeline.study.status import describe_attempts, runs_under, summarise
+    from pipeline.runs.status import describe_attempts, runs_under, summarise
 
     runs = runs_under(folder)
     if not runs:
@@ -108,8 +108,8 @@ def doctor(
         submission.job("doctor", folder, arguments, "train", options={"time": "20"})
         return
 
-    from pipeline.study.doctor import run_doctor
-    from pipeline.study.launch import Placement
+    from pipeline.execute.doctor import run_doctor
+    from pipeline.execute.launch import Placement
 
     run_doctor(folder, Placement.from_options(nproc, nodes))
     print("All checks passed.")

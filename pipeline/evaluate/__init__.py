@@ -3,8 +3,8 @@
 from pipeline.evaluate.catalog import GROUPS, TASKS
 from pipeline.evaluate.record import is_up_to_date, read_record
 from pipeline.evaluate.request import EvalRequest
-from pipeline.evaluate.scores import Score, read_item_scores, read_scores
 from pipeline.evaluate.statistics import roll_up
+from pipeline.runs.scores import Score, read_item_scores, read_scores
 
 __all__ = [
     "GROUPS",

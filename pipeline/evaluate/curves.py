@@ -7,10 +7,10 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from looped_common.plots import as_text, line_style, mark_horizon, new_figure, save_figure
 from pipeline.evaluate.catalog import VALIDATION
 from pipeline.evaluate.display import Column, headline_columns
-from pipeline.evaluate.scores import Score
-from pipeline.runtime.plots import as_text, line_style, mark_horizon, new_figure, save_figure
+from pipeline.runs.scores import Score
 
 _ACROSS = 4
 _MOST_PANELS = 32

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from looped_common.errors import some_of
 from pipeline.evaluate.catalog import BBH_DEFAULT, DIFFICULTY, GROUPS, SIZES, VALIDATION
-from pipeline.evaluate.scores import Score
+from pipeline.runs.scores import Score
 
 Column = list[Score]  # one task's headline metric at each loop count
 

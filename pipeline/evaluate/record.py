@@ -9,7 +9,7 @@ from typing import Any
 from looped_common.errors import UserError
 from looped_common.files import read_json, read_text, sha256_file, sha256_json
 from pipeline.evaluate.request import EvalRequest
-from pipeline.runtime.weights import identify_weights
+from pipeline.runs.freshness import identify_weights
 
 RECORD = "evaluation.json"
 FORMAT_VERSION = 1

@@ -12,7 +12,9 @@ import pyarrow.parquet as pq
 from data_prep import load_tokenizer, tokenizer_hash
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_json, write_json
+from looped_common.lock import WriterLock
 from looped_common.progress import note, warn
+from pipeline.devices import Ranks, resolve_precision
 from pipeline.evaluate.choices import ITEM_SCHEMA, EncodedTask
 from pipeline.evaluate.curves import draw_curves
 from pipeline.evaluate.display import missing_tasks
@@ -20,19 +22,14 @@ from pipeline.evaluate.encoding import Encoder
 from pipeline.evaluate.record import FORMAT_VERSION, RECORD, hash_inputs
 from pipeline.evaluate.request import EvalRequest
 from pipeline.evaluate.scorer import Scorer
-from pipeline.evaluate.scores import ITEMS, SCORES, Score, write_scores
 from pipeline.evaluate.summary import summarize
 from pipeline.evaluate.task import Task
 from pipeline.evaluate.validation import Validation
 from pipeline.evaluate.work import ByLoops, Store, complete
+from pipeline.heldout import default_loop_counts, open_heldout
 from pipeline.model import ModelFolder, load_model
-from pipeline.runtime.depths import default_loop_counts
-from pipeline.runtime.heldout import open_heldout
-from pipeline.runtime.lock import WriterLock
-from pipeline.runtime.outputs import make_output_folder
-from pipeline.runtime.precision import resolve_precision
-from pipeline.runtime.ranks import Ranks
-from pipeline.runtime.weights import check_unchanged, identify_weights
+from pipeline.runs.freshness import check_unchanged, identify_weights, make_output_folder
+from pipeline.runs.scores import ITEMS, SCORES, Score, write_scores
 
 SEQUENCES, CURVES, WORK, LOCK = "validation.parquet", "curves.png", "work", ".lock"
 

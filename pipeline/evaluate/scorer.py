@@ -6,12 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.devices import Precision, autocast, chunk_rows, expect_changing_shapes
 from pipeline.evaluate.trees import Tree, in_batches
 from pipeline.evaluate.work import PIECE_TOKENS, ByLoops
+from pipeline.heldout import loss_by_depth
 from pipeline.model import Context, LoopedLM
-from pipeline.runtime.hardware import chunk_rows, expect_changing_shapes
-from pipeline.runtime.heldout import loss_by_depth
-from pipeline.runtime.precision import Precision, autocast
 
 _CPU_BATCH_TOKENS = 1024
 

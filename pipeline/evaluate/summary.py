@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.evaluate.catalog import DIFFICULTY, GROUPS
-from pipeline.evaluate.scores import Score
 from pipeline.evaluate.statistics import Estimate, mean_of_estimates, proportion, roll_up
 from pipeline.evaluate.task import Task
 from pipeline.model import Layout
+from pipeline.runs.scores import Score
 
 METRICS = ("acc", "acc_norm")
 

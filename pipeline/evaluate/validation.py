@@ -11,10 +11,10 @@ from data_prep import ShardReader
 from looped_common.files import sha256_json
 from pipeline.evaluate.catalog import VALIDATION
 from pipeline.evaluate.scorer import Scorer
-from pipeline.evaluate.scores import Score
 from pipeline.evaluate.statistics import sample_mean
 from pipeline.evaluate.work import PIECE_TOKENS, ByLoops, Piece
 from pipeline.model import Layout
+from pipeline.runs.scores import Score
 
 
 class Validation:

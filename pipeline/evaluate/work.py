@@ -10,7 +10,7 @@ import numpy as np
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_json
 from looped_common.progress import Progress, note
-from pipeline.runtime.ranks import Ranks
+from pipeline.devices import Ranks
 
 # The most work that an interruption loses on each rank. Being fixed, it lets batch size and rank count change.
 PIECE_TOKENS = 16_384

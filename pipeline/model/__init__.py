@@ -2,9 +2,9 @@
 
 from .config import ModelConfig
 from .errors import ModelError
-from .folder import ModelFolder, load_model
+from .folder import ModelFolder
 from .layout import MAX_LOOPS, Layout, check_loops
-from .looped_lm import LoopedLM
+from .looped_lm import LoopedLM, load_model
 from .state import Context, LoopState, Site
 
 __all__ = [

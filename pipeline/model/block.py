@@ -1,13 +1,134 @@
-"""One transformer layer. The residual stream is fp32 whatever the branches compute in."""
+"""One transformer layer, under transformers' names. The residual stream is fp32 whatever the branches compute in."""
 
-from typing import TYPE_CHECKING, NamedTuple
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import MLP, Attention, AttentionInputs, RMSNorm
+from .config import LLAMA3_KEYS, ModelConfig
 
-if TYPE_CHECKING:
-    from .config import ModelConfig
+
+def frequencies(config: ModelConfig) -> Tensor:
+    """Radians per position for each pair of channels, on the CPU so that every device gets the same bits."""
+    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu") / config.head_dim
+    plain = 1.0 / config.rope_theta**exponents
+    if config.rope_scaling is None:
+        return plain
+    # Llama 3.1 slows the pairs that turn rarely within the original length, and blends those in between.
+    factor, low, high, original_length = (config.rope_scaling[key] for key in LLAMA3_KEYS)
+    turns = original_length / (2 * math.pi / plain)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return (1 - kept) * plain / factor + kept * plain
+
+
+def rotation(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, [batch, length, 1, head_dim / 2]. Made afresh, so no cast of the model can round them."""
+    angles = positions[..., None, None].float() * frequencies(config).to(positions.device, non_blocking=True)
+    return angles.cos(), angles.sin()
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def for_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """Cast `x` once for all the products that read it, where autocast would cast and keep it once for each."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype)
+
+
+class Linear(nn.Linear):
+    """Starts at N(0, std²) with a zero bias, and takes input of any float type."""
+
+    def __init__(self, inputs: int, outputs: int, std: float, bias: bool = False) -> None:
+        self.std = std
+        super().__init__(inputs, outputs, bias=bias)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.std)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(for_matmul(x, self.weight), self.weight, self.bias)
+
+
+class RMSNorm(nn.Module):
+    """Computes and returns at least fp32."""
+
+    def __init__(self, width: int, eps: float, weighted: bool = True) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(width)) if weighted else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = at_least_fp32(x)
+        return F.rms_norm(x, x.shape[-1:], None if self.weight is None else self.weight.to(x.dtype), self.eps)
+
+
+class AttentionInputs(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+    mask: Tensor | None
+    # Takes the new keys and values, and returns them with all the earlier ones.
+    remember: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, qk_bias: bool) -> None:
+        super().__init__()
+        width, std, self.head_dim = config.hidden_size, config.initializer_range, config.head_dim
+        queries, keys = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
+        self.q_proj = Linear(width, queries, std, qk_bias)
+        self.k_proj = Linear(width, keys, std, qk_bias)
+        self.v_proj = Linear(width, keys, std)
+        self.o_proj = Linear(queries, width, std)
+        self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, inputs: AttentionInputs) -> Tensor:
+        x = for_matmul(x, self.q_proj.weight)
+        q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q = rotate(self.q_norm(q), inputs.cos, inputs.sin).to(v.dtype)
+        k = rotate(self.k_norm(k), inputs.cos, inputs.sin).to(v.dtype)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if inputs.remember is not None:
+            k, v = inputs.remember(k, v)
+        return self.o_proj(_attend(q, k, v, inputs.mask).transpose(1, 2).flatten(2))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    new, seen = q.shape[2], k.shape[2]
+    if mask is None and 1 < new < seen:
+        # is_causal would align the new tokens with the first keys, not the last.
+        mask = torch.ones(new, seen, dtype=torch.bool, device=q.device).tril(seen - new)
+    if q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # Flash attention takes neither, and grouped heads would rule out the memory-efficient kernel too.
+        k, v = (heads.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for heads in (k, v))
+    causal = True if mask is None and new > 1 else False  # noqa: SIM210 (compiled, the comparison is not a bool)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, enable_gqa=True)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width, inner, std = config.hidden_size, config.intermediate_size, config.initializer_range
+        self.gate_proj = Linear(width, inner, std)
+        self.up_proj = Linear(width, inner, std)
+        self.down_proj = Linear(inner, width, std)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = for_matmul(x, self.gate_proj.weight)
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
 
 ATTENTION, FEED_FORWARD = 0, 1
 
@@ -31,7 +152,7 @@ class Block(nn.Module):
     weighted_norms = True
     qk_bias = False
 
-    def __init__(self, config: "ModelConfig") -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.self_attn = Attention(config, self.qk_bias)
         self.mlp = MLP(config)

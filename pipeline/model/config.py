@@ -5,12 +5,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from .errors import ModelError, check_choice
-from .history import HISTORY
-from .initial import INITIAL
 from .layout import Layout
-from .rope import check_scaling
-from .timing import TIME
-from .variants import VARIANTS
+from .registry import HISTORY, INITIAL, TIME, VARIANTS
 
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {
@@ -45,6 +41,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 DEFAULT_CONTEXT_LENGTH = 2048
+LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 _FROM_FAMILY: Any = object()
 _COUNTS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
@@ -92,11 +89,11 @@ class ModelConfig:
             if getattr(self, field.name) is _FROM_FAMILY:
                 object.__setattr__(self, field.name, defaults[field.name])
         object.__setattr__(self, "layout", str(Layout.parse(self.layout)))
-        object.__setattr__(self, "rope_scaling", check_scaling(self.rope_scaling))
+        object.__setattr__(self, "rope_scaling", _check_scaling(self.rope_scaling))
         self._check_types()
         self._check_sizes()
         self._check_conditioning()
-        VARIANTS[self.variant].check(self)
+        VARIANTS[self.variant]().check(self)
 
     @property
     def shape(self) -> Layout:
@@ -147,3 +144,16 @@ class ModelConfig:
             raise ModelError(f"model.state_noise: must be 0 or more, not {self.state_noise!r}")
         if type(self.noise_seed) is not int or not 0 <= self.noise_seed < 2**63:
             raise ModelError(f"model.noise_seed: must be a whole number from 0 to 2^63 - 1, not {self.noise_seed!r}")
+
+
+def _check_scaling(scaling: dict[str, Any] | None) -> dict[str, Any] | None:
+    if scaling is None:
+        return None
+    is_llama3 = isinstance(scaling, dict) and scaling.get("rope_type") == "llama3"
+    if not is_llama3 or set(scaling) != {"rope_type", *LLAMA3_KEYS}:
+        raise ModelError(f"model.rope_scaling: must be null, or have rope_type: llama3 and {', '.join(LLAMA3_KEYS)}")
+    if not all(isinstance(scaling[key], int | float) and 0 < scaling[key] < math.inf for key in LLAMA3_KEYS):
+        raise ModelError(f"model.rope_scaling: {', '.join(LLAMA3_KEYS)} must be positive numbers")
+    if scaling["low_freq_factor"] >= scaling["high_freq_factor"]:
+        raise ModelError("model.rope_scaling: low_freq_factor must be below high_freq_factor")
+    return dict(scaling)

@@ -1,7 +1,9 @@
 """Parameter and FLOP counts. They work on a model built on the meta device."""
 
+import torch
 from torch import nn
 
+from .config import ModelConfig
 from .looped_lm import LoopedLM
 
 
@@ -25,3 +27,9 @@ def forward_flops_per_token(model: LoopedLM, seq_len: int, loops: int | None = N
         lag_uses = sum(min(config.history_window, max(loop - 1, 0)) for loop in range(loops))
         total += lag_uses * model.history.macs_per_token() // config.history_window
     return 2 * total
+
+
+def skeleton(config: ModelConfig) -> LoopedLM:
+    """The model's shapes, without its memory."""
+    with torch.device("meta"):
+        return LoopedLM(config)

@@ -1,21 +1,74 @@
-"""Reading a model folder."""
+"""The model folder: config.json, model.safetensors and tokenizer.json."""
 
 import json
+import os
+import shutil
+import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from .config import ModelConfig
 from .errors import ModelError
-from .looped_lm import LoopedLM
-from .storage import CONFIG, FORMAT_VERSION, TOKENIZER, WEIGHTS
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+
+
+def write_model(
+    folder: str | PathLike[str],
+    config: ModelConfig,
+    weights: Mapping[str, Tensor],
+    tokenizer: str | PathLike[str] | None,
+    eos_token: str | None,
+    lineage: dict[str, Any] | None,
+) -> None:
+    """Files move in only once all are written, config.json last: a folder that has one is whole."""
+    folder = Path(folder).expanduser()
+    if tokenizer is None and (folder / TOKENIZER).is_file():
+        tokenizer = folder  # it stays, so it must fit the new weights too
+    if tokenizer is not None:
+        tokenizer = Path(tokenizer).expanduser()
+        tokenizer = tokenizer / TOKENIZER if tokenizer.is_dir() else tokenizer
+        _check_tokenizer(tokenizer, eos_token, config.vocab_size)
+    content = {"format_version": FORMAT_VERSION, **asdict(config), "eos_token": eos_token, "lineage": lineage or {}}
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
+        staging = Path(name)
+        (staging / CONFIG).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in weights.items()}
+        save_file(tensors, staging / WEIGHTS, metadata={"format": "pt"})
+        shutil.copymode(staging / CONFIG, staging / WEIGHTS)  # safetensors ignores the umask
+        if tokenizer is not None:
+            shutil.copyfile(tokenizer, staging / TOKENIZER)
+        for path in staging.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        (folder / CONFIG).unlink(missing_ok=True)
+        for file_name in (WEIGHTS, TOKENIZER, CONFIG):
+            if (staging / file_name).exists():
+                (staging / file_name).replace(folder / file_name)
+
+
+def _check_tokenizer(path: Path, eos_token: str | None, vocab_size: int) -> None:
+    try:
+        content = json.loads(path.read_bytes())
+        vocabulary = content["model"]["vocab"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"{path}: not a readable tokenizer.json ({error})") from error
+    # Unigram models list (token, score) pairs; the others map tokens to ids.
+    ids = vocabulary if isinstance(vocabulary, dict) else {token: i for i, (token, _) in enumerate(vocabulary)}
+    ids |= {token["content"]: token["id"] for token in content.get("added_tokens") or []}
+    if eos_token is not None and eos_token not in ids:
+        raise ModelError(f"eos_token: {eos_token!r} is not a token of {path}")
+    if max(ids.values()) >= vocab_size:
+        raise ModelError(f"{path}: has ids up to {max(ids.values())}, beyond model.vocab_size ({vocab_size})")
 
 
 @dataclass(frozen=True)
@@ -66,26 +119,3 @@ class ModelFolder:
             return load_file(self.weights)
         except SafetensorError as error:
             raise ModelError(f"{self.weights}: damaged ({error})") from error
-
-
-def assemble(config: ModelConfig, weights: Mapping[str, Tensor], source: object = "weights") -> LoopedLM:
-    """An fp32 model made of `weights`, without the cost of drawing random ones first."""
-    with torch.device("meta"):
-        model = LoopedLM(config)
-    expected = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
-    found = {name: list(tensor.shape) for name, tensor in weights.items()}
-    for name in sorted(expected.keys() | found.keys()):
-        if expected.get(name) != found.get(name):
-            wanted, held = expected.get(name, "no such tensor"), found.get(name, "missing")
-            raise ModelError(f"{source}: {name} is {held}, but the config calls for {wanted}")
-    # Copies are aligned in memory as a mapped file is not, and alignment changes the last bits of a product.
-    copies = {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
-    model.load_state_dict(copies, strict=False, assign=True)
-    model.tie_head()
-    return model
-
-
-def load_model(folder: str | PathLike[str], device: str | torch.device = "cpu") -> LoopedLM:
-    """The model in `folder`, in fp32 and in evaluation mode."""
-    opened = ModelFolder.open(folder)
-    return assemble(opened.config, opened.read_weights(), opened.weights).to(device).eval()

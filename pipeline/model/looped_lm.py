@@ -1,6 +1,6 @@
 """The loop, written once: embed → step → read out. Training, evaluation, analysis and generation all drive it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -10,19 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .block import Modulation
+from .block import AttentionInputs, Linear, Modulation, RMSNorm, at_least_fp32, rotation
+from .conditioning import Gates, Scheme
 from .config import ModelConfig
 from .errors import ModelError
-from .history import HISTORY
-from .layers import AttentionInputs, Linear, RMSNorm, at_least_fp32
+from .folder import ModelFolder, write_model
 from .layout import check_loops, check_path
-from .noise import Noise
-from .rope import rotation
-from .scheme import Scheme
-from .state import Context, LoopState, Part, Site
-from .storage import write_model
-from .timing import Gates
-from .variants import VARIANTS
+from .registry import HISTORY, VARIANTS
+from .state import Context, LoopState, Noise, Part, Site
+from .variants import Variant
 
 Recompute = Literal["none", "loop", "block"]
 T = TypeVar("T")
@@ -40,7 +36,7 @@ class LoopedLM(nn.Module):
         super().__init__()
         self.config = config
         self.layout = config.shape
-        self.variant = VARIANTS[config.variant]
+        self.variant: Variant = VARIANTS[config.variant]()
         self.recompute: Recompute = "none"
 
         width, vocabulary, std = config.hidden_size, config.vocab_size, config.initializer_range
@@ -56,7 +52,7 @@ class LoopedLM(nn.Module):
         self.initial = self.variant.initial(config)
         self.history = HISTORY.build(config.history, config)
         self.time = self.variant.time(config)
-        self.variant.initialise(self)
+        self.variant.initialise(self, config)
 
     def forward(self, input_ids: Tensor, loops: int | None = None, attention_mask: Tensor | None = None) -> Output:
         loops = None if loops is None else check_loops(loops)  # `embed` would take [7, 14] for two uneven steps
@@ -191,3 +187,26 @@ class LoopedLM(nn.Module):
         if self.training:
             return torch.randint(2**62, input_ids.shape[:1], device=input_ids.device)
         return torch.full(input_ids.shape[:1], self.config.noise_seed, device=input_ids.device)
+
+
+def assemble(config: ModelConfig, weights: Mapping[str, Tensor], source: object = "weights") -> LoopedLM:
+    """An fp32 model made of `weights`, without the cost of drawing random ones first."""
+    with torch.device("meta"):
+        model = LoopedLM(config)
+    expected = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
+    found = {name: list(tensor.shape) for name, tensor in weights.items()}
+    for name in sorted(expected.keys() | found.keys()):
+        if expected.get(name) != found.get(name):
+            wanted, held = expected.get(name, "no such tensor"), found.get(name, "missing")
+            raise ModelError(f"{source}: {name} is {held}, but the config calls for {wanted}")
+    # Copies are aligned in memory as a mapped file is not, and alignment changes the last bits of a product.
+    copies = {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
+    model.load_state_dict(copies, strict=False, assign=True)
+    model.tie_head()
+    return model
+
+
+def load_model(folder: str | PathLike[str], device: str | torch.device = "cpu") -> LoopedLM:
+    """The model in `folder`, in fp32 and in evaluation mode."""
+    opened = ModelFolder.open(folder)
+    return assemble(opened.config, opened.read_weights(), opened.weights).to(device).eval()

@@ -1,7 +1,158 @@
-"""The values of `model.variant`."""
+"""The choices that set one kind of looped model apart from another. The defaults are the paper's."""
 
-from .huginn import Huginn
-from .loopformer import LoopFormer
-from .variant import Variant
+import math
+from typing import Any, ClassVar
 
-VARIANTS: dict[str, Variant] = {"standard": Variant(), "loopformer": LoopFormer(), "huginn": Huginn()}
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .block import AttentionInputs, Block, Linear, Modulation, RMSNorm, at_least_fp32
+from .conditioning import Gates, InitialScheme, TimeScheme
+from .config import ModelConfig
+from .errors import ModelError
+from .registry import INITIAL, TIME, VARIANTS
+from .state import TRUNCATION, Noise
+
+
+@VARIANTS.add("standard")
+class Variant:
+    block: ClassVar[type[Block]] = Block
+    defaults: ClassVar[dict[str, Any]] = {}  # laid over the family's
+    norm_before_coda = False
+
+    def check(self, config: ModelConfig) -> None:
+        """Refuse the settings that this variant cannot honour."""
+
+    def initial(self, config: ModelConfig) -> InitialScheme | None:
+        return INITIAL.build(config.initial, config)
+
+    def time(self, config: ModelConfig) -> TimeScheme | None:
+        return TIME.build(config.time, config)
+
+    def initialise(self, model: nn.Module, config: ModelConfig) -> None:
+        """Replace the usual starting weights."""
+
+    def scale_embedding(self, embedded: Tensor) -> Tensor:
+        return embedded
+
+    def first_state(self, config: ModelConfig, anchor: Tensor, noise: Noise, training: bool) -> Tensor:
+        if config.state_noise and (training or config.noise_at_inference):
+            return anchor + config.state_noise * noise.normal()
+        return anchor
+
+
+def refuse_conditioning(config: ModelConfig) -> None:
+    plain = {"initial": "none", "history": "none", "time": "none", "state_noise": 0, "noise_in_injection": False}
+    for key, value in plain.items():
+        if getattr(config, key) != value:
+            raise ModelError(f"model.{key}: cannot be combined with model.variant {config.variant}; remove one of them")
+
+
+class SandwichBlock(Block):
+    qk_bias = True
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.attention_output_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp_output_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, x: Tensor, inputs: AttentionInputs, modulation: Modulation) -> Tensor:
+        x = self.attention_output_layernorm(x + self.self_attn(self.input_layernorm(x), inputs))
+        return self.mlp_output_layernorm(x + self.mlp(self.post_attention_layernorm(x)))
+
+
+class ConcatInitial(InitialScheme):
+    """A·[s; e]."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.weight = nn.Parameter(torch.empty(config.hidden_size, 2 * config.hidden_size))
+
+    def forward(self, hidden: Tensor, anchor: Tensor) -> Tensor:
+        return F.linear(torch.cat((hidden, anchor), dim=-1), self.weight.to(hidden.dtype))
+
+
+def _sigma(config: ModelConfig) -> float:
+    return math.sqrt(2 / (5 * config.hidden_size))
+
+
+@VARIANTS.add("huginn")
+class Huginn(Variant):
+    """Geiping et al.: a random first state, the input injected at every loop, and norms around each branch."""
+
+    block = SandwichBlock
+    defaults: ClassVar[dict[str, Any]] = {"tie_word_embeddings": True, "rope_theta": 50_000.0, "rope_scaling": None}
+    norm_before_coda = True
+
+    def check(self, config: ModelConfig) -> None:
+        refuse_conditioning(config)
+
+    def initial(self, config: ModelConfig) -> InitialScheme:
+        return ConcatInitial(config)
+
+    def initialise(self, model: nn.Module, config: ModelConfig) -> None:
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 2 and not parameter.is_meta:
+                std = _sigma(config)
+                if name.endswith(("o_proj.weight", "down_proj.weight")):
+                    std /= math.sqrt(2 * config.shape.executed_depth())
+                nn.init.trunc_normal_(parameter, std=std, a=-TRUNCATION * std, b=TRUNCATION * std)
+
+    def scale_embedding(self, embedded: Tensor) -> Tensor:
+        return embedded * math.sqrt(embedded.shape[-1])
+
+    def first_state(self, config: ModelConfig, anchor: Tensor, noise: Noise, training: bool) -> Tensor:
+        return math.sqrt(config.hidden_size) * _sigma(config) * noise.normal(truncated=True).to(anchor.dtype)
+
+
+_FREQUENCIES = 128
+
+
+class UnweightedNormBlock(Block):
+    weighted_norms = False
+
+
+class ScalarEmbedding(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.input = Linear(2 * _FREQUENCIES, config.hidden_size, config.initializer_range, bias=True)
+        self.output = Linear(config.hidden_size, config.hidden_size, config.initializer_range, bias=True)
+
+    def forward(self, value: float) -> Tensor:
+        angles = value * 10_000 ** -(torch.arange(_FREQUENCIES, dtype=torch.float64) / _FREQUENCIES)
+        features = torch.cat((angles.cos(), angles.sin())).to(self.input.weight.device, non_blocking=True)
+        return self.output(F.silu(self.input(features)))
+
+
+class LoopFormerTime(TimeScheme):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        width = config.hidden_size
+        self.embed_time = ScalarEmbedding(config)
+        self.embed_step = ScalarEmbedding(config)
+        self.maps = nn.ModuleList(Linear(width, 4 * width, std=0, bias=True) for _ in range(config.shape.core))
+
+    def forward(self, t: float, delta: float) -> Gates:
+        condition = F.silu(self.embed_time(t) + self.embed_step(delta))
+        return Gates(
+            blocks=[Modulation(*at_least_fp32(block_map(condition)).view(2, 2, -1)) for block_map in self.maps]
+        )
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.maps.parameters() if parameter.ndim == 2]
+
+
+@VARIANTS.add("loopformer")
+class LoopFormer(Variant):
+    """Jeddi et al.: every block is gated by embeddings of the time and the step size."""
+
+    block = UnweightedNormBlock
+
+    def check(self, config: ModelConfig) -> None:
+        refuse_conditioning(config)
+        if config.shape.prelude or config.shape.coda:
+            raise ModelError("model.layout: model.variant loopformer has no prelude or coda; write sxK, such as 3x4")
+
+    def time(self, config: ModelConfig) -> TimeScheme:
+        return LoopFormerTime(config)

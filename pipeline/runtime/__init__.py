@@ -1,1 +1,1 @@
-"""What training, evaluation, analysis and serving share: devices, ranks, held-out loss and the plot style."""
+"""Released paths of names that now live in `pipeline.runs`."""

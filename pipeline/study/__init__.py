@@ -1,1 +1,1 @@
-"""Arms, planning, launching here or on Slurm, and the report."""
+"""Arms, plans and the order of a study's stages."""

@@ -15,9 +15,9 @@ from looped_common.bundled import CONFIGS
 from looped_common.files import sha256_json, write_text
 from looped_common.progress import note
 from looped_common.settings import Tree
-from pipeline.runtime.study_folder import StudyFolder
+from pipeline.execute.launch import Placement
+from pipeline.runs.study_folder import StudyFolder
 from pipeline.study.arms import load_study
-from pipeline.study.launch import Placement
 from pipeline.study.running import run_study
 
 _TASK_ITEMS = 16

@@ -6,8 +6,7 @@ from looped_common.bundled import CONFIGS, find_config
 from looped_common.errors import UserError
 from looped_common.settings import Tree, read_layers
 from pipeline.study.arms import is_study, load_study
-from pipeline.train.config import RunConfig, build_config
-from pipeline.train.naming import arm_name
+from pipeline.train.config import RunConfig, arm_name, build_config
 
 
 def load_config(name: str, overrides: Tree) -> RunConfig:

@@ -12,17 +12,15 @@ from data_prep import read_manifest
 from data_prep.manifest import id_type
 from data_prep.shards import RecordFormat
 from looped_common.settings import Settings
-from pipeline.model.cost import count_parameters, forward_flops_per_token
-from pipeline.runtime.hardware import PEAK_TFLOPS
+from pipeline.devices import PEAK_TFLOPS
+from pipeline.execute.inputs import data_recipe
+from pipeline.model.cost import count_parameters, forward_flops_per_token, skeleton
 from pipeline.study.arms import Study
-from pipeline.study.data import data_recipe
 from pipeline.train.batches import BatchShape
-from pipeline.train.config import RunConfig
+from pipeline.train.config import RunConfig, arm_name, run_dir
+from pipeline.train.cost import estimate_memory, optimizer_state_bytes, training_flops_per_token
 from pipeline.train.draws import draw_paths
-from pipeline.train.memory import estimate_memory, optimizer_state_bytes
-from pipeline.train.naming import arm_name, run_dir
 from pipeline.train.optimizer import parameter_groups
-from pipeline.train.throughput import skeleton, training_flops_per_token
 
 Plan = dict[str, Any]
 _SAMPLED_STEPS = 200

@@ -12,16 +12,16 @@ import data_prep
 from looped_common.errors import UserError
 from looped_common.progress import note, warn
 from pipeline import analyze, evaluate
+from pipeline.devices import process_count, run_on_ranks
+from pipeline.execute import jobs
+from pipeline.execute.inputs import data_recipe, snapshot_tasks
+from pipeline.execute.launch import Placement, check_job, launch
+from pipeline.execute.submission import Submission
 from pipeline.model import ModelError
-from pipeline.runtime.ranks import process_count, run_on_ranks
-from pipeline.runtime.study_folder import Member, StudyFolder, find_studies
+from pipeline.runs.study_folder import Member, StudyFolder, find_studies
 from pipeline.study.arms import Study
-from pipeline.study.cluster import jobs
-from pipeline.study.cluster.submission import Submission
-from pipeline.study.data import data_recipe, snapshot_tasks
-from pipeline.study.launch import Placement, check_job, launch
 from pipeline.study.stages import Request, Stages, plan_stages
-from pipeline.train.preflight import OtherRun, preflight
+from pipeline.train.job import OtherRun, preflight
 
 _EXPECTED = (UserError, ModelError, OSError)
 

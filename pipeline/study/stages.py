@@ -6,12 +6,12 @@ from pathlib import Path
 from looped_common.errors import UserError
 from looped_common.settings import SettingsT, Tree, validate
 from pipeline import analyze, evaluate
-from pipeline.runtime.run_folder import RunFolder
-from pipeline.runtime.study_folder import Member
+from pipeline.execute.inputs import TASK_DATA
+from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.study_folder import Member
 from pipeline.study.arms import Arm, Study
-from pipeline.study.data import TASK_DATA
 from pipeline.train.config import RunConfig
-from pipeline.train.preflight import check_settings, with_absolute_paths
+from pipeline.train.job import check_settings, with_absolute_paths
 
 Request = evaluate.EvalRequest | analyze.AnalysisRequest
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from typing import Any
 
-from pipeline.runtime.provenance import SOURCE
+from pipeline.runs.provenance import SOURCE
 
 
 def start(module: str, arguments: list[str], variables: dict[str, str], **streams: Any) -> subprocess.Popen[bytes]:

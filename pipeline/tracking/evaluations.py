@@ -10,8 +10,8 @@ from typing import Any
 
 from looped_common.files import read_json, read_text, sha256_json
 from looped_common.settings import flatten
-from pipeline.runtime.run_folder import RunFolder
-from pipeline.runtime.weights import identify_weights
+from pipeline.runs.freshness import identify_weights
+from pipeline.runs.run_folder import RunFolder
 from pipeline.tracking.entry import Dataset, Entry, Model, Point, milliseconds, read_files, safe_name
 from pipeline.tracking.params import searchable
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from looped_common.files import read_json
-from pipeline.runtime.run_folder import Attempt, RunFolder
+from pipeline.runs.run_folder import Attempt, RunFolder
 from pipeline.tracking.entry import Dataset, Entry, Model, Point, Status, milliseconds, read_files
 from pipeline.tracking.evaluations import RECORD, Evaluation, add_scores
 from pipeline.tracking.params import searchable

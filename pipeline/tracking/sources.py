@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.runtime.run_folder import RunFolder
-from pipeline.runtime.study_folder import RECORD as STUDY
-from pipeline.runtime.study_folder import StudyFolder
+from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.study_folder import RECORD as STUDY
+from pipeline.runs.study_folder import StudyFolder
 from pipeline.tracking.entry import Kind
 from pipeline.tracking.evaluations import RECORD as EVALUATION
 from pipeline.tracking.evaluations import Evaluation

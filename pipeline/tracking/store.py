@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from looped_common.errors import UserError
-from pipeline.runtime.lock import LockHeld, WriterLock, is_held
+from looped_common.lock import LockHeld, WriterLock, is_held
 from pipeline.tracking.evaluations import Evaluation
 from pipeline.tracking.sources import ARTIFACTS, DAMAGE, kind_of
 

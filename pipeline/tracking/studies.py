@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from looped_common.files import sha256_json
-from pipeline.runtime.study_folder import RECORD, Member, StudyFolder
+from pipeline.runs.study_folder import RECORD, Member, StudyFolder
 from pipeline.tracking.entry import Entry, Status, read_files, safe_name
 
 PARENT = "mlflow.parentRunId"

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from looped_common.errors import UserError
 from looped_common.progress import warn
-from pipeline.runtime.run_folder import RunFolder
-from pipeline.runtime.study_folder import StudyFolder
+from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.study_folder import StudyFolder
 from pipeline.tracking.connection import connect
 from pipeline.tracking.entry import Entry
 from pipeline.tracking.evaluations import Evaluation, describe_evaluation

@@ -12,8 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from looped_common.errors import UserError
+from looped_common.lock import LockHeld, WriterLock
 from looped_common.progress import note, warn
-from pipeline.runtime.lock import LockHeld, WriterLock
 from pipeline.tracking.children import start
 from pipeline.tracking.follower import INTERVAL_SECONDS, Follower
 from pipeline.tracking.sources import ARTIFACTS, find_sources

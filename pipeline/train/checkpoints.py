@@ -14,8 +14,8 @@ from looped_common.errors import UserError
 from looped_common.files import read_json, sha256_file, sync_to_disk, write_json
 from looped_common.progress import warn
 from pipeline.model import ModelConfig
-from pipeline.model.storage import CONFIG, WEIGHTS, write_model
-from pipeline.runtime.run_folder import RunFolder
+from pipeline.model.folder import CONFIG, WEIGHTS, write_model
+from pipeline.runs.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 INDEX, MOMENTS, KEEP = "checkpoint.json", "optimizer.safetensors", "keep"

@@ -1,6 +1,7 @@
 """A training config. docs/config.md describes every key."""
 
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from looped_common.files import sha256_json
 from looped_common.settings import Settings, Tree, flatten, merge, validate
+from pipeline.devices import Precision
 from pipeline.model import MAX_LOOPS, ModelConfig, ModelFolder
 from pipeline.model.looped_lm import Recompute
-from pipeline.runtime.precision import Precision
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -168,3 +170,40 @@ def _inherited_model(origin: Path) -> Tree:
     if not origin.is_dir():
         return {}
     return asdict(ModelFolder.open(origin).config) | {"max_position_embeddings": None}
+
+
+_TIME_NAMES = {"loop_gate": "lg", "branch_gate": "bg"}
+
+
+def arm_name(config: RunConfig) -> str:
+    """Such as `qwen-4x7-h-channel2-lg`."""
+    model, shape = config.model, config.model.shape
+    parts = [model.family, model.layout if shape.prelude or shape.coda else f"{shape.core}x{shape.loops}"]
+    if model.variant != "standard":
+        parts.append(model.variant)
+    if model.initial != "none":
+        parts.append(f"i-{model.initial}")
+    if model.state_noise:
+        parts.append(f"noise{model.state_noise:g}")
+    if model.history != "none":
+        parts.append(f"h-{model.history}{model.history_window}")
+    if model.time != "none":
+        parts.append(_TIME_NAMES.get(model.time, model.time))
+    if config.optim.name != "muon":
+        parts.append(config.optim.name)
+    return "-".join(parts)
+
+
+def run_dir(config: RunConfig) -> Path:
+    if config.run.dir:
+        return Path(config.run.dir).expanduser()
+    model = config.model
+    plain = RunConfig(model=ModelConfig(family=model.family, layout="1x1")).recipe()
+    # Only what differs from the defaults is hashed, so a release that adds a key moves no run.
+    changes = {key: value for key, value in config.recipe().items() if key not in plain or value != plain[key]}
+    changes.pop("model.max_position_embeddings", None)  # filled in from the data
+    for key in {"train.init_from", "train.fork_from"} & set(changes):
+        changes[key] = os.path.normpath(changes[key])
+    digest = sha256_json([model.family, Path(config.data.path or "").name, changes])[:8]
+    seed = "" if config.train.seed == TrainSettings().seed else f"-seed{config.train.seed}"
+    return Path(config.run.root).expanduser() / f"{arm_name(config)}{seed}-{digest}"

@@ -14,14 +14,13 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DeepSpeedPlugin
 from torch import Tensor, nn
 
+from pipeline.devices import Ranks, autocast, claim_device, resolve_precision
 from pipeline.model import LoopedLM
-from pipeline.runtime.precision import autocast, resolve_precision
-from pipeline.runtime.ranks import Ranks, claim_device
 from pipeline.train.batches import BatchShape, MicroBatch
 from pipeline.train.config import RunConfig
+from pipeline.train.cost import BUCKET_ELEMENTS
 from pipeline.train.draws import Paths
-from pipeline.train.memory import BUCKET_ELEMENTS
-from pipeline.train.objective import objective
+from pipeline.train.objectives import objective
 from pipeline.train.optimizer import ShardedOptimizer
 
 
@@ -127,3 +126,17 @@ class Engine:
         # Entered inside the engine's forward, which switches off any autocast around it.
         with autocast(self.precision, self.ranks.device):
             return function(model, *arguments)
+
+
+def compile_blocks(model: LoopedLM, device: torch.device) -> str | None:
+    """If that is not possible, leave the model as it is and return why."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:  # torch raises many kinds, depending on which tool is missing
+        return f"torch.compile found no working compiler ({str(error).strip().splitlines()[0]})"
+    # History has a graph for each number of lags in reach. Past the limit, torch would silently stop compiling.
+    torch._dynamo.config.recompile_limit = 64
+    for module in (*model.blocks, model.initial, model.history):
+        if module is not None:
+            module.compile(dynamic=False)
+    return None

@@ -1,25 +1,97 @@
-"""The training loop."""
+"""One attempt at a run: claim the folder, find where to start, train, and record how it ended."""
 
+import time
+import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from data_prep import ShardReader
+from looped_common.errors import UserError
+from looped_common.files import read_json
+from looped_common.lock import WriterLock
 from looped_common.progress import Progress, format_count, note, warn
-from pipeline.runtime.hardware import return_freed_memory
-from pipeline.runtime.ranks import Ranks
-from pipeline.runtime.run_folder import Outcome
-from pipeline.train.batches import prefetched_batches
-from pipeline.train.checkpoints import Checkpoint
-from pipeline.train.compiling import compile_blocks
+from pipeline.devices import Ranks, return_freed_memory
+from pipeline.runs.provenance import code_state
+from pipeline.runs.run_folder import Outcome
+from pipeline.train.batches import BatchShape, prefetched_batches
+from pipeline.train.checkpoints import Checkpoint, newest_checkpoint
+from pipeline.train.config import RunConfig, arm_name
+from pipeline.train.cost import Meter
 from pipeline.train.draws import draw_paths
-from pipeline.train.engine import Engine
-from pipeline.train.origin import first_model
-from pipeline.train.preflight import Job
+from pipeline.train.engine import Engine, compile_blocks
+from pipeline.train.job import Job, first_model, fork_checkpoint, preflight
 from pipeline.train.saving import NonFiniteWeights, Saver, restore_optimizer
-from pipeline.train.throughput import Meter
 from pipeline.train.validation import validate
+
+
+def run_attempt(config: RunConfig, ranks: Ranks, should_stop: Callable[[], bool]) -> tuple[Outcome, str]:
+    job = preflight(config, ranks.size)
+    with ExitStack() as claim:
+        number = start = None
+        if ranks.is_main:
+            claim.enter_context(WriterLock(job.run.lock))
+            job = preflight(config, ranks.size)  # again, now that nobody else can change the folder
+            if not job.run.is_finished():
+                number = _begin(job, ranks)
+        number = ranks.gather(number)[0]
+        if number is None:
+            return "finished", "it was already finished"
+        try:
+            if ranks.is_main:
+                start = newest_checkpoint(job.run) or fork_checkpoint(job.config)
+                job.run.rewind(number, start.step if start else 0)
+            outcome, reason = train(job, ranks, ranks.gather(start)[0], should_stop)
+        except Exception as error:
+            explained = _explain(error, job, ranks)
+            job.run.end_attempt(number, "failed", str(explained or f"rank {ranks.rank}: {error!r}"))
+            if explained is None or explained is error:
+                raise
+            raise explained from error
+        if ranks.is_main:
+            job.run.end_attempt(number, outcome, reason)
+        ranks.gather(None)  # once one rank exits with an error, the launcher kills the rest
+        return outcome, reason
+
+
+def _begin(job: Job, ranks: Ranks) -> int:
+    run, config = job.run, job.config
+    started_as = {"recipe": job.recipe, "parent": job.parent}
+    # Preflight lets the recipe change only while no step has been taken.
+    if not run.exists() or (not run.has_progress() and run.info() | started_as != run.info()):
+        info = {
+            "id": uuid.uuid4().hex,
+            "name": arm_name(config),
+            "created": time.time(),
+            "steps": job.schedule.steps,
+        }
+        run.create(info | started_as, read_json(job.data / "manifest.json"))
+    if run.checkpoint_steps() and run.attempts() and (before := run.attempts()[-1].code) != code_state():
+        warn(
+            f"Looped's code has changed since this run's last attempt, at commit {before['commit']}; attempts/ has both"
+        )
+    run.write_config(config.model_dump())
+    device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
+    return run.begin_attempt(ranks.size, device)
+
+
+def _explain(error: Exception, job: Job, ranks: Ranks) -> UserError | None:
+    """The faults that a user can do something about."""
+    if isinstance(error, UserError):
+        return error
+    if isinstance(error, OSError) and error.strerror:
+        return UserError(f"{error.filename or job.run.path}: {error.strerror}; mend that, and run the same command")
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        train, micro_batch = job.config.train, BatchShape.derive(job.config.train, ranks.size).micro_batch
+        return UserError(
+            f"out of memory on rank {ranks.rank}; lower train.micro_batch (now {micro_batch}), set train.recompute to "
+            f"loop or block (now {train.recompute}), or raise train.zero_stage (now {train.zero_stage}): "
+            "none of them changes the experiment"
+        )
+    return None
+
 
 SKIP_WINDOW = 100
 

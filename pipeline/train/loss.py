@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.model.layers import for_matmul
-from pipeline.runtime.hardware import chunk_rows
+from pipeline.devices import chunk_rows
+from pipeline.model.block import for_matmul
 
 _Softmax = Callable[[Tensor, Tensor, torch.dtype], Tensor]
 

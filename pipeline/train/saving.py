@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pipeline.train.checkpoints import Checkpoint, Snapshot, prune, save_checkpoint
 from pipeline.train.engine import Engine
+from pipeline.train.job import Job
 from pipeline.train.partition import Piece
-from pipeline.train.preflight import Job
 
 
 class NonFiniteWeights(Exception):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from data_prep import ShardReader
+from pipeline.devices import Precision
+from pipeline.heldout import loss_by_depth
 from pipeline.model import MAX_LOOPS, LoopedLM
-from pipeline.runtime.heldout import loss_by_depth
-from pipeline.runtime.precision import Precision
 from pipeline.train.config import RunConfig
 from pipeline.train.engine import Engine
 

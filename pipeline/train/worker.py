@@ -23,9 +23,9 @@ def main() -> int:
 
     # Imported only now, so that a signal during these slow imports is not fatal.
     from pipeline.model import ModelError
-    from pipeline.train.attempt import run_attempt
     from pipeline.train.config import build_config
     from pipeline.train.engine import connect
+    from pipeline.train.loop import run_attempt
 
     def should_stop() -> bool:
         return signalled.is_set() or bool(ranks.is_main and stop_file and Path(stop_file).exists())

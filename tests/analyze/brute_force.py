@@ -6,9 +6,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from pipeline.model.block import Modulation
-from pipeline.model.layers import AttentionInputs
-from pipeline.model.rope import rotation
+from pipeline.model.block import AttentionInputs, Modulation, rotation
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from data_prep import Recipe, prepare
-from tests.serve.samples import EOS, write_byte_tokenizer
+from tests.convert.samples import EOS, write_byte_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import torch
 
 from data_prep import ShardReader
 from pipeline.analyze import AnalysisRequest, analyze
-from tests.serve.samples import save
+from tests.convert.samples import save
 
 
 def analysed(model, data, folder, **settings):

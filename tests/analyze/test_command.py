@@ -11,7 +11,7 @@ from data_prep import read_manifest
 from looped_common.errors import UserError
 from pipeline.analyze import AnalysisRequest, analyze, is_up_to_date
 from tests.analyze.helpers import analysed, rows
-from tests.serve.samples import byte_model, looped, save
+from tests.convert.samples import byte_model, looped, save
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from looped_common.errors import UserError
 from pipeline.analyze import differences, open_analyses, overlay_figures
 from tests.analyze.helpers import analysed, rows
-from tests.serve.samples import byte_model, looped
+from tests.convert.samples import byte_model, looped
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from pipeline.analyze.skips import CleanPass
 from pipeline.model import Context
 from tests.analyze import brute_force
 from tests.analyze.helpers import analysed, first_sequences, rows
-from tests.serve.samples import byte_model
+from tests.convert.samples import byte_model
 from tests.tiny import SCHEMES, random_ids, tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_pictures")

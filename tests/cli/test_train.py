@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.runtime.lock import WriterLock
-from pipeline.runtime.run_folder import RunFolder
+from looped_common.lock import WriterLock
+from pipeline.runs.run_folder import RunFolder
 from tests.commands import LOOPED, looped, refusal
 from tests.shards import make_data, tiny_run
 

@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 from data_prep import read_manifest
 from looped_common.bundled import LAUNCH
 from pipeline.evaluate import read_scores
-from pipeline.runtime.run_folder import RunFolder
-from pipeline.runtime.study_folder import StudyFolder
+from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.study_folder import StudyFolder
 from pipeline.train.config import build_config
 from pipeline.train.reference import read_split, train_plainly
 from tests.cluster.private_slurm import ADDRESSES, INTERFACE, PROGRAMS, private_slurm, wait_until

@@ -45,7 +45,7 @@ def test_a_looped_model_equals_its_unrolled_twin_on_all_tasks(save_model, tokeni
 def test_smollm2_on_real_items_of_each_task(real_data, tmp_path):
     from lm_eval.models.huggingface import HFLM
 
-    from pipeline.serve.importing import import_model
+    from pipeline.convert.importing import import_model
     from tests.evaluate.stock import stock_results, stock_tasks
 
     name, out = "HuggingFaceTB/SmolLM2-135M", tmp_path / "out"

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from pipeline.model import Context
-from pipeline.model.noise import Noise
+from pipeline.model.state import Noise
 from tests.tiny import SCHEMES, random_ids, tiny_model
 
 

@@ -48,7 +48,7 @@ def test_the_manuals_new_scheme_works(tmp_path, monkeypatch):
     """Follows the manual's steps in a copy of the package."""
     scheme, test = python_blocks("Adding a scheme")
     copy = shutil.copytree(PACKAGE, tmp_path / "extended_model", ignore=shutil.ignore_patterns("__pycache__"))
-    with (copy / "initial.py").open("a", encoding="utf-8") as file:
+    with (copy / "conditioning.py").open("a", encoding="utf-8") as file:
         file.write(f"\n\n{scheme}")
     monkeypatch.syspath_prepend(tmp_path)
     names = {}

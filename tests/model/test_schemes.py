@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from pipeline import LoopedLM
-from pipeline.model.noise import Noise
+from pipeline.model.state import Noise
 from tests.model import equations
 from tests.tiny import SCHEMES, WIDTHS, random_ids, tiny_config, tiny_model
 

@@ -4,10 +4,10 @@ import pytest
 
 from looped_common.bundled import CONFIGS
 from looped_common.errors import UserError
+from pipeline.execute.inputs import data_recipe
 from pipeline.study.arms import load_study
-from pipeline.study.data import data_recipe
 from pipeline.study.lookup import load_config
-from pipeline.train.naming import run_dir
+from pipeline.train.config import run_dir
 
 
 def study_of(tmp_path, overrides=None, **content):

@@ -3,7 +3,7 @@
 import json
 
 from pipeline.evaluate import read_scores
-from pipeline.runtime.study_folder import StudyFolder
+from pipeline.runs.study_folder import StudyFolder
 from tests.commands import looped, refusal
 from tests.shards import make_data, tiny_run
 

@@ -6,9 +6,9 @@ import math
 import uuid
 
 from looped_common.files import read_json, write_json
-from pipeline.evaluate.scores import Score, write_scores
-from pipeline.runtime.run_folder import RunFolder
-from pipeline.runtime.study_folder import Member, StudyFolder
+from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.scores import Score, write_scores
+from pipeline.runs.study_folder import Member, StudyFolder
 from pipeline.train.config import build_config
 from tests.shards import tiny_run
 

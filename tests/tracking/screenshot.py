@@ -8,8 +8,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.runtime.ranks import free_port
-from pipeline.runtime.study_folder import StudyFolder
+from pipeline.devices import free_port
+from pipeline.runs.study_folder import StudyFolder
 from tests.browser import open_tab
 
 

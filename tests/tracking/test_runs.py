@@ -6,8 +6,8 @@ import yaml
 
 from looped_common.errors import UserError
 from looped_common.files import read_json
-from pipeline.runtime import run_folder
-from pipeline.runtime.lock import WriterLock
+from looped_common.lock import WriterLock
+from pipeline.runs import run_folder
 from pipeline.tracking import sync
 from tests.tiny import tiny_model
 from tests.tracking.folders import (

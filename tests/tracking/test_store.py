@@ -6,7 +6,7 @@ import pytest
 
 from looped_common.errors import UserError
 from looped_common.files import write_text
-from pipeline.runtime.lock import WriterLock
+from looped_common.lock import WriterLock
 from pipeline.tracking import mirroring, sync, try_sync, ui_command
 from pipeline.tracking.follower import Follower
 from pipeline.tracking.store import find_store

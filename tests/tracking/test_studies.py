@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from looped_common.files import write_text
-from pipeline.runtime.run_folder import RunFolder
+from pipeline.runs.run_folder import RunFolder
 from pipeline.tracking import sync
 from tests.tracking.folders import evaluate_run, finished_run, write_study
 

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from looped_common.errors import UserError
-from pipeline.runtime.lock import WriterLock
+from looped_common.lock import WriterLock
 from pipeline.tracking import serve_ui
 from pipeline.tracking.store import find_store
 from tests.browser import open_tab

@@ -13,13 +13,13 @@ from unittest.mock import patch
 import torch
 
 from looped_common.errors import UserError
-from pipeline.runtime.run_folder import RunFolder
+from pipeline.runs.run_folder import RunFolder
 from pipeline.train.config import build_config
 
 
 def launch_cases(folder, cases, nproc):
     """Each case has a `config`, and perhaps a fault. Returns the launcher's result."""
-    from pipeline.study.launch import Placement
+    from pipeline.execute.launch import Placement
 
     (folder / "cases.json").write_text(json.dumps(cases))
     environment = Placement(nproc).environment() | {"WORKER": __name__, "OMP_NUM_THREADS": "1"}
@@ -29,7 +29,7 @@ def launch_cases(folder, cases, nproc):
 
 def run_case(case, ranks):
     from pipeline.train import checkpoints, engine
-    from pipeline.train.attempt import run_attempt
+    from pipeline.train.loop import run_attempt
 
     config = build_config([case["config"]], "case")
     run = RunFolder(Path(config.run.dir))

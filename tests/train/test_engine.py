@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from pipeline import LoopedLM, load_model
-from pipeline.runtime.run_folder import RunFolder
+from pipeline.runs.run_folder import RunFolder
 from pipeline.train.config import build_config
 from pipeline.train.reference import read_split, train_plainly
 from tests.shards import make_data, tiny_run

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from looped_common.errors import UserError
 from pipeline.train.batches import BatchShape
-from pipeline.train.compiling import compile_blocks
 from pipeline.train.config import OptimSettings, TrainSettings, build_config
 from pipeline.train.draws import draw_paths, sequence_at
+from pipeline.train.engine import compile_blocks
 from pipeline.train.loss import cross_entropy
 from pipeline.train.muon import newton_schulz
 from pipeline.train.schedule import Schedule

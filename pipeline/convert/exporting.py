@@ -1,0 +1,166 @@
+"""Writing a folder for transformers, and checking it by loading it as its users will."""
+
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from torch import Tensor
+
+import pipeline.model
+from data_prep import load_tokenizer
+from looped_common.errors import UserError
+from looped_common.files import write_json, write_text
+from looped_common.progress import warn
+from pipeline.convert.card import find_scores, model_card
+from pipeline.convert.folders import new_folder, refuse_existing
+from pipeline.convert.unrolling import check_unrollable, stock_config, stock_weights
+from pipeline.model import LoopedLM, ModelConfig, ModelFolder, check_loops, load_model
+from pipeline.model.folder import CONFIG, TOKENIZER, WEIGHTS
+from pipeline.runs.freshness import check_unchanged, identify_weights
+
+FORMAT_VERSION = 1
+WRAPPER = "modeling_looped"
+TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is smaller
+_CHECKED_TOKENS = 32
+_CHECKED_TEXT = " Loops, 1234 of them: naïve 循环 🙂\n\n\tend.  "
+
+
+def export_model(
+    source: Path, out: Path, unroll: int | None = None, loops: int | None = None, scores: Path | None = None
+) -> float:
+    """Write the folder `out`. Returns the largest difference between its logits and the original's."""
+    refuse_existing(out)
+    original = ModelFolder.open(source)
+    config = original.config
+    if unroll is None:
+        loops = config.shape.loops if loops is None else check_loops(loops, "--loops")
+    elif loops is None:
+        loops = check_loops(unroll, "--unroll")
+        check_unrollable(config)
+    else:
+        raise UserError("--loops: an unrolled export runs the loops that --unroll gives; leave one of them out")
+    identity = identify_weights(original.weights)
+    weights_sha256 = identity["weights_sha256"]
+    evaluation = find_scores(original, weights_sha256, scores)
+    tokenizer = load_tokenizer(original.tokenizer) if (original.path / TOKENIZER).is_file() else None
+    if tokenizer is None:
+        warn(f"{original.path}: has no {TOKENIZER}, so the export has no tokenizer either")
+    model = load_model(original.path)
+    check_unchanged(original.weights, identity)
+
+    with new_folder(out) as folder:
+        if unroll is None:
+            _copy_code(folder)
+            settings = _wrapper_config(config, loops)
+            _write_weights(folder, {f"looped.{name}": tensor for name, tensor in model.named_parameters()})
+        else:
+            settings = stock_config(config, loops)
+            _write_weights(folder, stock_weights(model, loops))
+        eos_id = tokenizer.token_to_id(original.eos_token) if tokenizer and original.eos_token else None
+        # No pad_token_id in config.json: a stock model would stop training that token's embedding.
+        settings |= {"max_position_embeddings": config.context_length, "bos_token_id": None, "eos_token_id": eos_id}
+        settings |= {"dtype": "float32", "torch_dtype": "float32", "looped_format_version": FORMAT_VERSION}
+        write_json(folder / CONFIG, settings)
+        write_json(folder / "generation_config.json", {"eos_token_id": eos_id, "pad_token_id": eos_id})
+        if tokenizer is not None:
+            _write_tokenizer(folder, tokenizer, original)
+        with _own_code(folder):
+            if tokenizer is not None:
+                _check_tokenizer(folder, tokenizer, original.eos_token)
+            difference = _check_logits(folder, model, loops)
+        card = model_card(out.resolve().name, original, weights_sha256, loops, unroll is not None, evaluation)
+        write_text(folder / "README.md", card)
+    return difference
+
+
+def _wrapper_config(config: ModelConfig, loops: int) -> dict[str, Any]:
+    return {
+        "architectures": ["LoopedForCausalLM"],
+        "model_type": "looped",
+        "auto_map": {"AutoConfig": f"{WRAPPER}.LoopedConfig", "AutoModelForCausalLM": f"{WRAPPER}.LoopedForCausalLM"},
+        "loops": loops,
+        "looped": asdict(config),
+        **{key: getattr(config, key) for key in ("hidden_size", "vocab_size", "tie_word_embeddings")},
+    }
+
+
+def _copy_code(folder: Path) -> None:
+    """The model's files as they are, and the wrapper with its imports pointed at them."""
+    for path in Path(pipeline.model.__file__).parent.glob("[!_]*.py"):
+        shutil.copyfile(path, folder / path.name)
+    wrapper = Path(__file__).with_name(f"{WRAPPER}.py").read_text(encoding="utf-8")
+    write_text(folder / f"{WRAPPER}.py", re.sub(r"^from pipeline\.model\.", "from .", wrapper, flags=re.MULTILINE))
+
+
+def _write_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
+    save_file({name: tensor.detach() for name, tensor in weights.items()}, folder / WEIGHTS, metadata={"format": "pt"})
+    (folder / WEIGHTS).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, original: ModelFolder) -> None:
+    tokenizer.save(str(folder / TOKENIZER))
+    settings = {
+        # The generic class takes tokenizer.json as it is, where Llama's or Qwen's would impose their own pipeline.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": original.eos_token,
+        "pad_token": original.eos_token,
+        "padding_side": "left",
+        "split_special_tokens": True,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": original.config.context_length,
+    }
+    write_json(folder / "tokenizer_config.json", settings)
+
+
+def _check_tokenizer(folder: Path, tokenizer: Tokenizer, eos_token: str | None) -> None:
+    from transformers import AutoTokenizer
+
+    text = f"{_CHECKED_TEXT}{eos_token or ''}"
+    exported = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    if exported(text, verbose=False).input_ids != tokenizer.encode(text).ids:
+        raise UserError("transformers tokenizes differently with the exported tokenizer, so nothing was written")
+
+
+@torch.inference_mode()
+def _check_logits(folder: Path, model: LoopedLM, loops: int) -> float:
+    from transformers import AutoModelForCausalLM
+
+    exported, report = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
+    if problems := {kind: sorted(names) for kind, names in report.items() if names}:
+        raise UserError(f"transformers does not load the export as written ({problems}), so nothing was written")
+    shape = (2, min(_CHECKED_TOKENS, model.config.context_length))
+    input_ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    expected = model(input_ids, loops).logits
+    if not expected.isfinite().all():
+        raise UserError(f"the model's logits at {loops} loops are not finite, so nothing was written")
+    difference = (exported(input_ids, use_cache=False).logits - expected).abs().max().item()
+    allowed = TOLERANCE * max(expected.abs().max().item(), 1)
+    if not difference <= allowed:
+        raise UserError(
+            f"the export's logits differ from the original's by {difference:.2g}, more than {allowed:.2g}, "
+            "so nothing was written"
+        )
+    return difference
+
+
+@contextmanager
+def _own_code(folder: Path) -> Iterator[None]:
+    """Load quietly, then remove the copy of the folder's code that transformers keeps in the user's cache."""
+    from transformers.utils import HF_MODULES_CACHE, logging
+
+    showed_progress = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if showed_progress:
+            logging.enable_progress_bar()
+        shutil.rmtree(Path(HF_MODULES_CACHE, "transformers_modules", folder.name), ignore_errors=True)

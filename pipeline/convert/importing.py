@@ -1,0 +1,101 @@
+"""Making a Looped model from a pretrained Llama or Qwen3."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from data_prep import load_tokenizer
+from looped_common.errors import UserError
+from looped_common.progress import warn
+from pipeline.convert.folders import new_folder, refuse_existing
+from pipeline.convert.pretrained import Pretrained
+from pipeline.model import Layout, LoopedLM, ModelConfig
+from pipeline.model.looped_lm import assemble
+
+
+def import_model(
+    source: str,
+    out: Path,
+    layout: str | None = None,
+    core: Sequence[int] | None = None,
+    eos_token: str | None = None,
+    revision: str | None = None,
+) -> list[list[int]]:
+    """Write the model folder `out`. Returns, for each layer of its core, the source's layers that it is made of."""
+    refuse_existing(out)
+    wanted = None if layout is None else Layout.parse(layout, "--layout")
+    pretrained = Pretrained(source, revision)
+    config = pretrained.config()
+    origins = choose_layers(config.shape.core, wanted or config.shape, core)
+    tokenizer = pretrained.file("tokenizer.json")
+    plain = _read(pretrained, config)
+    model = assemble(replace(plain.config, layout=str(wanted or config.shape)), _regroup(plain, origins))
+
+    if tokenizer is None:
+        warn(f"{source} has no tokenizer.json, so the model can be trained but cannot evaluate or generate text")
+    else:
+        load_tokenizer(tokenizer)  # refuses a damaged file, but drops the additions that matter here
+        parsed = Tokenizer.from_file(str(tokenizer))
+        parsed.no_padding()
+        if added := parsed.encode("").tokens:
+            warn(f"{source}'s tokenizer adds {' '.join(added)} to each text; Looped adds nothing, so scores may differ")
+        eos_token = eos_token or pretrained.eos_token(parsed)
+        if eos_token is None:
+            raise UserError(f"{source}: names no end-of-text token; give one with --eos-token")
+    made_of = [layers for block, layers in origins.items() if block.startswith("core.")]
+    lineage = {"imported_from": source, "revision": pretrained.revision, "core_layers": wanted and made_of}
+    with new_folder(out) as folder:
+        model.save(folder, tokenizer, eos_token, {key: value for key, value in lineage.items() if value})
+    return made_of
+
+
+def choose_layers(layers: int, layout: Layout, core: Sequence[int] | None) -> dict[str, list[int]]:
+    """The first layers become the prelude, the last the coda, and the core is chosen or averaged from the rest."""
+    if layout.physical_depth > layers:
+        raise UserError(f"--layout: {layout} needs {layout.physical_depth} layers, but the model has {layers}")
+    middle = range(layout.prelude, layers - layout.coda)
+    if core is None:
+        shared = [list(middle[index :: layout.core]) for index in range(layout.core)]
+    else:
+        shared = [[layer] for layer in core]
+        if len(shared) != layout.core:
+            raise UserError(f"--core: names {len(shared)} layers, but the core of {layout} has {layout.core}")
+        if not set(core) <= set(middle):
+            raise UserError(f"--core: choose from layers {middle[0]}-{middle[-1]}, which lie between prelude and coda")
+    return {
+        **{f"prelude.{index}": [index] for index in range(layout.prelude)},
+        **{f"core.{index}": sources for index, sources in enumerate(shared)},
+        **{f"coda.{index}": [middle.stop + index] for index in range(layout.coda)},
+    }
+
+
+def _read(pretrained: Pretrained, config: ModelConfig) -> LoopedLM:
+    """The checkpoint as it is, with every tensor accounted for."""
+    weights = {
+        re.sub(r"^layers\.", "core.", name.removeprefix("model.")): tensor
+        for name, tensor in pretrained.weights().items()
+    }
+    for name, tensor in weights.items():
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise UserError(f"{pretrained.name}: {name} is stored as {tensor.dtype}; only fp32, bf16 and fp16 import")
+    if config.tie_word_embeddings and "lm_head.weight" in weights:
+        if torch.equal(weights["lm_head.weight"], weights.setdefault("embed_tokens.weight", weights["lm_head.weight"])):
+            del weights["lm_head.weight"]
+        else:
+            config = replace(config, tie_word_embeddings=False)  # as transformers does when the two differ
+    return assemble(config, weights, pretrained.name)
+
+
+@torch.no_grad()
+def _regroup(plain: LoopedLM, origins: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {name: w for name, w in plain.named_parameters() if not name.startswith("core.")}
+    for block, sources in origins.items():
+        for name, _ in plain.core[0].named_parameters():
+            tensors = [plain.core[source].get_parameter(name) for source in sources]
+            weights[f"{block}.{name}"] = tensors[0] if len(tensors) == 1 else torch.stack([*tensors]).mean(0)
+    return weights

@@ -1,0 +1,47 @@
+"""`looped doctor`: make a little data, and start pipeline.execute.checkup on the ranks that training would use."""
+
+import io
+import json
+import random
+import subprocess
+import tempfile
+from contextlib import redirect_stderr
+from pathlib import Path
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from data_prep import Recipe, prepare
+from looped_common.errors import UserError
+from pipeline.execute.launch import Placement
+
+SEPARATOR = "<|endoftext|>"
+
+
+def run_doctor(folder: Path, placement: Placement) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".doctor-", dir=folder, ignore_cleanup_errors=True) as scratch:
+        with redirect_stderr(io.StringIO()):
+            data = make_up_data(Path(scratch), vocab_size=256, seq_len=64)
+        environment = placement.environment() | {"WORKER": "pipeline.execute.checkup"}
+        if code := subprocess.run(placement.command([str(data)]), env=environment, check=False).returncode:
+            raise UserError(f"a check failed (exit code {code}); see above, and docs/clusters.md for the usual causes")
+
+
+def make_up_data(folder: Path, vocab_size: int, seq_len: int, seed: int = 0, documents: int = 300) -> Path:
+    """A data folder in which each word is followed by one of two others, so that there is something to learn."""
+    folder.mkdir(parents=True, exist_ok=True)
+    words, draw = [f"w{index}" for index in range(vocab_size - 1)], random.Random(seed)
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens([SEPARATOR])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with (folder / "text.jsonl").open("w") as file:
+        for _ in range(documents):
+            index, text = draw.randrange(len(words)), []
+            for _ in range(draw.randint(5, 40)):
+                index = (index + draw.choice((1, 1, 2))) % len(words)
+                text.append(words[index])
+            print(json.dumps({"text": " ".join(text)}), file=file)
+    source = {"input": [folder / "text.jsonl"], "tokenizer": folder / "tokenizer.json", "encoder": "tokenizers"}
+    prepare(Recipe.model_validate(source | {"out": folder / "data", "seq_len": seq_len, "val_fraction": 0.1}), 1)
+    return folder / "data"

@@ -1,0 +1,140 @@
+"""Starting the ranks through accelerate, and seeing them to the end."""
+
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from looped_common.bundled import LAUNCH
+from looped_common.errors import UserError
+from looped_common.files import write_text
+from looped_common.lock import WriterLock
+from looped_common.processes import die_with_parent
+from looped_common.progress import note, warn
+from looped_common.yaml_files import dump_yaml
+from pipeline.devices import free_port, one_node_environment, process_count
+from pipeline.execute.slurm import first_node_address
+from pipeline.runs.provenance import SOURCE
+from pipeline.runs.run_folder import Attempt, RunFolder
+from pipeline.tracking import mirroring
+from pipeline.train.config import RunConfig
+from pipeline.train.job import Job, preflight
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`nproc` ranks here or, through srun, on each of `srun_nodes` nodes of this Slurm allocation."""
+
+    nproc: int
+    srun_nodes: int | None = None
+
+    @classmethod
+    def from_options(cls, nproc: int | None, nodes: int | None) -> "Placement":
+        if nodes is None:
+            return cls(process_count(nproc))
+        first_node_address()
+        # The shell of an allocation may be on a login node, whose GPUs say nothing of the nodes'.
+        if nproc is None or min(nproc, nodes) < 1:
+            raise UserError("--nodes: needs --nproc, the processes on each node, and both must be 1 or more")
+        return cls(nproc, nodes)
+
+    @property
+    def ranks(self) -> int:
+        return self.nproc * (self.srun_nodes or 1)
+
+    def command(self, arguments: Sequence[str]) -> list[str]:
+        nodes = self.srun_nodes
+        srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit"]
+        return [*(srun if nodes else []), "bash", str(LAUNCH / "accelerate.sh"), *arguments]
+
+    def environment(self) -> dict[str, str]:
+        """The variables that launch/accelerate.sh reads."""
+        several_nodes = (self.srun_nodes or 1) > 1
+        environment = dict(os.environ) if several_nodes else one_node_environment(self.nproc)
+        environment.pop("NODE_RANK", None)  # under srun, each node takes its own from Slurm
+        if not self.srun_nodes:
+            environment["NODE_RANK"] = "0"
+            if not torch.cuda.is_available():
+                environment["DS_ACCELERATOR"] = "cpu"
+        return environment | {
+            "PYTHON": sys.executable,
+            # accelerate adds the working directory, which may hold other code under our names.
+            "PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), os.environ.get("PYTHONPATH")))),
+            "NODES": str(self.srun_nodes or 1),
+            "NPROC": str(self.nproc),
+            "MAIN_HOST": os.environ.get("MAIN_HOST") or first_node_address() if several_nodes else "127.0.0.1",
+            "MAIN_PORT": str(free_port()),
+        }
+
+
+def check_job(config: RunConfig, ranks: int) -> Job:
+    """Refuse bad input, and a run that something else is writing."""
+    job = preflight(config, ranks)
+    if job.run.lock.exists() and not job.run.is_finished():
+        with WriterLock(job.run.lock):
+            pass
+    for caution in job.config.cautions():
+        warn(caution)
+    return job
+
+
+def launch(job: Job, placement: Placement) -> Attempt:
+    """Make one attempt at the run, and return how it ended."""
+    earlier_attempts = len(job.run.attempts())
+    # In the run's folder, since every node must see them; the name is this launch's own.
+    stem = job.run.path / f".launch-{uuid.uuid4().hex[:8]}"
+    config_file, stop_file = stem.with_suffix(".yaml"), stem.with_suffix(".stop")
+    command = placement.command([str(config_file)])
+    environment = placement.environment() | {"LOOPED_STOP_FILE": str(stop_file)}
+    try:
+        write_text(config_file, dump_yaml(job.config.model_dump()))
+        # In a session of its own, Ctrl-C reaches only us.
+        launcher = subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=die_with_parent)
+        with _stopping_on_signals(stop_file, launcher), mirroring(job.run.path):
+            code = launcher.wait()
+            return _conclude(job.run, earlier_attempts, code, stop_file.exists())
+    finally:
+        config_file.unlink(missing_ok=True)
+        stop_file.unlink(missing_ok=True)
+
+
+@contextmanager
+def _stopping_on_signals(stop_file: Path, launcher: subprocess.Popen[bytes]) -> Iterator[None]:
+    """A signal becomes a file that rank 0 looks for at each step, since USR1 would kill the launcher."""
+
+    def ask_to_stop(number: int, _: object) -> None:
+        if number == signal.SIGINT and stop_file.exists():
+            launcher.kill()
+            return
+        stop_file.touch()
+        note("stopping: saving at the end of this step" + " (Ctrl-C again to quit now)" * (number == signal.SIGINT))
+
+    previous = {number: signal.signal(number, ask_to_stop) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _conclude(run: RunFolder, earlier_attempts: int, code: int, asked_to_stop: bool) -> Attempt:
+    if len(run.attempts()) == earlier_attempts:
+        if asked_to_stop:
+            raise KeyboardInterrupt
+        raise UserError(f"{run.path}: the workers ended before training began (exit code {code}); see above")
+    # These apply only if no rank lived to give its own reason.
+    if asked_to_stop:
+        run.end_attempt(earlier_attempts + 1, "stopped", "asked to stop, and killed before it could save")
+    else:
+        reason = f"a rank was killed or hung (exit code {code}); if memory ran out, lower train.micro_batch"
+        run.end_attempt(earlier_attempts + 1, "failed", reason)
+    return run.attempts()[earlier_attempts]

@@ -1,0 +1,1 @@
+"""Decoding: plainly, with early exit or with drafts, and what it costs."""

@@ -1,0 +1,157 @@
+"""From prompts to new tokens: plainly, with early exit, or with drafts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from looped_common.errors import UserError
+from pipeline.generate.decoder import Decoder
+from pipeline.generate.settings import GenerationSettings, choose
+from pipeline.model import LoopedLM
+
+Finish = Literal["eos", "length", "context"]
+
+
+class Choice(NamedTuple):
+    token: int
+    loops: int
+    accepted: bool | None = None  # whether a draft proposed this very token; None if there was no proposal
+
+
+class Step(NamedTuple):
+    prompt: int  # its place in the batch
+    choice: Choice
+    finish: Finish | None  # set on a prompt's last token
+
+
+@dataclass
+class _Row:
+    prompt: int
+    seed: int
+    tokens: list[int]  # the prompt's and the new ones. The cache holds all but the last
+    allowed: int
+    generated: int = 0
+
+
+class Decoding:
+    """One batch. Bad input is refused at once; the work happens while iterating."""
+
+    def __init__(
+        self, model: LoopedLM, prompts: Sequence[Sequence[int]], settings: GenerationSettings, eos_id: int | None = None
+    ) -> None:
+        self.settings, self.loops = settings, settings.loops or model.layout.loops
+        self._eos_id = None if settings.ignore_eos else eos_id
+        _check(model, prompts, settings, self.loops)
+        self.seed = int(torch.randint(2**31, ())) if settings.seed is None else settings.seed
+        room = [min(settings.max_new_tokens, model.config.context_length - len(prompt)) for prompt in prompts]
+        self._rows = [_Row(i, self.seed + i, list(prompt), room[i]) for i, prompt in enumerate(prompts)]
+
+        capacity = max(len(row.tokens) + row.allowed for row in self._rows)
+        self._draft = None
+        if settings.draft_loops is not None:
+            capacity += min(settings.draft_tokens, max(room))  # a row near its end drafts along with the others
+            self._draft = Decoder(model, settings.draft_loops, capacity)
+        self._target = Decoder(model, self.loops, capacity)
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(decoder.cache.bytes for decoder in (self._target, self._draft) if decoder)
+
+    @torch.inference_mode()
+    def __iter__(self) -> Iterator[Step]:
+        prompts = [row.tokens for row in self._rows]
+        if self._draft:
+            self._draft.prefill(prompts)
+        choices = [[Choice(token, self.loops)] for token in self._choose(self._target.prefill(prompts))]
+        while True:
+            unfinished = []
+            for index, row in enumerate(self._rows):
+                for choice in choices[index]:
+                    finish = self._append(row, choice.token)
+                    yield Step(row.prompt, choice, finish)
+                    if finish:
+                        break
+                else:
+                    unfinished.append(index)
+            if not unfinished:
+                return
+            self._keep(unfinished)
+            choices = self._speculate(self._draft) if self._draft else self._advance()
+
+    def _advance(self) -> list[list[Choice]]:
+        last, starts = [row.tokens[-1] for row in self._rows], [len(row.tokens) - 1 for row in self._rows]
+        threshold, min_loops = self.settings.exit_threshold, self.settings.exit_min_loops
+        if threshold is None:
+            logits, loops = self._target.feed([[token] for token in last], starts)[:, 0], [self.loops] * len(last)
+        else:
+            logits, loops = self._target.feed_until_settled(last, starts, threshold, min_loops)
+        return [[Choice(token, used)] for token, used in zip(self._choose(logits), loops, strict=True)]
+
+    def _speculate(self, draft: Decoder) -> list[list[Choice]]:
+        """Draft a few tokens, then keep the full model's own choices up to the first that differs from the draft."""
+        count = min(self.settings.draft_tokens, max(row.allowed - row.generated for row in self._rows) - 1)
+        starts = [len(row.tokens) - 1 for row in self._rows]
+        runs = [row.tokens[-1:] for row in self._rows]
+        for ahead in range(count):
+            if ahead == 0:
+                # The draft has not seen its own last proposal, which the row may have accepted.
+                logits = draft.feed([row.tokens[-2:] for row in self._rows], [start - 1 for start in starts])
+            else:
+                logits = draft.feed([run[-1:] for run in runs], [start + ahead for start in starts])
+            for run, token in zip(runs, self._choose(logits[:, -1], ahead), strict=True):
+                run.append(token)
+
+        logits = self._target.feed(runs, starts)
+        choices: list[list[Choice]] = [[] for _ in runs]
+        agreeing = list(range(len(runs)))
+        for ahead in range(count + 1):
+            tokens = self._choose(logits[:, ahead], ahead)
+            for index in agreeing:
+                accepted = tokens[index] == runs[index][ahead + 1] if ahead < count else None
+                choices[index].append(Choice(tokens[index], self.loops, accepted))
+            agreeing = [index for index in agreeing if choices[index][-1].accepted]
+            if not agreeing:
+                break
+        return choices
+
+    def _choose(self, logits: Tensor, ahead: int = 0) -> list[int]:
+        return choose(logits, self.settings, [(row.seed, row.generated + ahead) for row in self._rows])
+
+    def _append(self, row: _Row, token: int) -> Finish | None:
+        row.tokens.append(token)
+        row.generated += 1
+        if token == self._eos_id:
+            return "eos"
+        if row.generated < row.allowed:
+            return None
+        return "length" if row.allowed == self.settings.max_new_tokens else "context"
+
+    def _keep(self, indices: list[int]) -> None:
+        if len(indices) < len(self._rows):
+            self._rows = [self._rows[index] for index in indices]
+            for decoder in filter(None, (self._target, self._draft)):
+                decoder.cache.keep(indices)
+
+
+def _check(model: LoopedLM, prompts: Sequence[Sequence[int]], settings: GenerationSettings, loops: int) -> None:
+    if settings.exit_threshold is not None and model.is_time_conditioned:
+        raise UserError(
+            "early exit is not possible with a time-conditioned model: its gates depend on the total loop count, "
+            "which is fixed before the first loop; use fewer loops, or speculative decoding"
+        )
+    if settings.draft_loops is not None and settings.draft_loops >= loops:
+        raise UserError(f"a draft must use fewer loops than the {loops} that verify it, not {settings.draft_loops}")
+    if not prompts:
+        raise UserError("there is no prompt; give at least one")
+    context = model.config.context_length
+    for number, prompt in enumerate(prompts, 1):
+        name = "the prompt" if len(prompts) == 1 else f"prompt {number}"
+        if not prompt:
+            raise UserError(f"{name} is empty; the model has no start token, so it needs some text to continue")
+        if len(prompt) >= context:
+            raise UserError(
+                f"{name} is too long: its {len(prompt):,} tokens leave no room in the model's context of {context:,}"
+            )

@@ -1,0 +1,149 @@
+"""What depth costs: the time to the first token, the time for each later one, and the cache's size."""
+
+import platform
+import statistics
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+
+from looped_common.errors import UserError
+from looped_common.files import write_json
+from looped_common.progress import Progress
+from looped_common.settings import Settings
+from looped_common.tables import write_csv
+from pipeline.devices import Precision, resolve_precision
+from pipeline.generate.decoder import cast_for_decoding
+from pipeline.generate.decoding import Decoding
+from pipeline.generate.settings import GenerationSettings
+from pipeline.generate.text import choose_device
+from pipeline.heldout import default_loop_counts
+from pipeline.model import MAX_LOOPS, LoopedLM, ModelFolder, load_model
+from pipeline.runs.freshness import check_unchanged, identify_weights, make_output_folder
+
+FORMAT_VERSION = 1
+TABLE, RECORD = "latency.csv", "latency.json"
+_PROMPT_TOKENS, _NEW_TOKENS = 512, 32
+
+
+class LatencyRequest(Settings):
+    """docs/generation.md describes each key."""
+
+    model: Path
+    out: Path | None = None
+    loops: tuple[Annotated[int, Field(ge=1, le=MAX_LOOPS)], ...] | None = Field(default=None, min_length=1)
+    prompt_tokens: int | None = Field(default=None, ge=1)
+    new_tokens: int | None = Field(default=None, ge=2)
+    batch: int = Field(default=1, ge=1)
+    repeats: int = Field(default=3, ge=1)
+    device: str | None = None
+    precision: Precision = "auto"
+
+
+@dataclass(frozen=True)
+class Latency:
+    """One row of latency.csv. Times are medians over the repeats; `decode_ms` is for one token of every row."""
+
+    loops: int
+    depth: int
+    prefill_ms: float
+    decode_ms: float
+    tokens_per_second: float
+    cache_bytes: int
+    prefill_ms_min: float
+    prefill_ms_max: float
+    decode_ms_min: float
+    decode_ms_max: float
+    batch: int
+    prompt_tokens: int
+    new_tokens: int
+    precision: str
+    device: str
+
+
+def measure_latency(request: LatencyRequest) -> list[Latency]:
+    folder, device = ModelFolder.open(request.model), choose_device(request.device)
+    layout, context = folder.config.shape, folder.config.context_length
+    new_tokens = request.new_tokens or max(min(_NEW_TOKENS, context - (request.prompt_tokens or context // 2)), 2)
+    prompt_tokens = request.prompt_tokens or max(min(_PROMPT_TOKENS, context - new_tokens), 1)
+    if prompt_tokens + new_tokens > context:
+        raise UserError(
+            f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the model's context of {context}; "
+            "lower --prompt-tokens or --new-tokens"
+        )
+    if request.out is not None:
+        if (request.out / TABLE).exists():
+            raise UserError(f"{request.out / TABLE}: already exists, and nothing is overwritten; choose another --out")
+        make_output_folder(request.out)
+    counts = sorted(set(request.loops or default_loop_counts(layout)))
+
+    record = _record(folder, request.repeats)
+    model = cast_for_decoding(load_model(folder.path, device), request.precision)
+    check_unchanged(folder.weights, record)
+    random = torch.Generator().manual_seed(0)
+    prompts = torch.randint(folder.config.vocab_size, (request.batch, prompt_tokens), generator=random).tolist()
+    runs: dict[int, list[tuple[float, float, int]]] = {loops: [] for loops in counts}
+    with Progress("Loops timed", request.repeats * sum(counts)) as progress:
+        _time(model, prompts, counts[-1], new_tokens)  # warms up the kernels and the allocator
+        # Each repeat visits every count, so that a machine that speeds up or slows down favours none.
+        for loops in counts * request.repeats:
+            runs[loops].append(_time(model, prompts, loops, new_tokens))
+            progress.advance(loops)
+
+    rows = []
+    for loops, timings in runs.items():
+        prefill, decode, sizes = zip(*timings, strict=True)
+        rows.append(
+            Latency(
+                loops=loops,
+                depth=layout.executed_depth(loops),
+                prefill_ms=statistics.median(prefill),
+                decode_ms=statistics.median(decode),
+                tokens_per_second=1000 * request.batch / statistics.median(decode),
+                cache_bytes=sizes[0],
+                prefill_ms_min=min(prefill),
+                prefill_ms_max=max(prefill),
+                decode_ms_min=min(decode),
+                decode_ms_max=max(decode),
+                batch=request.batch,
+                prompt_tokens=prompt_tokens,
+                new_tokens=new_tokens,
+                precision=resolve_precision(request.precision, device),
+                device=_describe(device),
+            )
+        )
+    if request.out is not None:
+        write_json(request.out / RECORD, record)
+        write_csv(request.out / TABLE, [asdict(row) for row in rows])
+    return rows
+
+
+def _time(model: LoopedLM, prompts: list[list[int]], loops: int, new_tokens: int) -> tuple[float, float, int]:
+    """Milliseconds to the first token and for each later one, and the cache's bytes, in real greedy generation."""
+    decoding = Decoding(model, prompts, GenerationSettings(loops=loops, max_new_tokens=new_tokens))
+    start = perf_counter()
+    # A token reaches Python only once the device has computed it, so a GPU needs no further synchronising.
+    times = [perf_counter() for step in decoding if step.prompt == 0]
+    return 1000 * (times[0] - start), 1000 * (times[-1] - times[0]) / (new_tokens - 1), decoding.cache_bytes
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name} (threads: {torch.get_num_threads()})"
+
+
+def _record(model: ModelFolder, repeats: int) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": str(model.path.resolve()),
+        **identify_weights(model.weights),
+        "model_config": asdict(model.config),
+        "lineage": model.lineage,
+        "repeats": repeats,
+        "torch": torch.__version__,
+    }

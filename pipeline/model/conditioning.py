@@ -1,0 +1,183 @@
+"""Adapters around the core, each of which starts as plain BaseLoop.
+
+Initial-state injection is I(h, h₀), at every loop. History injection adds Σ B_j(h_{ℓ−j} − h_ℓ), with one map per lag.
+Time conditioning is gates that depend on where a loop lies on the path from t = 0 to 1.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .block import Modulation, at_least_fp32
+from .config import ModelConfig
+from .registry import HISTORY, INITIAL, TIME
+
+
+class Scheme(nn.Module):
+    """An adapter around the core. The loop calls it outside autocast, with fp32 states."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """The matrices that multiply the state. Muon trains them, and they count as FLOPs."""
+        return [parameter for parameter in self.parameters() if parameter.ndim == 2]
+
+    def macs_per_token(self) -> int:
+        return sum(matrix.numel() for matrix in self.hidden_matrices())
+
+
+class InitialScheme(Scheme):
+    def forward(self, hidden: Tensor, anchor: Tensor) -> Tensor:
+        """The core's input, given the state and the prelude's output."""
+        raise NotImplementedError
+
+
+@INITIAL.add("scalar")
+class ScalarInitial(InitialScheme):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.alpha = nn.Parameter(torch.zeros(1))  # not 0-d: DeepSpeed cannot clip those
+
+    def forward(self, hidden: Tensor, anchor: Tensor) -> Tensor:
+        return hidden + self.alpha * anchor
+
+
+@INITIAL.add("channel")
+class ChannelInitial(InitialScheme):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.a = nn.Parameter(torch.ones(config.hidden_size))
+        self.b = nn.Parameter(torch.zeros(config.hidden_size))
+
+    def forward(self, hidden: Tensor, anchor: Tensor) -> Tensor:
+        return self.a * hidden + self.b * anchor
+
+
+@INITIAL.add("residual_channel")
+class ResidualChannelInitial(InitialScheme):
+    """`channel`, but weight decay pulls the state's factor to 1 instead of 0."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.delta_a = nn.Parameter(torch.zeros(config.hidden_size))
+        self.b = nn.Parameter(torch.zeros(config.hidden_size))
+
+    def forward(self, hidden: Tensor, anchor: Tensor) -> Tensor:
+        return hidden + self.delta_a * hidden + self.b * anchor
+
+
+@INITIAL.add("dense")
+class DenseInitial(InitialScheme):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.w_h = nn.Parameter(torch.eye(config.hidden_size))
+        self.w_0 = nn.Parameter(torch.zeros(config.hidden_size, config.hidden_size))
+
+    def forward(self, hidden: Tensor, anchor: Tensor) -> Tensor:
+        return F.linear(hidden, self.w_h.to(hidden.dtype)) + F.linear(anchor, self.w_0.to(hidden.dtype))
+
+
+class HistoryScheme(Scheme):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        shape = self.lag_shape(config.hidden_size)
+        self.lags = nn.ParameterList(nn.Parameter(torch.zeros(shape)) for _ in range(config.history_window))
+
+    def lag_shape(self, width: int) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def map(self, lag: Tensor, difference: Tensor) -> Tensor:
+        return lag * difference
+
+    def forward(self, x: Tensor, hidden: Tensor, earlier: tuple[Tensor, ...]) -> Tensor:
+        """`x` plus the history term. `earlier` runs from lag 1, and is shorter than the window in the first loops."""
+        for lag, past in zip(self.lags, earlier, strict=False):
+            x = x + self.map(lag, past - hidden)
+        return x
+
+
+@HISTORY.add("scalar")
+class ScalarHistory(HistoryScheme):
+    def lag_shape(self, width: int) -> tuple[int, ...]:
+        return (1,)
+
+
+@HISTORY.add("channel")
+class ChannelHistory(HistoryScheme):
+    def lag_shape(self, width: int) -> tuple[int, ...]:
+        return (width,)
+
+
+@HISTORY.add("dense")
+class DenseHistory(HistoryScheme):
+    def lag_shape(self, width: int) -> tuple[int, ...]:
+        return (width, width)
+
+    def map(self, lag: Tensor, difference: Tensor) -> Tensor:
+        return F.linear(difference, lag.to(difference.dtype))
+
+
+FEATURES = 8
+
+
+class Gates(NamedTuple):
+    loop: Tensor | None = None  # g in h + g·(y − h)
+    blocks: Sequence[Modulation] | None = None  # one for each core layer
+
+
+class TimeScheme(Scheme):
+    def forward(self, t: float, delta: float) -> Gates:
+        """The gates of the loop that starts at time `t` and lasts `delta`."""
+        raise NotImplementedError
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        return []
+
+    def macs_per_token(self) -> int:
+        return 0  # gates are computed once a loop, for all tokens
+
+
+def dot_features(weights: Tensor, t: float, delta: float) -> Tensor:
+    """weights · ψ(t, Δ) over the last axis."""
+    angle = math.pi * t
+    psi = (t, delta, t * t, delta * delta, t * delta, math.sin(angle), math.cos(angle) - 1, math.sin(2 * angle))
+    weights = at_least_fp32(weights)
+    # non_blocking, or each loop would wait for the GPU to drain.
+    return (weights * torch.tensor(psi, dtype=weights.dtype).to(weights.device, non_blocking=True)).sum(-1)
+
+
+@TIME.add("loop_gate")
+class LoopGate(TimeScheme):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.q = nn.Parameter(torch.zeros(FEATURES))
+
+    def forward(self, t: float, delta: float) -> Gates:
+        return Gates(loop=1 + dot_features(self.q, t, delta))
+
+
+@TIME.add("branch_gate")
+class BranchGate(TimeScheme):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.q = nn.Parameter(torch.zeros(config.shape.core, 2, FEATURES))
+
+    def forward(self, t: float, delta: float) -> Gates:
+        return Gates(blocks=[Modulation(gate) for gate in 1 + dot_features(self.q, t, delta)[..., None]])
+
+
+@TIME.add("adaln")
+class AdaLN(TimeScheme):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.gate = nn.Parameter(torch.zeros(config.shape.core, 2, config.hidden_size, FEATURES))
+        self.scale = nn.Parameter(torch.zeros_like(self.gate))
+
+    def forward(self, t: float, delta: float) -> Gates:
+        gates, scales = 1 + dot_features(self.gate, t, delta), dot_features(self.scale, t, delta)
+        return Gates(blocks=[Modulation(gate, scale) for gate, scale in zip(gates, scales, strict=True)])

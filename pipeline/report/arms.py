@@ -1,0 +1,146 @@
+"""A study's runs, gathered into arms."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pipeline.model import Layout, LoopedLM
+from pipeline.model.cost import forward_flops_per_token, skeleton
+from pipeline.report.evaluations import Evaluation, mismatch
+from pipeline.report.measures import HEADLINES, Measure
+from pipeline.report.runs import Problem, Run, Training
+from pipeline.runs.study_folder import StudyFolder
+
+# Where the tables look: the loop count as a multiple of K.
+LANDMARKS = {"K/2": 0.5, "K": 1, "2K": 2, "3K": 3}
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    name: str
+    baseline: str | None
+    index: int  # its place in the study, which fixes its colour
+    runs: list[Run]
+
+    @cached_property
+    def evaluations(self) -> dict[int, Evaluation]:
+        """By seed. They agree in their loop counts and in what they were measured on."""
+        return {run.member.seed: run.evaluation for run in self.runs if run.evaluation}
+
+    @property
+    def evaluation(self) -> Evaluation:
+        return next(iter(self.evaluations.values()))
+
+    @cached_property
+    def training(self) -> Training:
+        return next(run.training for run in sorted(self.runs, key=lambda run: not run.evaluation) if run.training)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.training.config.model.shape
+
+    @cached_property
+    def model(self) -> LoopedLM:
+        return skeleton(self.training.config.model)
+
+    @property
+    def loops(self) -> list[int]:
+        return self.evaluation.loops
+
+    @property
+    def depths(self) -> list[int]:
+        return [self.layout.executed_depth(loops) for loops in self.loops]
+
+    def flops(self, loops: int) -> int:
+        return forward_flops_per_token(self.model, self.training.seq_len, loops)
+
+    def has(self, measure: Measure) -> bool:
+        return bool(self.evaluations) and measure.task in self.evaluation.scores
+
+    def is_partial(self, measure: Measure) -> bool:
+        return self.has(measure) and self.evaluation.scores[measure.task][0].partial
+
+    def values(self, measure: Measure) -> np.ndarray:
+        """[seeds, loops], with NaN for whatever is not finite."""
+        rows = [[score.value for score in each.scores[measure.task]] for each in self.evaluations.values()]
+        return measure.scale * np.where(np.isfinite(rows), rows, np.nan)
+
+    def items(self) -> dict[str, np.ndarray]:
+        """Each item's mean over the seeds, [items, loops], by task."""
+        seeds = [evaluation.items for evaluation in self.evaluations.values()]
+        tasks = [task for task in seeds[0] if all(task in items for items in seeds)]
+        return {task: np.array([items[task] for items in seeds], dtype=np.float64).mean(0) for task in tasks}
+
+    def nominal_loops(self, landmark: str) -> int:
+        return math.ceil(LANDMARKS[landmark] * self.layout.loops)
+
+    def landmarks(self, available: Iterable[int]) -> dict[str, int]:
+        """The available loop count that is nearest to each landmark, on the same side of K."""
+        horizon, found = self.layout.loops, dict[str, list[int]]()
+        for loops in available:
+            beyond = "2K" if loops <= 2.5 * horizon else "3K"
+            found.setdefault("K/2" if loops < horizon else "K" if loops == horizon else beyond, []).append(loops)
+        return {
+            name: min(found[name], key=lambda loops: abs(loops - self.nominal_loops(name)))
+            for name in LANDMARKS
+            if name in found
+        }
+
+
+def read_arms(study: StudyFolder, with_items: bool = True) -> list[Arm]:
+    runs: dict[str, list[Run]] = {}
+    for member in study.members:
+        runs.setdefault(member.arm, []).append(Run.read(member, with_items))
+    arms = []
+    for index, (name, seeds) in enumerate(runs.items()):
+        _leave_out_odd_seeds(seeds)
+        baseline = seeds[0].member.baseline
+        arms.append(Arm(name, None if baseline == name else baseline, index, seeds))
+    return arms
+
+
+def _leave_out_odd_seeds(runs: Sequence[Run]) -> None:
+    """A mean over seeds needs them trained and measured alike. The commonest way stands."""
+    scored = [run for run in runs if run.evaluation]
+    usual = max(scored, key=lambda run: sum(not _unlike(run, other) for other in scored), default=None)
+    for run in scored:
+        if usual and (how := _unlike(run, usual)):
+            run.problems.append(Problem("left out", f"unlike seed {usual.member.seed}, it was {how}"))
+            run.evaluation = None
+
+
+def _unlike(run: Run, other: Run) -> str:
+    assert run.evaluation and other.evaluation and run.training and other.training
+    ours, theirs = (frozenset().union(*each.bases.values()) for each in (run.evaluation, other.evaluation))
+    if how := mismatch(ours, theirs):
+        return f"measured with {how}"
+    if run.evaluation.loops != other.evaluation.loops:
+        return "evaluated at other loop counts"
+    recipe, other_recipe = run.training.config.recipe(), other.training.config.recipe()
+    # Each seed may start from a parent of its own.
+    own = {"train.seed", "model.noise_seed", "train.init_from", "train.fork_from"}
+    changed = [key for key in recipe if key not in own and recipe[key] != other_recipe.get(key)]
+    return f"trained with another {changed[0]}" if changed else ""
+
+
+def having(arms: Iterable[Arm], measure: Measure) -> list[Arm]:
+    return [arm for arm in arms if arm.has(measure)]
+
+
+def headline_measures(arms: Sequence[Arm]) -> list[Measure]:
+    return [measure for measure in HEADLINES if having(arms, measure)]
+
+
+def task_measures(arms: Sequence[Arm]) -> list[Measure]:
+    scores = (each[0] for arm in arms if arm.evaluations for each in arm.evaluation.scores.values())
+    return list(dict.fromkeys(Measure(score.task) for score in scores if score.kind == "task"))
+
+
+def commonest(values: Mapping[str, Hashable]) -> str:
+    """The first name among those whose value is the commonest."""
+    counts = Counter(values.values())
+    return max(values, key=lambda name: counts[values[name]])

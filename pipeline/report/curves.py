@@ -1,0 +1,149 @@
+"""Scores against what they cost: executed depth, FLOPs or measured time."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from looped_common.plots import as_text, mark_horizon
+from pipeline.generate.latency import Latency
+from pipeline.report.arms import Arm, having
+from pipeline.report.caveats import Caveats
+from pipeline.report.drawing import arm_legend, arm_style, grid
+from pipeline.report.measures import Measure
+from pipeline.report.published import published_scores
+
+_FEW_ARMS = 7
+_CHANCE: dict[str, Any] = {"color": "0.5", "linestyle": "-.", "linewidth": 0.8}
+_RING: dict[str, Any] = {"marker": "o", "markersize": 8, "markerfacecolor": "none", "linestyle": "none"}
+_STAR: dict[str, Any] = {"marker": "*", "markersize": 11, "markeredgecolor": "white", "mew": 0.5, "linestyle": "none"}
+_SAME_HORIZON = 0.02  # adapters add a few FLOPs
+
+
+@dataclass(frozen=True)
+class Cost:
+    label: str
+    of: Callable[[Arm, int], float]  # at a loop count; NaN if it was not measured
+
+
+DEPTH = Cost("Executed depth (blocks)", lambda arm, loops: arm.layout.executed_depth(loops))
+
+
+def flops(arms: Sequence[Arm]) -> Cost:
+    unit, size = ("GFLOPs", 1e9) if max(arm.flops(arm.loops[-1]) for arm in arms) >= 1e9 else ("MFLOPs", 1e6)
+    return Cost(f"Inference {unit} per token", lambda arm, loops: arm.flops(loops) / size)
+
+
+def time_taken(timings: dict[Arm, list[Latency]], column: str, label: str) -> Cost:
+    times = {(arm, row.loops): getattr(row, column) for arm, rows in timings.items() for row in rows}
+    return Cost(label, lambda arm, loops: times.get((arm, loops), math.nan))
+
+
+def draw_curves(arms: Sequence[Arm], measures: Sequence[Measure], cost: Cost, notes: Sequence[str] = ()) -> Figure:
+    """A panel for each measure. A lone one gets a close-up beside it, if its extremes hide the differences."""
+    arms = [arm for arm in arms if any(map(arm.has, measures))]
+    close_up = _close_up(arms, measures[0]) if len(measures) == 1 else None
+    shown = [*measures, *measures] if close_up else measures
+    size = (5.4, 3.9) if len(shown) == 1 else (4.5, 3.6) if len(shown) <= 4 else (3.3, 2.6)
+    figure, panels = grid(len(shown), 2 if len(shown) <= 4 else 3, size)
+    keys: dict[str, Artist] = {}
+    for panel, measure in zip(panels, shown, strict=True):
+        keys |= _draw_panel(panel, having(arms, measure), measure, cost)
+        if measure.is_loss and 0 < 10 * panel.dataLim.y0 < panel.dataLim.y1 and not (close_up and panel is panels[1]):
+            panel.set_yscale("log")  # an arm has blown up
+    if close_up:
+        panels[1].set_ylim(close_up)
+        panels[1].set_title("Close-up", loc="right", size=9, color="0.35")
+    for text, key in keys.items():
+        key.set_label(text)
+    caveats = Caveats.of(arms, measures)
+    caveats.general += notes
+    arm_legend(figure, arms, caveats, [Patch(visible=False, label=" "), *keys.values()])
+    return figure
+
+
+def _draw_panel(panel: Axes, arms: Sequence[Arm], measure: Measure, cost: Cost) -> dict[str, Artist]:
+    """Returns the legend's key to what it drew."""
+    keys: dict[str, Artist] = {}
+    horizons = [cost.of(arm, arm.layout.loops) for arm in arms if arm.layout.loops > 1]
+    horizons = [horizon for horizon in horizons if math.isfinite(horizon)]
+    share_horizon = not horizons or min(horizons) >= (1 - _SAME_HORIZON) * max(horizons)
+    is_crowded = len(arms) > _FEW_ARMS
+    for arm in arms:
+        keys |= _draw_arm(panel, arm, measure, cost, is_crowded, ring_horizon=not share_horizon)
+        if cost is DEPTH and not is_crowded:  # once colours repeat, a star would not say whose it is
+            keys |= _draw_published(panel, arm, measure)
+    chance = arms[0].evaluation.scores[measure.task][0].chance
+    if chance is not None and panel.get_ylim()[0] - 2 <= 100 * chance <= panel.get_ylim()[1] + 2:
+        panel.axhline(100 * chance, zorder=1, **_CHANCE)
+        keys["chance"] = Line2D([], [], **_CHANCE)
+    panel.set(xlabel=cost.label, ylabel=as_text(measure.label))
+    panel.ticklabel_format(useOffset=False)
+    if cost is DEPTH:
+        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
+    if horizons:
+        mark_horizon(panel, max(horizons), "K" if share_horizon else "last K")
+        keys["extrapolation" if share_horizon else "all beyond K"] = Patch(color="0.5", alpha=0.15, linewidth=0)
+    return keys
+
+
+def _draw_arm(
+    panel: Axes, arm: Arm, measure: Measure, cost: Cost, is_crowded: bool, ring_horizon: bool
+) -> dict[str, Artist]:
+    style, keys = arm_style(arm), dict[str, Artist]()
+    colour, x = style["color"], np.array([cost.of(arm, loops) for loops in arm.loops], dtype=float)
+    known = np.isfinite(x)
+    x, loops, values = x[known], np.array(arm.loops)[known], arm.values(measure)[:, known]
+    mean, at_horizon = values.mean(0), loops == arm.layout.loops
+    if len(x) == 1:  # a NonLoop: the level that the looped arms are to reach
+        style |= {"markersize": 6, "zorder": 3}
+        panel.axhline(mean[0], color=colour, linewidth=0.8, linestyle=":", zorder=1)
+    elif is_crowded:
+        style |= {"linewidth": 1.1, "markersize": 2.5}
+    panel.plot(x, mean, **style)
+    if ring_horizon and at_horizon.any():
+        panel.plot(x[at_horizon], mean[at_horizon], color=colour, zorder=3, **_RING)
+        keys["at K, as trained"] = Line2D([], [], color="0.35", **_RING)
+    if len(values) > 1 and not is_crowded:
+        if len(x) == 1:
+            panel.vlines(x, values.min(0), values.max(0), color=colour, alpha=0.3, linewidth=5)
+        panel.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.18, linewidth=0)
+        keys["range over seeds"] = Patch(color="tab:blue", alpha=0.25, linewidth=0)
+    return keys
+
+
+def _draw_published(panel: Axes, arm: Arm, measure: Measure) -> dict[str, Artist]:
+    points = {depth: row[measure.task] for depth, row in published_scores(arm.training).items() if measure.task in row}
+    if not points:
+        return {}
+    panel.plot(list(points), list(points.values()), color=arm_style(arm)["color"], zorder=4, **_STAR)
+    return {"published, not ours": Line2D([], [], color="0.35", **_STAR)}
+
+
+def _close_up(arms: Sequence[Arm], measure: Measure) -> tuple[float, float] | None:
+    """Limits that hold every arm's best score, its score at K, and the better half of all the points."""
+    costs = [-measure.direction * arm.values(measure).mean(0) for arm in arms]
+    everything = np.concatenate(costs)
+    everything = everything[np.isfinite(everything)]
+    if len(everything) < 4:
+        return None
+    at_horizon = [c[arm.loops.index(arm.layout.loops)] for arm, c in zip(arms, costs, strict=True) if _has_horizon(arm)]
+    best, worst = everything.min(), np.nanmax([np.median(everything), *at_horizon])
+    if not 0 < 3 * (worst - best) < everything.max() - best:
+        return None
+    best = np.nanmin(np.concatenate([-measure.direction * arm.values(measure).ravel() for arm in arms]))  # of any seed
+    margin = 0.15 * (worst - best)
+    low, high = sorted(-measure.direction * float(end) for end in (best - margin, worst + 2 * margin))
+    return low, high
+
+
+def _has_horizon(arm: Arm) -> bool:
+    return arm.layout.loops in arm.loops

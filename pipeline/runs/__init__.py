@@ -1,0 +1,1 @@
+"""What is on disk: runs, studies and their results. No torch."""

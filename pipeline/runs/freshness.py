@@ -1,0 +1,43 @@
+"""Whether a stored result was made from what is there now."""
+
+import tempfile
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from looped_common.errors import UserError
+from looped_common.files import sha256_file
+
+
+def identify_weights(path: Path, earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """A record's `weights_sha256` and `weights_stamp`. An `earlier` record saves hashing a file that is untouched."""
+    stamp = _stamp(path)
+    known = earlier.get("weights_sha256") if earlier and earlier.get("weights_stamp") == stamp else None
+    return {"weights_sha256": known or _sha256(path, *stamp), "weights_stamp": stamp}
+
+
+def check_unchanged(path: Path, record: Mapping[str, Any]) -> None:
+    """Call it after loading the weights, so that `record` cannot name other ones than those in memory."""
+    if _stamp(path) != record["weights_stamp"]:
+        raise UserError(f"{path}: changed while it was being read; run this again")
+
+
+@cache
+def _sha256(path: Path, *_stamp: int) -> str:
+    """Once for each state of the file. A copied run's records have other stamps, and `looped ui` asks every 30 s."""
+    return sha256_file(path)
+
+
+def _stamp(path: Path) -> list[int]:
+    """Any write changes it, even one that puts the old modification time back."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
+def make_output_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written to ({error.strerror}); choose another --out") from error

@@ -1,1 +1,0 @@
-"""Generation, and the ways to and from transformers."""

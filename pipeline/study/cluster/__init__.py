@@ -1,1 +1,0 @@
-"""Running stages as Slurm jobs. Importing this loads no torch."""

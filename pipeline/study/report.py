@@ -1,0 +1,5 @@
+"""A released path."""
+
+from pipeline.report import write_report
+
+__all__ = ["write_report"]

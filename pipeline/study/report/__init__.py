@@ -1,6 +1,0 @@
-"""A study's results as one page, with figures and tables for a paper. It is made from files alone."""
-
-from pipeline.study.report.terminal import summary_table
-from pipeline.study.report.writing import write_report
-
-__all__ = ["summary_table", "write_report"]

@@ -1,0 +1,216 @@
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import pipeline.model
+from looped_common.errors import UserError
+from pipeline.convert.exporting import export_model
+from pipeline.convert.unrolling import stock_weights
+from pipeline.evaluate import EvalRequest, evaluate
+from tests.convert.samples import EOS, byte_model, looped, save
+from tests.generate.test_decoding import uncached_greedy
+from tests.shards import make_data
+from tests.tiny import SCHEMES, random_ids, tiny_model
+
+assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
+UNROLLABLE = ("base", "branch_gate", "adaln", "loopformer")
+CONDITIONED = {**SCHEMES["i-h-lg"], "max_position_embeddings": 64}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def modules_cache(tmp_path_factory):
+    """Keeps the code that transformers copies out of the user's cache."""
+    path = tmp_path_factory.mktemp("modules")
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("utils", "dynamic_module_utils"):
+            patch.setattr(f"transformers.{module}.HF_MODULES_CACHE", str(path))
+        patch.setenv("HF_MODULES_CACHE", str(path))
+        yield path
+
+
+def exported(model, folder, name="export", **options):
+    export_model(save(model, folder / "model"), folder / name, **options)
+    return folder / name
+
+
+def load(folder, **settings):
+    return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **settings)
+
+
+@pytest.fixture(scope="module")
+def export(tmp_path_factory):
+    return exported(byte_model(**CONDITIONED), tmp_path_factory.mktemp("export"))
+
+
+def test_both_kinds_work_in_a_process_that_cannot_import_looped(tmp_path):
+    cases = [
+        ("custom", CONDITIONED),
+        ("custom", {"history": "dense"}),
+        ("custom", SCHEMES["huginn"]),
+        ("stock", {"layout": "2x3", "family": "llama"}),
+        ("stock", {"time": "adaln"}),
+    ]
+    models = {
+        exported(byte_model(**settings), tmp_path / str(i), kind, unroll=6 if kind == "stock" else None): settings
+        for i, (kind, settings) in enumerate(cases)
+    }
+    text, script = f"Loop{EOS}", Path(__file__).with_name("without_looped.py")
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
+    subprocess.run([sys.executable, "-I", script, text, *models], cwd=tmp_path, env=environment, check=True)
+    ids = list(map(Tokenizer.from_file(str(tmp_path / "0/model/tokenizer.json")).token_to_id, text))
+    for folder, settings in models.items():
+        model, results = byte_model(**settings), load_file(folder / "results.safetensors")
+        assert results["generated"].tolist() == [ids + uncached_greedy(model, ids, 6, 5)]
+        assert_close(results["logits"], model(torch.tensor([ids]), 6).logits)
+        assert any(folder.glob("*.py")) == (folder.name == "custom")
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@torch.no_grad()
+def test_every_scheme_exports_with_a_right_cache_and_padding(scheme, tmp_path):
+    model, ids = byte_model(**SCHEMES[scheme]), random_ids(length=8)
+    wrapped = load(exported(model, tmp_path, loops=5))
+    mask = torch.tensor([[1] * 8, [0] * 3 + [1] * 5])
+    first = wrapped(ids[:, :6], mask[:, :6])  # the cache is on by default, as in stock models
+    logits = torch.cat([first.logits, wrapped(ids[:, 6:], mask, cache=first.cache).logits], dim=1)
+    assert_close(logits[:1], model(ids[:1], 5).logits)
+    assert_close(logits[1:, 3:], model(ids[1:, 3:], 5).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen"])
+@pytest.mark.parametrize("scheme", UNROLLABLE)
+def test_unrolled_exports_are_stock_models_of_executed_depth(scheme, family, tmp_path):
+    model, ids = byte_model(**SCHEMES[scheme] | {"family": family}), random_ids(length=100)
+    stock = AutoModelForCausalLM.from_pretrained(exported(model, tmp_path, unroll=3))
+    assert type(stock).__name__ == {"llama": "LlamaForCausalLM", "qwen": "Qwen3ForCausalLM"}[family]
+    assert len(stock.model.layers) == (6 if scheme == "loopformer" else 8)
+    assert_close(stock(ids).logits, model(ids, 3).logits)
+
+
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name not in UNROLLABLE])
+def test_other_schemes_are_not_unrolled(scheme, tmp_path):
+    with pytest.raises(UserError, match=r"because (the huginn|initial-state|history|loop_gate)"):
+        exported(byte_model(**SCHEMES[scheme]), tmp_path, unroll=3)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_generate_takes_padded_batches_beams_and_any_loop_count(export):
+    model, wrapped, prompts = byte_model(**CONDITIONED), load(export), ["a longer prompt", "short"]
+    tokenizer = AutoTokenizer.from_pretrained(export, trust_remote_code=True)
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    for loops, settings in ((4, {}), (7, {"loops": 7}), (2, {"loops": 2}), (2, {"loops": 2, "use_cache": False})):
+        expected = [uncached_greedy(model, tokenizer.encode(prompt), loops, 4) for prompt in prompts]
+        assert wrapped.generate(**inputs, max_new_tokens=4, **settings)[:, -4:].tolist() == expected
+    beams = partial(wrapped.generate, **inputs, max_new_tokens=4, num_beams=3)
+    assert torch.equal(beams(), beams(use_cache=False))
+
+
+def test_the_wrapper_keeps_its_loop_count_ties_and_gates_through_transformers(tmp_path):
+    model, ids = byte_model(**SCHEMES["h-lg"]), random_ids()
+    wrapped = load(exported(model, tmp_path))
+    wrapped.config.loops = 2
+    wrapped.save_pretrained(tmp_path / "again")
+    again = load(tmp_path / "again")
+    logits = model(ids, 2).logits
+    assert_close(again(ids, labels=ids).loss, torch.nn.functional.cross_entropy(logits[:, :-1].mT, ids[:, 1:]))
+    assert again.get_output_embeddings().weight is again.get_input_embeddings().weight
+    halved = load(tmp_path / "again", dtype=torch.bfloat16)
+    assert torch.equal(halved.looped.time.q, model.time.q)
+    assert_close(halved(ids).logits.float(), logits, atol=0.2)
+    with pytest.raises(ValueError, match="another loop count"):
+        again(ids, cache=again(ids, use_cache=True).cache, loops=3)
+
+
+def test_the_export_carries_the_models_own_files(export):
+    for name in ("looped_lm.py", "block.py", "timing.py"):
+        assert (export / name).read_bytes() == Path(pipeline.model.__file__).with_name(name).read_bytes()
+
+
+def test_an_export_that_computes_something_else_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.convert.exporting.stock_weights", lambda _, loops: stock_weights(byte_model(), loops))
+    with pytest.raises(UserError, match="logits differ"):
+        exported(byte_model(time="branch_gate"), tmp_path, unroll=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_nothing_is_overwritten_or_left_behind(tmp_path, modules_cache):
+    tiny_model().save(tmp_path / "model")
+    result = looped("export", tmp_path / "model", tmp_path / "out")
+    assert "the export has no tokenizer" in result.stderr
+    assert not any(modules_cache.glob("*/unfinished*"))
+    before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
+    for out in ("out", "model", "out/config.json"):
+        with pytest.raises(UserError, match="already exists"):
+            looped("export", tmp_path / "model", tmp_path / out, "--unroll", 2)
+    assert {path: path.read_bytes() for path in tmp_path.glob("*/*")} == before
+
+
+def test_the_card_gives_lineage_and_only_this_models_scores(tmp_path):
+    model = save(byte_model(), tmp_path / "model", {"run_id": "<b>a|b</b>", "git": {"commit": "abc123"}})
+    digest = hashlib.sha256((model / "model.safetensors").read_bytes()).hexdigest()
+    (tmp_path / "eval").mkdir()
+    (tmp_path / "eval/evaluation.json").write_text(json.dumps({"format_version": 1, "weights_sha256": digest}))
+    (tmp_path / "eval/scores.csv").write_text(
+        "task,loops,metric,value,kind,headline,partial\n"
+        "sciq,4,acc,0.1,task,False,True\nsciq,4,acc_norm,0.625,task,True,True\nsciq,8,acc_norm,0.5,task,True,True\n"
+    )
+
+    def card(name, *options):
+        looped("export", tmp_path, tmp_path / name, *options)
+        return (tmp_path / name / "README.md").read_text(encoding="utf-8")
+
+    text = card("all")
+    assert "| run_id | \\<b\\>a\\|b\\</b\\> |\n| git.commit | abc123 |" in text
+    assert "| Loops | sciq (acc_norm, partial) |\n|---|---|\n| 4 | 62.50 |\n| 8 | 50.00 |" in text
+    assert card("unrolled", "--unroll", 8).endswith("|---|---|\n| 8 | 50.00 |\n")
+    save(byte_model(seed=1), model)
+    assert "sciq" not in card("stale")
+    with pytest.raises(UserError, match="scores other weights"):
+        card("refused", "--scores", tmp_path / "eval")
+
+
+def test_the_card_reads_what_evaluation_writes(tmp_path):
+    data = make_data(tmp_path, documents=40)
+    tiny_model().save(tmp_path / "run" / "model", data / "tokenizer.json", EOS)
+    (score,) = evaluate(EvalRequest(model=tmp_path / "run", data=data, loops=[2], out=tmp_path / "run" / "eval"))
+    export_model(tmp_path / "run", tmp_path / "out")
+    assert (tmp_path / "out" / "README.md").read_text(encoding="utf-8").endswith(f"| 2 | {score.value:.4f} |\n")
+
+
+@pytest.mark.slow
+def test_stock_lm_eval_scores_and_generates_with_an_export(export, tmp_path):
+    items = [{"q": "Sky is", "options": ["blue", "not green"], "a": 0}, {"q": "Up", "options": ["a", "down"], "a": 1}]
+    (tmp_path / "items.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
+    source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / "items.jsonl")}}}
+    source |= {"test_split": "test", "doc_to_text": "q"}
+    choose = {"output_type": "multiple_choice", "doc_to_choice": "options", "doc_to_target": "a"}
+    write = {"output_type": "generate_until", "doc_to_target": "q", "generation_kwargs": {"max_gen_toks": 4}}
+    for name, task in (("choose", choose), ("write", write)):
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, **source, **task}))
+    command = [sys.executable, "-I", "-m", "lm_eval", "--model", "hf", "--device", "cpu", "--batch_size", "2"]
+    command += ["--model_args", f"pretrained={export},trust_remote_code=True,loops=7", "--tasks", "choose,write"]
+    command += ["--include_path", tmp_path, "--log_samples", "--output_path", tmp_path / "results"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"HF_DATASETS_CACHE": str(tmp_path / "cache")}, check=True)
+
+    model, tokenizer = byte_model(**CONDITIONED), Tokenizer.from_file(str(export / "tokenizer.json"))
+    samples = {
+        name: list(map(json.loads, next(tmp_path.rglob(f"samples_{name}*")).read_bytes().splitlines()))
+        for name in ("choose", "write")
+    }
+    for item, chosen, written in zip(items, samples["choose"], samples["write"], strict=True):
+        for option, response in zip(item["options"], chosen["filtered_resps"], strict=True):
+            ids = torch.tensor(tokenizer.encode(f"{item['q']} {option}").ids)
+            logprobs = model(ids[None, :-1], 7).logits[0].log_softmax(-1).gather(1, ids[1:, None])
+            assert float(response[0]) == pytest.approx(logprobs[len(item["q"]) - 1 :].sum().item(), abs=1e-3)
+        expected = uncached_greedy(model, tokenizer.encode(item["q"]).ids, 7, 4)
+        assert written["filtered_resps"] == [tokenizer.decode(expected)]

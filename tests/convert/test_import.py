@@ -1,0 +1,146 @@
+import json
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from looped_common.errors import UserError
+from pipeline import TextGenerator, load_model
+from pipeline.model import ModelError, ModelFolder
+from pipeline.train.config import build_config
+from pipeline.train.job import first_model
+from tests.convert.samples import EOS, VOCAB_SIZE, looped, write_byte_tokenizer
+from tests.tiny import WIDTHS, random_ids
+
+assert_close = partial(torch.testing.assert_close, atol=1e-5, rtol=0)
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+
+
+def pretrained(folder, model_type="qwen3", dtype=torch.float32, shard="1GB", **settings):
+    torch.manual_seed(0)
+    sizes = WIDTHS | {"vocab_size": VOCAB_SIZE, "num_hidden_layers": 7, "eos_token_id": 256}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | settings))
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    write_byte_tokenizer(folder / "tokenizer.json")
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tie_word_embeddings": True, "head_dim": 16},
+        {"dtype": torch.bfloat16, "shard": "40KB"},
+        {"model_type": "llama", "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
+    ],
+)
+def test_an_import_has_the_originals_logits(settings, tmp_path):
+    original, ids = pretrained(tmp_path / "hf", **settings), random_ids(length=40)
+    result = looped("import", tmp_path / "hf", tmp_path / "out")
+    assert_close(load_model(tmp_path / "out")(ids).logits, original(ids).logits)
+    folder = ModelFolder.open(tmp_path / "out")
+    assert (folder.config.layout, folder.eos_token) == ("0+7x1+0", EOS)
+    assert "adds <s> to each text" in result.stderr
+
+
+def test_older_spellings_and_a_head_that_is_tied_in_name_only(tmp_path):
+    pretrained(tmp_path / "hf", "llama")
+    edit_config(tmp_path / "hf", rope_parameters=None, rope_theta=300, tie_word_embeddings=True)
+    edit_config(tmp_path / "hf", rope_scaling={"rope_type": "llama3", **LLAMA3})
+    looped("import", tmp_path / "hf", tmp_path / "out")
+    original, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "hf"), random_ids(length=40)
+    assert_close(load_model(tmp_path / "out")(ids).logits, original(ids).logits)
+
+
+@pytest.mark.parametrize(("core", "sources"), [("average", [[1, 3], [2, 4]]), ("4,2", [[4], [2]]), ("2-3", [[2], [3]])])
+def test_a_layout_takes_the_first_layers_the_last_and_a_core_from_between(core, sources, tmp_path):
+    original = pretrained(tmp_path / "hf").state_dict()
+    looped("import", tmp_path / "hf", tmp_path / "out", "--layout", "1+2x3+2", "--core", core)
+    model = load_model(tmp_path / "out")
+    assert model.layout.executed_depth() == 9
+    assert ModelFolder.open(tmp_path / "out").lineage["core_layers"] == sources
+    for block, layers in zip(model.blocks, [[0], *sources, [5], [6]], strict=True):
+        for name, parameter in block.named_parameters():
+            assert_close(parameter, sum(original[f"model.layers.{layer}.{name}"] for layer in layers) / len(layers))
+
+
+def test_training_starts_from_an_import_with_fresh_adapters_that_change_nothing_yet(tmp_path):
+    original, ids = pretrained(tmp_path / "hf"), random_ids()
+    looped("import", tmp_path / "hf", tmp_path / "out", "--layout", "1+2x3+2", "--core", "3-4")
+    adapters = {"initial": "dense", "history": "channel", "history_window": 1, "time": "loop_gate"}
+    settings = {"model": adapters, "data": {"path": "data"}, "train": {"steps": 1, "init_from": str(tmp_path / "out")}}
+    model = first_model(build_config([settings], "test"), None).eval()
+    assert len(model.adapters) == 3
+    original.model.layers = torch.nn.ModuleList(original.model.layers[i] for i in (0, 3, 4, 3, 4, 3, 4, 5, 6))
+    original.config.num_hidden_layers, original.config.layer_types = 9, ["full_attention"] * 9
+    assert_close(model(ids).logits, original(ids, use_cache=False).logits, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"model_type": "gpt2"}, [], "architecture 'gpt2' is not supported"),
+        ({"attention_bias": True}, [], "attention_bias is True"),
+        ({"hidden_act": "gelu"}, [], "hidden_act is 'gelu'"),
+        ({"quantization_config": {"bits": 4}}, [], "quantization_config"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, [], "code of its own"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, [], "RoPE scaling 'yarn'"),
+        ({"use_sliding_window": True, "sliding_window": 4, "layer_types": None, "max_window_layers": 2}, [], "sliding"),
+        ({"hidden_size": "wide"}, [], "config.json is not valid"),
+        ({"intermediate_size": 64}, [], r"down_proj.weight is \[32, 48\], but the config calls for \[32, 64\]"),
+        ({"eos_token_id": None}, [], "give one with --eos-token"),
+        ({}, ["--eos-token", "</s>"], "not a token of"),
+        ({}, ["--layout", "4+2x2+2"], "needs 8 layers, but the model has 7"),
+        ({}, ["--layout", "1+2x2+1", "--core", "3"], "names 1 layers"),
+        ({}, ["--layout", "1+2x2+1", "--core", "5-6"], "choose from layers 1-5"),
+        ({}, ["--layout", "4"], "--layout: '4' is malformed"),
+    ],
+)
+def test_what_cannot_be_represented_is_refused(changes, options, message, tmp_path):
+    pretrained(tmp_path / "hf")
+    edit_config(tmp_path / "hf", **changes)
+    with pytest.raises((UserError, ModelError), match=message):
+        looped("import", tmp_path / "hf", tmp_path / "out", *options)
+    assert [path.name for path in tmp_path.iterdir()] == ["hf"]
+
+
+def test_bad_files_and_folders_are_refused(tmp_path):
+    source, out = tmp_path / "hf", tmp_path / "out"
+    pretrained(source)
+    weights = source / "model.safetensors"
+
+    def refused(message, *arguments):
+        with pytest.raises((UserError, ModelError), match=message):
+            looped("import", *arguments)
+
+    refused("already exists", source, source)
+    refused("no such folder", tmp_path / "absent", out)
+    refused("has no config.json", tmp_path, out)
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    save_file(tensors | {"score.weight": torch.ones(2)}, weights)
+    refused("score.weight", source, out)
+    weights.write_bytes(weights.read_bytes()[:-9])
+    refused("damaged", source, out)
+    weights.rename(source / "pytorch_model.bin")
+    refused("never unpickles", source, out)
+
+
+@pytest.mark.slow
+def test_imported_smollm2_generates_what_transformers_does(tmp_path):
+    name, prompts = "HuggingFaceTB/SmolLM2-135M", ["The water cycle begins when", "def fibonacci(n):\n    if n"]
+    looped("import", name, tmp_path / "smol")
+    completions = TextGenerator(tmp_path / "smol", device="cpu").generate(prompts, max_new_tokens=24)
+    original, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
+        AutoTokenizer.from_pretrained(name),
+    )
+    for prompt, completion in zip(prompts, completions, strict=True):
+        output = original.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=24, do_sample=False)
+        assert prompt + completion.text == tokenizer.decode(output[0], skip_special_tokens=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.runs.finder import find_runs
 from pipeline.runs.provenance import SOURCE
-from pipeline.runs.run_folder import find_runs
 
 pytestmark = pytest.mark.slow
 

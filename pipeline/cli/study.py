@@ -61,7 +61,7 @@ def report(
     ] = "runs",
 ) -> None:
     """Write the report of a study that has been started, from whatever results it has so far."""
-    from pipeline.runs.study_folder import find_studies
+    from pipeline.runs.finder import find_studies
 
     found = find_studies(Path(which).expanduser())
     found = found or [each for each in find_studies(Path("runs")) if each.name in (which, Path(which).stem)]

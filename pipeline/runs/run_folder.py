@@ -154,9 +154,3 @@ class RunFolder:
     def _write_attempt(self, attempt: Attempt) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(attempt)}
         write_json(self.path / "attempts" / f"{attempt.number:04}.json", content)
-
-
-def find_runs(root: Path) -> list[RunFolder]:
-    """`root` itself if it is a run, else the runs up to three folders below it."""
-    patterns = ("run.json", "*/run.json", "*/*/run.json", "*/*/*/run.json")
-    return [RunFolder(path.parent) for pattern in patterns for path in sorted(root.glob(pattern))]

@@ -7,8 +7,8 @@ from statistics import median
 
 from looped_common.errors import UserError
 from looped_common.progress import format_count, format_duration
-from pipeline.runs.run_folder import RunFolder, find_runs
-from pipeline.runs.study_folder import find_studies
+from pipeline.runs.finder import find_runs, find_studies
+from pipeline.runs.run_folder import RunFolder
 
 _RECENT_STEPS = 25
 

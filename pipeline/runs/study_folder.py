@@ -46,8 +46,3 @@ class StudyFolder:
             for member in self.members
         ]
         write_json(self.path / RECORD, {"format_version": FORMAT_VERSION, "name": self.name, "members": members})
-
-
-def find_studies(root: Path) -> list[StudyFolder]:
-    patterns = (RECORD, f"studies/*/{RECORD}", f"*/studies/*/{RECORD}")
-    return [StudyFolder.open(path.parent) for pattern in patterns for path in sorted(root.glob(pattern))]

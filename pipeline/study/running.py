@@ -18,7 +18,8 @@ from pipeline.execute.inputs import data_recipe, snapshot_tasks
 from pipeline.execute.launch import Placement, check_job, launch
 from pipeline.execute.submission import Submission
 from pipeline.model import ModelError
-from pipeline.runs.study_folder import Member, StudyFolder, find_studies
+from pipeline.runs.finder import find_studies
+from pipeline.runs.study_folder import Member, StudyFolder
 from pipeline.study.arms import Study
 from pipeline.study.stages import Request, Stages, plan_stages
 from pipeline.train.job import OtherRun, preflight

@@ -4,28 +4,16 @@ import math
 import zlib
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
+from looped_common.intervals import Interval, percentiles, standard_errors, t_interval
 from pipeline.evaluate import roll_up
 from pipeline.report.measures import Measure
 
 RESAMPLES = 2000
-_UPPER = 0.975
 _FEWEST_ITEMS = 8
 _BLOCK = 250  # resamples multiplied at once, which bounds the memory
-
-
-class Interval(NamedTuple):
-    low: float
-    high: float
-
-    @property
-    def sign(self) -> int:
-        """0 if it holds zero."""
-        return (self.low > 0) - (self.high < 0)
 
 
 def bootstrap(differences: Mapping[str, np.ndarray]) -> dict[str, list[Interval | None]]:
@@ -42,9 +30,9 @@ def bootstrap(differences: Mapping[str, np.ndarray]) -> dict[str, list[Interval 
     freedom = roll_up({task: len(values) - 1 for task, values in usable.items()}, sum)
     intervals: dict[str, list[Interval | None]] = {}
     for name, mean in means.items():
-        t = stdtrit(freedom[name], _UPPER) if freedom[name] >= _FEWEST_ITEMS - 1 else math.nan
+        t = standard_errors(freedom[name]) if freedom[name] >= _FEWEST_ITEMS - 1 else math.nan
         one_item = 0 if Measure(name).is_loss else Measure(name).scale / counts[name]
-        below, above = t * np.hypot(np.quantile(errors[name], [1 - _UPPER, _UPPER], axis=0) / ndtri(_UPPER), one_item)
+        below, above = t * np.hypot(percentiles(errors[name]) / standard_errors(), one_item)
         bounds = np.stack([mean - below, mean + above])
         intervals[name] = [Interval(*each.tolist()) if np.isfinite(each).all() else None for each in bounds.T]
     return intervals
@@ -86,13 +74,5 @@ def seed_interval(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Int
     if min(len(ours), len(theirs)) < 2 or not np.isfinite([*ours.values(), *theirs.values()]).all():
         return None
     if ours.keys() == theirs.keys():
-        samples = [np.array([ours[seed] - theirs[seed] for seed in ours])]
-    else:
-        samples = [np.array(list(ours.values())), -np.array(list(theirs.values()))]
-    mean = float(sum(sample.mean() for sample in samples))
-    variances = [float(sample.var(ddof=1)) / len(sample) for sample in samples]
-    if not (total := sum(variances)):
-        return Interval(mean, mean)
-    freedom = 1 / sum((part / total) ** 2 / (len(sample) - 1) for part, sample in zip(variances, samples, strict=True))
-    radius = float(stdtrit(freedom, _UPPER)) * math.sqrt(total)
-    return Interval(mean - radius, mean + radius)
+        return t_interval(np.array([ours[seed] - theirs[seed] for seed in ours]))
+    return t_interval(np.array(list(ours.values())), -np.array(list(theirs.values())))

@@ -8,9 +8,9 @@ import typer
 
 from looped_common.errors import UserError
 from looped_common.progress import format_bytes, format_count, warn
+from looped_common.tables import print_table
 from pipeline.cli.arguments import Overrides
 from pipeline.cli.options import from_options
-from pipeline.cli.tables import print_table
 
 if TYPE_CHECKING:
     from pipeline.study.plan import Plan

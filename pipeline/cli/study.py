@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from looped_common.errors import UserError
+from looped_common.tables import show
 from pipeline.cli.arguments import Cluster, DryRun, Nproc, Overrides
 from pipeline.cli.submitting import submission_for
-from pipeline.cli.tables import show
 
 if TYPE_CHECKING:
     from pipeline.runs.study_folder import StudyFolder

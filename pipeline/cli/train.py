@@ -79,7 +79,7 @@ def _train_here(job: "Job", placement: "Placement") -> None:
 @app.command()
 def status(folder: Annotated[Path, typer.Argument(help="A run, a study or a folder of runs.")] = Path("runs")) -> None:
     """Show each run's progress, and why each of its attempts ended."""
-    from pipeline.cli.tables import print_table
+    from looped_common.tables import print_table
     from pipeline.runs.status import describe_attempts, runs_under, summarise
 
     runs = runs_under(folder)

@@ -4,32 +4,25 @@ import re
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from looped_common.errors import UserError
-from looped_common.files import read_json, read_text, sha256_file, sha256_json
+from looped_common.files import read_text, sha256_file, sha256_json
 from pipeline.evaluate.request import EvalRequest
-from pipeline.runs.freshness import identify_weights
+from pipeline.runs.freshness import finished_record, is_of_weights
+from pipeline.runs.scores import FORMAT_VERSION, RECORD
 
-RECORD = "evaluation.json"
-FORMAT_VERSION = 1
 DEFINITIONS = Path(__file__).with_name("definitions")
-
-
-def read_record(folder: str | Path) -> dict[str, Any]:
-    return read_json(Path(folder, RECORD), FORMAT_VERSION)
 
 
 def is_up_to_date(request: EvalRequest) -> bool:
     """Whether `request.out` holds the finished answer to `request`. Data on the Hub is taken to be unchanged."""
     folder = request.model if (request.model / "config.json").is_file() else request.model / "model"
-    weights = folder / "model.safetensors"
+    record = finished_record(request.out / RECORD, FORMAT_VERSION)
     try:
-        record = read_record(request.out)
         return (
-            all((request.out / name).is_file() for name in record["files"])
+            record is not None
             and record["inputs_sha256"] == hash_inputs(request, folder, record["tasks"])
-            and record["weights_sha256"] == identify_weights(weights, record)["weights_sha256"]
+            and is_of_weights(record, folder / "model.safetensors")
         )
     except (UserError, OSError, KeyError):
         return False

@@ -19,7 +19,7 @@ from pipeline.evaluate.choices import ITEM_SCHEMA, EncodedTask
 from pipeline.evaluate.curves import draw_curves
 from pipeline.evaluate.display import missing_tasks
 from pipeline.evaluate.encoding import Encoder
-from pipeline.evaluate.record import FORMAT_VERSION, RECORD, hash_inputs
+from pipeline.evaluate.record import hash_inputs
 from pipeline.evaluate.request import EvalRequest
 from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.summary import summarize
@@ -29,9 +29,9 @@ from pipeline.evaluate.work import ByLoops, Store, complete
 from pipeline.heldout import default_loop_counts, open_heldout
 from pipeline.model import ModelFolder, load_model
 from pipeline.runs.freshness import check_unchanged, identify_weights, make_output_folder
-from pipeline.runs.scores import ITEMS, SCORES, Score, write_scores
+from pipeline.runs.scores import CURVES, FORMAT_VERSION, ITEMS, RECORD, SCORES, SEQUENCES, Score, write_scores
 
-SEQUENCES, CURVES, WORK, LOCK = "validation.parquet", "curves.png", "work", ".lock"
+WORK, LOCK = "work", ".lock"
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from looped_common.settings import validate
 from pipeline.analyze import Analysis
 from pipeline.analyze.request import RECORD as ANALYSIS_RECORD
 from pipeline.evaluate import read_record
-from pipeline.evaluate.record import RECORD as EVALUATION_RECORD
 from pipeline.generate import latency
 from pipeline.model.folder import WEIGHTS
 from pipeline.report.evaluations import Evaluation
 from pipeline.runs.freshness import identify_weights
+from pipeline.runs.scores import RECORD as EVALUATION_RECORD
 from pipeline.runs.study_folder import Member
 from pipeline.train.config import RunConfig
 

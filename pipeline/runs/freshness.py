@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from looped_common.errors import UserError
-from looped_common.files import sha256_file
+from looped_common.files import read_json, sha256_file
 
 
 def identify_weights(path: Path, earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -15,6 +15,22 @@ def identify_weights(path: Path, earlier: Mapping[str, Any] | None = None) -> di
     stamp = _stamp(path)
     known = earlier.get("weights_sha256") if earlier and earlier.get("weights_stamp") == stamp else None
     return {"weights_sha256": known or _sha256(path, *stamp), "weights_stamp": stamp}
+
+
+def is_of_weights(record: Mapping[str, Any], weights: Path, run_id: str | None = None) -> bool:
+    """Whether a result was made from `weights`. If they were deleted to save space, whether from the run `run_id`."""
+    if weights.is_file():
+        return record.get("weights_sha256") == identify_weights(weights, record)["weights_sha256"]
+    return run_id is not None and record["lineage"].get("run_id") == run_id
+
+
+def finished_record(path: Path, format_version: int) -> dict[str, Any] | None:
+    """A result's record, if it can be read and every file that it lists is beside it."""
+    try:
+        record = read_json(path, format_version)
+    except UserError:
+        return None
+    return record if all((path.parent / name).is_file() for name in record.get("files", [])) else None
 
 
 def check_unchanged(path: Path, record: Mapping[str, Any]) -> None:

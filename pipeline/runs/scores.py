@@ -1,18 +1,19 @@
-"""The results on disk: scores.csv, and each item's part in them."""
+"""An evaluation on disk: its record, its scores, and each item's part in them."""
 
-import csv
-import io
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
 
 from looped_common.errors import UserError
-from looped_common.files import read_text, write_text
+from looped_common.files import read_json
+from looped_common.tables import read_csv, write_csv
 
-SCORES, ITEMS = "scores.csv", "items.parquet"
+FORMAT_VERSION = 1
+RECORD, SCORES, CURVES = "evaluation.json", "scores.csv", "curves.png"
+ITEMS, SEQUENCES = "items.parquet", "validation.parquet"
 
 
 @dataclass(frozen=True)
@@ -38,21 +39,17 @@ class Score:
     non_finite: int = 0
 
 
+def read_record(folder: str | Path) -> dict[str, Any]:
+    """evaluation.json: what the scores were made from. It is written last, so it vouches for the other files."""
+    return read_json(Path(folder, RECORD), FORMAT_VERSION)
+
+
 def write_scores(folder: Path, scores: Iterable[Score]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(field.name for field in fields(Score))
-    writer.writerows(map(astuple, scores))
-    write_text(folder / SCORES, text.getvalue())
+    write_csv(folder / SCORES, [asdict(score) for score in scores], floats="")
 
 
 def read_scores(folder: str | Path) -> list[Score]:
-    path, adapter = Path(folder, SCORES), TypeAdapter(Score)
-    rows = csv.DictReader(io.StringIO(read_text(path), newline=""))
-    try:
-        return [adapter.validate_python({key: value or None for key, value in row.items()}) for row in rows]
-    except ValidationError as error:
-        raise UserError(f"{path}, line {rows.line_num}: not as `looped eval` wrote it; run that again") from error
+    return read_csv(Path(folder, SCORES), Score, written_by="looped eval")
 
 
 def read_item_scores(folder: str | Path, loops: int, metric: str = "score") -> dict[str, np.ndarray]:

@@ -1,0 +1,110 @@
+"""Every name that the release gave its users is still there, with its default. Additions are free."""
+
+import json
+import pkgutil
+from functools import cache
+
+import pytest
+import torch
+
+from pipeline import LoopedLM, ModelConfig, TextGenerator
+from tests.commands import looped
+from tests.release import stored, surface
+
+RELEASED, FOLDERS = stored.recorded("surface"), stored.recorded("run_folders")
+commands = cache(surface.commands)
+
+
+def assert_has(found, expected):
+    assert {key: found.get(key, "<missing>") for key in expected} == expected
+
+
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_a_command_keeps_its_arguments_and_flags(command):
+    found = commands()[command]
+    flags = {key.split()[-1]: each for key, each in RELEASED["flags"].items() if key.rpartition(" ")[0] == command}
+    for flag, old in flags.items():
+        assert found[flag]["takes"] == old["takes"], flag
+        if old["default"] != surface.REQUIRED:
+            assert found[flag]["default"] in (old["default"], old.get("means", old["default"])), flag
+    assert not [flag for flag in found.keys() - flags if found[flag]["default"] == surface.REQUIRED]
+
+
+@pytest.mark.parametrize("kind", RELEASED["keys"])
+def test_keys_keep_their_defaults(kind):
+    expected = RELEASED["keys"][kind]
+    found = surface.settings_like(expected)
+    required = {key for key in expected if expected[key] == surface.REQUIRED}
+    assert_has(found, {key: expected[key] for key in expected.keys() - required})
+    assert {key for key in found if found[key] == surface.REQUIRED} <= required <= found.keys()
+
+
+@pytest.mark.parametrize("name", RELEASED["model"])
+def test_model_keys_keep_their_defaults(name):
+    family, variant = name.split()
+    config = ModelConfig(family=family, layout="2x4", **({} if variant == "standard" else {"variant": variant}))
+    assert {key: getattr(config, key) for key in RELEASED["model"][name]} == RELEASED["model"][name]
+
+
+def test_make_keeps_its_targets_and_variables():
+    assert set(RELEASED["make_targets"]) <= set(surface.make_targets())
+    found, expected = surface.make_variables(), dict(RELEASED["make_variables"])
+    assert set(expected.pop("BENCHMARKS").split()) <= set(found["BENCHMARKS"].split())
+    assert_has(found, expected)
+
+
+def test_the_launch_script_keeps_its_variables():
+    assert_has(surface.launch_variables(), RELEASED["launch_variables"])
+
+
+@pytest.mark.parametrize("name", RELEASED["python"])
+def test_a_python_name_is_there_and_takes_the_same_calls(name):
+    thing, expected = pkgutil.resolve_name(name), RELEASED["python"][name]
+    assert [each for each in expected.get("members", []) if each not in thing] == []
+    if "attributes" in expected:
+        assert set(expected["attributes"]) <= surface.attributes(thing)
+    if "parameters" not in expected:
+        return
+    found = surface.parameters(thing)
+    positional = [each[:2] for each in expected["parameters"] if each[1] == "POSITIONAL_OR_KEYWORD"]
+    assert [each[:2] for each in found[: len(positional)]] == positional
+    defaults, released = ({name: default for name, _, default in each} for each in (found, expected["parameters"]))
+    assert released.keys() <= defaults.keys()
+    assert_has(defaults, {key: value for key, value in released.items() if value != surface.REQUIRED})
+    for key, kind, default in found:
+        assert key in released or default != surface.REQUIRED or kind.startswith("VAR_"), key
+
+
+def test_returned_objects_keep_their_documented_attributes(run):
+    generator = TextGenerator(run, device="cpu")
+    *_, piece = generator.stream("The old cat", max_new_tokens=2)
+    model = LoopedLM(ModelConfig(family="qwen", layout="1x3", initial="scalar", hidden_size=8, vocab_size=10))
+    ids = torch.arange(4)[None]
+    documented = [
+        (piece, "index text completion"),
+        (piece.completion, "prompt text token_ids loops finish seed drafted accepted"),
+        (model, "lm_head initial"),
+        (model(ids), "logits"),
+        (model.step(model.embed(ids, loops=(1, 3))), "hidden anchor loop"),
+    ]
+    assert [name for thing, names in documented for name in names.split() if not hasattr(thing, name)] == []
+
+
+def plan(capsys, name):
+    assert looped("plan", name, "--json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_released_experiments_keep_their_folders(tmp_path, monkeypatch, capsys):
+    """Otherwise a study that is run again would train every arm again."""
+    monkeypatch.chdir(tmp_path)
+    for folder, changes in FOLDERS["folders"].items():
+        keys = FOLDERS["common"] | changes
+        (tmp_path / "config.yaml").write_text(json.dumps(keys))
+        assert plan(capsys, "config.yaml")["run_dir"] == f"{keys['run.root']}/{folder}"
+
+
+@pytest.mark.parametrize("name", FOLDERS["built_in"])
+def test_built_in_configs_and_studies_keep_their_names(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert set(FOLDERS["built_in"][name]) <= {arm["name"] for arm in plan(capsys, name).get("arms", [])}

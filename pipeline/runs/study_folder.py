@@ -1,8 +1,9 @@
 """A study as it was launched: which runs make up which arm. The report and MLflow are built from this."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 from looped_common.files import read_json, write_json
 from pipeline.runs.run_folder import RunFolder
@@ -21,28 +22,84 @@ class Member:
     run: RunFolder  # may not exist yet
     error: str | None = None  # why a stage of it could not be done
     is_other_run: bool = False  # the folder holds another experiment, whose results are not this arm's
+    # Studies that share a run but measure it differently have a folder each.
+    evaluation_name: str = "eval"
+    analysis_name: str = "analysis"
+
+    @property
+    def evaluation(self) -> Path:
+        return self.run.path / self.evaluation_name
+
+    @property
+    def analysis(self) -> Path:
+        return self.run.path / self.analysis_name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial(Member):
+    """An arm's first seed at one point of its `tune` grid. The best one's run is a member too."""
+
+    settings: dict[str, Any]
+    loss: float | None = None  # on the validation sequences that the report does not score
+
+
+@dataclass(frozen=True)
+class Question:
+    """A study within a study, which gets a part of the report."""
+
+    name: str
+    title: str
+    baselines: dict[str, str | None]  # of each of its arms
 
 
 @dataclass(frozen=True)
 class StudyFolder:
     path: Path
     name: str
-    members: list[Member]
+    members: list[Member]  # an arm has none until it is tuned
+    trials: list[Trial] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
+    measured_with: dict[str, str] = field(default_factory=dict)  # a hash of the `evaluate` and `analyze` settings
 
     @property
     def report(self) -> Path:
         return self.path / "report"
 
+    @property
+    def lock(self) -> Path:
+        return self.path / "writer.lock"
+
+    @property
+    def everyone(self) -> list[Member]:
+        """Each run once: the members, and the trials that were not chosen."""
+        chosen = {member.run for member in self.members}
+        return [*self.members, *(trial for trial in self.trials if trial.run not in chosen)]
+
     @classmethod
     def open(cls, path: Path) -> "StudyFolder":
+        def located(entry: dict[str, Any]) -> dict[str, Any]:
+            return entry | {"run": RunFolder((path / entry["run"]).resolve())}
+
         content = read_json(path / RECORD, FORMAT_VERSION)
-        members = [Member(**each | {"run": RunFolder((path / each["run"]).resolve())}) for each in content["members"]]
-        return cls(path, content["name"], members)
+        members = [Member(**located(each)) for each in content["members"]]
+        trials = [Trial(**located(each)) for each in content.get("trials", [])]
+        questions = [Question(**each) for each in content.get("questions", [])]
+        return cls(path, content["name"], members, trials, questions, content.get("measured_with", {}))
 
     def write(self) -> None:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "name": self.name,
+            "members": [self._entry(member) for member in self.members],
+            "trials": [self._entry(trial) for trial in self.trials],
+            "questions": [asdict(question) for question in self.questions],
+            "measured_with": self.measured_with,
+        }
+        write_json(self.path / RECORD, content)
+
+    def _entry(self, member: Member) -> dict[str, Any]:
+        # A queued job of an earlier release reads this file, and knows no folder names but the usual ones.
+        usual = {each.name: each.default for each in fields(member) if each.name.endswith("_name")}
+        entry = {key: value for key, value in vars(member).items() if value != usual.get(key, MISSING)}
         # Runs are named relative to the study, so the folder that holds both can be moved.
-        members = [
-            vars(member) | {"run": os.path.relpath(member.run.path.resolve(), self.path.resolve())}
-            for member in self.members
-        ]
-        write_json(self.path / RECORD, {"format_version": FORMAT_VERSION, "name": self.name, "members": members})
+        return entry | {"run": os.path.relpath(member.run.path.resolve(), self.path.resolve())}

@@ -12,7 +12,7 @@ export RECIPE CONFIG STUDY MODEL OUT CLUSTER
 ON_CLUSTER = $(if $(CLUSTER),--cluster "$$CLUSTER")
 needs = $(if $($(1)),,$(error make $@ needs $(1), as in: make $@ $(1)=$(2)))
 
-.PHONY: help setup demo data train eval study report ui check test test-slow test-cluster bench
+.PHONY: help setup demo data train eval study report ui check test test-slow test-cluster test-all test-gpu bench
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{printf "%-18s %s\n", $$1, $$2}'
@@ -63,6 +63,14 @@ test-slow: setup ## The tests that install Looped, download a real model or driv
 
 test-cluster: setup ## The tests on a real Slurm in network namespaces; needs root
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m cluster $(ARGS)
+
+# A third process, since the Slurm tests mostly wait.
+test-all: setup ## All three kinds of test at once, as CI runs them
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not gpu' $(ARGS)
+
+test-gpu: setup ## The tests that need a GPU, and then the training benchmark on it
+	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/python -m benchmarks.train_model
 
 bench: setup ## Every benchmark beside its peer; needs an idle machine and LOOPED_TEST_DATA
 	@set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name; done

@@ -15,9 +15,15 @@ if [[ -n ${LOOPED_STOP_FILE:-} ]]; then
 fi
 export PYTHONSAFEPATH=1
 
-exec "${PYTHON:-python}" -m accelerate.commands.launch \
+# This is `accelerate launch`, less the seconds that it would spend collecting garbage and importing MLflow.
+launch='import gc, sys
+gc.set_threshold(20_000); sys.modules["mlflow"] = None
+from accelerate.commands.launch import main
+main(); gc.freeze()'
+
+exec "${PYTHON:-python}" -c "$launch" \
     --config_file "$(dirname "${BASH_SOURCE[0]}")/accelerate.yaml" --mixed_precision no --quiet \
     --num_machines "$nodes" --num_processes "$((nodes * nproc))" \
     --machine_rank "${NODE_RANK:-${SLURM_NODEID:-0}}" \
     --main_process_ip "${MAIN_HOST:-127.0.0.1}" --main_process_port "${MAIN_PORT:-29500}" \
-    --module "${WORKER:-pipeline.train.worker}" "$@"
+    --module "${WORKER:-pipeline.cli.worker}" "$@"

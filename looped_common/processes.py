@@ -1,6 +1,8 @@
-"""Child processes."""
+"""How a process starts and ends."""
 
+import atexit
 import ctypes
+import gc
 import signal
 import sys
 
@@ -12,3 +14,9 @@ def die_with_parent() -> None:
     """On Linux, have this process killed when its parent is, so that no orphan goes on writing."""
     if _LIBC is not None:
         _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def collect_garbage_rarely() -> None:
+    """Importing torch makes a million lasting objects. Searching them again and again costs seconds at each end."""
+    gc.set_threshold(20_000, 10, 50)
+    atexit.register(gc.freeze)

@@ -1,18 +1,24 @@
-"""Typed settings from YAML files and `key=value` overrides, with errors that name the key."""
+"""Typed settings from YAML files, built-in configs and command lines, with errors that name the key."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Container, Iterable, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-from looped_common.bundled import find_config
 from looped_common.errors import UserError, suggest
 from looped_common.yaml_files import Spelled, blank_keys, parse_yaml, read_yaml
 
 Tree = dict[str, Any]
+
+# An installed wheel keeps these two folders inside this package.
+_PACKAGE = Path(__file__).resolve().parent
+_ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
+CONFIGS = _ROOT / "configs"
+LAUNCH = _ROOT / "launch"
 
 
 class Settings(BaseModel):
@@ -56,6 +62,25 @@ def _leaf_types(annotation: Any) -> set[Any]:
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def find_config(name: str | Path, *, beside: Path | None = None, built_in: Path = CONFIGS) -> Path:
+    """The file that `name` means: a path (relative to the file `beside`, if given), else a built-in config.
+
+    A built-in one may be named without its folder where that is unambiguous: `history` for `studies/history`.
+    """
+    local = (beside.parent if beside else Path()) / Path(name).expanduser()
+    for candidate in (local, Path(f"{local}.yaml"), built_in / name, built_in / f"{name}.yaml"):
+        if candidate.is_file() and not (beside and candidate.samefile(beside)):
+            return candidate
+    known = {path.relative_to(built_in).with_suffix("").as_posix(): path for path in built_in.rglob("*.yaml")}
+    matches = sorted(other for other, path in known.items() if path.stem == str(name))
+    if len(matches) == 1:
+        return known[matches[0]]
+    origin = f"{beside}: " if beside else ""
+    if matches:
+        raise UserError(f"{origin}'{name}' names several built-in configs; choose from {', '.join(matches)}")
+    raise UserError(f"{origin}'{name}' is neither a file nor a built-in config; {suggest(str(name), known)}")
 
 
 def read_tree(path: Path) -> Tree:
@@ -182,3 +207,30 @@ def _keys(kind: Any, prefix: str = "") -> Iterable[str]:
     for name, annotation in fields.items():
         yield prefix + name
         yield from _keys(annotation, f"{prefix}{name}.")
+
+
+def parse_numbers(text: str, option: str = "", lowest: int = 0, highest: int = 99_999) -> list[int]:
+    """`1-4,7` as whole numbers, in the order given."""
+    numbers: list[int] = []
+    prefix = option and f"{option}: "
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[-–]\s*([0-9]{1,9})\s*)?", part)
+        if not match:
+            raise UserError(f"{prefix}'{text}' is not a list of numbers and ranges, such as 1-7,14,21")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if first > last:
+            raise UserError(f"{prefix}the range {first}-{last} runs backwards; write {last}-{first}")
+        if first < lowest or last > highest:
+            raise UserError(f"{prefix}must be from {lowest} to {highest}, not {first if first < lowest else last}")
+        numbers += range(first, last + 1)
+    return numbers
+
+
+def as_options(settings: Settings, positional: Container[str] = ()) -> list[str]:
+    """`--key=value` for each setting that is not at its default."""
+    changed = settings.model_dump(exclude_defaults=True).items()
+    return [f"--{key.replace('_', '-')}={as_text(value)}" for key, value in changed if key not in positional]
+
+
+def as_text(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)

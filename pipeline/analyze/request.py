@@ -8,10 +8,9 @@ from pydantic import Field, NonNegativeInt
 from safetensors import SafetensorError, safe_open
 
 from data_prep import read_manifest
-from looped_common.arguments import as_options
 from looped_common.errors import UserError
 from looped_common.files import read_json, sha256_json
-from looped_common.settings import Settings
+from looped_common.settings import Settings, as_options
 from pipeline.devices import Precision
 from pipeline.heldout import default_loop_counts
 from pipeline.model import MAX_LOOPS, ModelError, ModelFolder

@@ -6,11 +6,10 @@ from typing import Annotated
 
 import typer
 
-from looped_common.arguments import parse_numbers
 from looped_common.errors import UserError
 from looped_common.progress import note
-from pipeline.cli.arguments import Nproc
-from pipeline.cli.options import from_options
+from looped_common.settings import parse_numbers
+from pipeline.cli.shared import Nproc, from_options
 
 app = typer.Typer()
 

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from looped_common.errors import UserError
-from pipeline.cli.arguments import Cluster, DryRun
-from pipeline.cli.submitting import submission_for
+from pipeline.cli.shared import Cluster, DryRun, submission_for
 
 if TYPE_CHECKING:
     from data_prep import Manifest, Recipe
@@ -123,8 +122,7 @@ def train_small_tokenizer(
 def _recipe(arguments: list[str] | None, inputs: list[str] | None, **options: Any) -> "Recipe":
     from data_prep import Recipe
     from data_prep.inputs import format_of
-    from looped_common.bundled import find_config
-    from looped_common.settings import merge, parse_overrides, read_tree, validate
+    from looped_common.settings import find_config, merge, parse_overrides, read_tree, validate
 
     overrides = list(arguments or [])
     if stray := next((word for word in overrides if format_of(word) and Path(word).is_file() and inputs), None):

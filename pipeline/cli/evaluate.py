@@ -7,9 +7,7 @@ from typing import Annotated
 import typer
 
 from looped_common.progress import note
-from pipeline.cli.arguments import Cluster, DryRun, Nproc
-from pipeline.cli.options import from_options
-from pipeline.cli.submitting import submission_for
+from pipeline.cli.shared import Cluster, DryRun, Nproc, from_options, submission_for
 
 app = typer.Typer()
 

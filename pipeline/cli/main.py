@@ -5,6 +5,8 @@ import sys
 
 import typer
 
+from looped_common.errors import UserError
+from looped_common.processes import collect_garbage_rarely
 from looped_common.progress import note
 from pipeline.cli import analyze, data, evaluate, plan, serve, study, tracking, train
 
@@ -20,14 +22,21 @@ for _commands in (study, plan, train, evaluate, analyze, serve, tracking):
 
 
 def main() -> None:
+    collect_garbage_rarely()
     for switch in ("MLFLOW_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
         os.environ.setdefault(switch, "true")
     try:
         app(prog_name="looped")
     except (ValueError, OSError) as error:
-        # pipeline.model stands alone, so its error is known here by name rather than imported with torch.
-        expected = isinstance(error, OSError) or {"UserError", "ModelError"} & {c.__name__ for c in type(error).mro()}
-        if not expected or os.environ.get("LOOPED_DEBUG"):
+        if os.environ.get("LOOPED_DEBUG") or not _is_for_the_user(error):
             raise
         note(f"error: {error}")
         sys.exit(1)
+
+
+def _is_for_the_user(error: Exception) -> bool:
+    if isinstance(error, UserError | OSError):
+        return True
+    from pipeline.model import ModelError  # last, since it brings torch
+
+    return isinstance(error, ModelError)

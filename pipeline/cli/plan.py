@@ -9,8 +9,7 @@ import typer
 from looped_common.errors import UserError
 from looped_common.progress import format_bytes, format_count, warn
 from looped_common.tables import print_table
-from pipeline.cli.arguments import Overrides
-from pipeline.cli.options import from_options
+from pipeline.cli.shared import Overrides, from_options
 
 if TYPE_CHECKING:
     from pipeline.study.plan import Plan
@@ -30,8 +29,7 @@ def plan(
     device: Annotated[str, typer.Option(help="Estimate memory for cuda or cpu.")] = "cuda",
 ) -> None:
     """Show a config's or a study's sizes and costs, without data and without building the model."""
-    from looped_common.bundled import find_config
-    from looped_common.settings import parse_overrides
+    from looped_common.settings import find_config, parse_overrides
     from pipeline.study.arms import is_study, load_study
     from pipeline.study.lookup import load_config
     from pipeline.study.plan import Hardware, plan_run, plan_study

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from looped_common.arguments import parse_numbers
 from looped_common.errors import UserError
 from looped_common.files import read_text
 from looped_common.progress import format_bytes, note
-from pipeline.cli.options import from_options
+from looped_common.settings import parse_numbers
+from pipeline.cli.shared import from_options
 
 if TYPE_CHECKING:
     from pipeline.generate.settings import GenerationSettings

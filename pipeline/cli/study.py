@@ -7,8 +7,7 @@ import typer
 
 from looped_common.errors import UserError
 from looped_common.tables import show
-from pipeline.cli.arguments import Cluster, DryRun, Nproc, Overrides
-from pipeline.cli.submitting import submission_for
+from pipeline.cli.shared import Cluster, DryRun, Nproc, Overrides, submission_for
 
 if TYPE_CHECKING:
     from pipeline.runs.study_folder import StudyFolder

@@ -7,8 +7,7 @@ import typer
 
 from looped_common.errors import UserError
 from looped_common.progress import note
-from pipeline.cli.arguments import Cluster, DryRun, Nodes, Nproc, Overrides
-from pipeline.cli.submitting import submission_for
+from pipeline.cli.shared import Cluster, DryRun, Nodes, Nproc, Overrides, submission_for
 
 if TYPE_CHECKING:
     from pipeline.execute.launch import Placement

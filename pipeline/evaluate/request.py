@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from looped_common.arguments import as_options, as_text, parse_numbers
 from looped_common.errors import suggest
-from looped_common.settings import Settings
+from looped_common.settings import Settings, as_options, as_text, parse_numbers
 from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, GROUPS, TASKS
 
 # The model's own bound, which cannot be imported without torch.

@@ -1,11 +1,9 @@
-"""The checks of `looped doctor`, as each rank runs them: `python -m pipeline.execute.checkup DATA`."""
+"""The checks of `looped doctor`, as each rank runs them."""
 
 import io
 import itertools
-import os
 import shutil
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import redirect_stderr
@@ -131,9 +129,9 @@ def _checks(ranks: Ranks, data: Path) -> Iterator[tuple[str, Callable[[], Verdic
     yield "save and resume", partial(check_resuming, ranks, data)
 
 
-def main() -> int:
+def run_checks(data: Path) -> int:
     ranks, failed = connect(timeout_minutes=5), False
-    for name, check in _checks(ranks, Path(sys.argv[1])):
+    for name, check in _checks(ranks, data):
         verdicts = ranks.gather(check())
         passed, summary = min(verdicts, key=lambda verdict: verdict[0])  # the first failure, or else rank 0's word
         if ranks.is_main:
@@ -143,7 +141,3 @@ def main() -> int:
             break
     ranks.gather(None)
     return int(failed)
-
-
-if __name__ == "__main__":
-    os._exit(main())

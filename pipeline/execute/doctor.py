@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import random
 import subprocess
+import sys
 import tempfile
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -13,6 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from data_prep import Recipe, prepare
 from looped_common.errors import UserError
 from pipeline.execute.launch import Placement
+from pipeline.train.worker import import_deepspeed
 
 SEPARATOR = "<|endoftext|>"
 
@@ -22,7 +25,7 @@ def run_doctor(folder: Path, placement: Placement) -> None:
     with tempfile.TemporaryDirectory(prefix=".doctor-", dir=folder, ignore_cleanup_errors=True) as scratch:
         with redirect_stderr(io.StringIO()):
             data = make_up_data(Path(scratch), vocab_size=256, seq_len=64)
-        environment = placement.environment() | {"WORKER": "pipeline.execute.checkup"}
+        environment = placement.environment() | {"WORKER": __name__}
         if code := subprocess.run(placement.command([str(data)]), env=environment, check=False).returncode:
             raise UserError(f"a check failed (exit code {code}); see above, and docs/clusters.md for the usual causes")
 
@@ -45,3 +48,10 @@ def make_up_data(folder: Path, vocab_size: int, seq_len: int, seed: int = 0, doc
     source = {"input": [folder / "text.jsonl"], "tokenizer": folder / "tokenizer.json", "encoder": "tokenizers"}
     prepare(Recipe.model_validate(source | {"out": folder / "data", "seq_len": seq_len, "val_fraction": 0.1}), 1)
     return folder / "data"
+
+
+if __name__ == "__main__":  # on each rank
+    import_deepspeed()
+    from pipeline.execute.checkup import run_checks
+
+    os._exit(run_checks(Path(sys.argv[1])))

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import torch
 
-from looped_common.bundled import LAUNCH
 from looped_common.errors import UserError
 from looped_common.files import write_text
 from looped_common.lock import WriterLock
 from looped_common.processes import die_with_parent
 from looped_common.progress import note, warn
+from looped_common.settings import LAUNCH
 from looped_common.yaml_files import dump_yaml
 from pipeline.devices import free_port, one_node_environment, process_count
 from pipeline.execute.slurm import first_node_address
@@ -72,7 +72,7 @@ class Placement:
             "NODES": str(self.srun_nodes or 1),
             "NPROC": str(self.nproc),
             "MAIN_HOST": os.environ.get("MAIN_HOST") or first_node_address() if several_nodes else "127.0.0.1",
-            "MAIN_PORT": str(free_port()),
+            "MAIN_PORT": os.environ.get("MAIN_PORT") or str(free_port()),
         }
 
 
@@ -94,7 +94,7 @@ def launch(job: Job, placement: Placement) -> Attempt:
     stem = job.run.path / f".launch-{uuid.uuid4().hex[:8]}"
     config_file, stop_file = stem.with_suffix(".yaml"), stem.with_suffix(".stop")
     command = placement.command([str(config_file)])
-    environment = placement.environment() | {"LOOPED_STOP_FILE": str(stop_file)}
+    environment = placement.environment() | {"WORKER": "pipeline.train.worker", "LOOPED_STOP_FILE": str(stop_file)}
     try:
         write_text(config_file, dump_yaml(job.config.model_dump()))
         # In a session of its own, Ctrl-C reaches only us.

@@ -5,8 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from looped_common.bundled import LAUNCH, find_config
-from looped_common.settings import Settings, read_tree, validate
+from looped_common.settings import LAUNCH, Settings, find_config, read_tree, validate
 
 Kind = Literal["train", "evaluate", "cpu"]
 # Jobs would not be found again, requeued or ordered if a profile changed these.

@@ -9,9 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from looped_common.bundled import find_config
 from looped_common.errors import UserError, suggest
-from looped_common.settings import Settings, Tree, flatten, merge, read_layers, read_tree, validate
+from looped_common.settings import Settings, Tree, find_config, flatten, merge, read_layers, read_tree, validate
 from pipeline.model import ModelConfig
 from pipeline.train.config import OptimSettings, RunConfig, Seed, arm_name, build_config, run_dir
 

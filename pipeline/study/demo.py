@@ -11,10 +11,9 @@ from pathlib import Path
 import torch
 
 from data_prep.bpe import train_tokenizer
-from looped_common.bundled import CONFIGS
 from looped_common.files import sha256_json, write_text
 from looped_common.progress import note
-from looped_common.settings import Tree
+from looped_common.settings import CONFIGS, Tree
 from pipeline.execute.launch import Placement
 from pipeline.runs.study_folder import StudyFolder
 from pipeline.study.arms import load_study

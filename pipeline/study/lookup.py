@@ -2,9 +2,8 @@
 
 import difflib
 
-from looped_common.bundled import CONFIGS, find_config
 from looped_common.errors import UserError
-from looped_common.settings import Tree, read_layers
+from looped_common.settings import CONFIGS, Tree, find_config, read_layers
 from pipeline.study.arms import is_study, load_study
 from pipeline.train.config import RunConfig, arm_name, build_config
 

@@ -13,7 +13,7 @@ from data_prep.manifest import id_type
 from data_prep.shards import RecordFormat
 from looped_common.settings import Settings
 from pipeline.devices import PEAK_TFLOPS
-from pipeline.execute.inputs import data_recipe
+from pipeline.execute.jobs import data_recipe
 from pipeline.model.cost import count_parameters, forward_flops_per_token, skeleton
 from pipeline.study.arms import Study
 from pipeline.train.batches import BatchShape

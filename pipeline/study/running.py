@@ -14,9 +14,8 @@ from looped_common.progress import note, warn
 from pipeline import analyze, evaluate
 from pipeline.devices import process_count, run_on_ranks
 from pipeline.execute import jobs
-from pipeline.execute.inputs import data_recipe, snapshot_tasks
+from pipeline.execute.jobs import Submission, data_recipe, snapshot_tasks
 from pipeline.execute.launch import Placement, check_job, launch
-from pipeline.execute.submission import Submission
 from pipeline.model import ModelError
 from pipeline.runs.finder import find_studies
 from pipeline.runs.study_folder import Member, StudyFolder

@@ -6,7 +6,7 @@ from pathlib import Path
 from looped_common.errors import UserError
 from looped_common.settings import SettingsT, Tree, validate
 from pipeline import analyze, evaluate
-from pipeline.execute.inputs import TASK_DATA
+from pipeline.execute.jobs import TASK_DATA
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.study_folder import Member
 from pipeline.study.arms import Arm, Study

@@ -1,20 +1,47 @@
-"""What `accelerate launch` starts on each rank: `python -m pipeline.train.worker CONFIG [key=value ...]`."""
+"""One rank of a training run: `python -m pipeline.train.worker CONFIG [key=value ...]`, under accelerate."""
 
 import os
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from threading import Event
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from looped_common.bundled import find_config
 from looped_common.errors import UserError
-from looped_common.processes import die_with_parent
+from looped_common.processes import collect_garbage_rarely, die_with_parent
 from looped_common.progress import note
-from looped_common.settings import parse_overrides, read_layers
+from looped_common.settings import Tree, find_config, parse_overrides, read_layers
+
+if TYPE_CHECKING:
+    from pipeline.train.config import RunConfig
+
+ConfigLoader = Callable[[str, Tree], "RunConfig"]
 
 
-def main() -> int:
+def import_deepspeed() -> None:
+    """Call it before anything else imports DeepSpeed, to skip seconds of work for parts of it that we never use."""
+    collect_garbage_rarely()
+    modules: dict[str, Any] = sys.modules  # None there makes an import fail, which DeepSpeed takes in its stride
+    modules.setdefault("mlflow", None)  # for its autotuner
+    import deepspeed
+
+    if modules["mlflow"] is None:
+        del modules["mlflow"]
+    compiler = deepspeed.runtime.compiler
+    compiler.compile = lambda: compiler.dummy_decorator  # or importing its own Muon loads all of torch's compiler
+    deepspeed.ops.__compatible_ops__ = {}  # or it probes for each op, though only a CPU's inference op asks
+
+
+def run_rank(load_config: ConfigLoader) -> NoReturn:
+    code = _train(load_config)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # an orderly exit would wait on collectives that a failed rank never joins
+
+
+def _train(load_config: ConfigLoader) -> int:
     die_with_parent()
     signalled = Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
@@ -22,8 +49,8 @@ def main() -> int:
     stop_file = os.environ.get("LOOPED_STOP_FILE")
 
     # Imported only now, so that a signal during these slow imports is not fatal.
+    import_deepspeed()
     from pipeline.model import ModelError
-    from pipeline.train.config import build_config
     from pipeline.train.engine import connect
     from pipeline.train.loop import run_attempt
 
@@ -31,7 +58,7 @@ def main() -> int:
         return signalled.is_set() or bool(ranks.is_main and stop_file and Path(stop_file).exists())
 
     try:
-        config = build_config([*read_layers(find_config(sys.argv[1])), parse_overrides(sys.argv[2:])], sys.argv[1])
+        config = load_config(sys.argv[1], parse_overrides(sys.argv[2:]))
         ranks = connect(config.train.timeout_minutes)
         outcome, reason = run_attempt(config, ranks, should_stop)
     except (UserError, ModelError) as error:
@@ -47,8 +74,11 @@ def main() -> int:
     return int(outcome == "diverged")
 
 
+def _read_config(name: str, overrides: Tree) -> "RunConfig":
+    from pipeline.train.config import build_config
+
+    return build_config([*read_layers(find_config(name)), overrides], name)
+
+
 if __name__ == "__main__":
-    code = main()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)  # an orderly exit would wait on collectives that a failed rank never joins
+    run_rank(_read_config)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from looped_common.lock import WriterLock
+from pipeline.devices import free_port
 from pipeline.runs.run_folder import RunFolder
 from tests.commands import LOOPED, looped, refusal
 from tests.shards import make_data, tiny_run
@@ -66,7 +67,8 @@ def descendants(pid):
     return [each for child in children for each in (child, *descendants(child))]
 
 
-def test_a_dead_rank_ends_the_job_and_ctrl_c_saves(capsys, config, tmp_path):
+def test_a_dead_rank_ends_the_job_and_ctrl_c_saves(capsys, config, tmp_path, monkeypatch):
+    monkeypatch.setenv("MAIN_PORT", port := str(free_port()))
     endless = [config, "train.steps=1000000", "train.allow_repeats=true", "train.checkpoint_every=2"]
     run = RunFolder(tmp_path / "run")
 
@@ -85,6 +87,7 @@ def test_a_dead_rank_ends_the_job_and_ctrl_c_saves(capsys, config, tmp_path):
 
     def kill_rank_1(process):
         (pid,) = [pid for pid in descendants(process.pid) if b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes()]
+        assert f"\0MASTER_PORT={port}\0".encode() in Path(f"/proc/{pid}/environ").read_bytes()
         os.kill(pid, signal.SIGKILL)
 
     log, code = interrupt(2, kill_rank_1)

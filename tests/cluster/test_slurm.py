@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from data_prep import read_manifest
-from looped_common.bundled import LAUNCH
+from looped_common.settings import LAUNCH
 from pipeline.evaluate import read_scores
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.study_folder import StudyFolder

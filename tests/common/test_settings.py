@@ -9,9 +9,8 @@ import pytest
 import yaml
 from pydantic import PositiveInt
 
-from looped_common.bundled import find_config
 from looped_common.errors import UserError
-from looped_common.settings import Settings, flatten, merge, parse_overrides, read_tree, validate
+from looped_common.settings import Settings, find_config, flatten, merge, parse_overrides, read_tree, validate
 from looped_common.yaml_files import dump_yaml, parse_yaml
 
 

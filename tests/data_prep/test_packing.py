@@ -9,9 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from data_prep import Recipe, ShardReader, prepare, read_manifest, verify
 from data_prep.inputs import seeded_order
-from looped_common.bundled import find_config
 from looped_common.errors import UserError
-from looped_common.settings import read_tree
+from looped_common.settings import find_config, read_tree
 from tests.data_prep.helpers import (
     EOS,
     SEQ_LEN,

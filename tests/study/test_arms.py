@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from looped_common.bundled import CONFIGS
 from looped_common.errors import UserError
-from pipeline.execute.inputs import data_recipe
+from looped_common.settings import CONFIGS
+from pipeline.execute.jobs import data_recipe
 from pipeline.study.arms import load_study
 from pipeline.study.lookup import load_config
 from pipeline.train.config import run_dir

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from looped_common.bundled import CONFIGS
+from looped_common.settings import CONFIGS
 from tests.commands import looped, refusal
 
 SHIPPED = sorted(path for path in CONFIGS.rglob("*.yaml") if path.parent.name != "data")

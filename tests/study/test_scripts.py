@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pipeline.execute.scripts import render
+from pipeline.execute.slurm import render
 from tests.commands import looped, refusal
 
 

@@ -1,0 +1,19 @@
+"""What launch/accelerate.sh starts by default: the training worker, taking every name that `looped train` takes."""
+
+from typing import TYPE_CHECKING
+
+from looped_common.settings import Tree
+from pipeline.train.worker import run_rank
+
+if TYPE_CHECKING:
+    from pipeline.train.config import RunConfig
+
+
+def _load_config(name: str, overrides: Tree) -> "RunConfig":
+    from pipeline.study.lookup import load_config  # brings torch, so not before the worker handles signals
+
+    return load_config(name, overrides)
+
+
+if __name__ == "__main__":
+    run_rank(_load_config)

@@ -1,5 +1,8 @@
 """`looped study`, `looped report` and `looped demo`."""
 
+import shlex
+import shutil
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -84,7 +87,15 @@ def _write_report(folder: "StudyFolder") -> None:
     show(summary_table(folder))
     if (plot := folder.report / "validation_loss.png").is_file():
         print(f"Plot:   {plot}")
-    print(f"Report: {page}\nMLflow: {ui_command(folder.path)}")
+    print(f"Report: {page}\nMLflow: {_as_started(ui_command(folder.path))}")
+
+
+def _as_started(command: str) -> str:
+    """`make demo` runs .venv/bin/looped, which is not on the PATH."""
+    if shutil.which("looped"):
+        return command
+    program = [sys.executable, "-m", "pipeline"] if sys.argv[0].endswith(".py") else sys.argv[:1]
+    return shlex.join(program) + command.removeprefix("looped")
 
 
 def _refuse_failures(folder: "StudyFolder") -> None:

@@ -1,10 +1,14 @@
-"""A table, and the three ways it is written. Whatever a user named stays text in each."""
+"""A table, and the ways it is written. Whatever a user named stays text in each."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
+
+from rich.console import RenderableType
+
+from looped_common.tables import Bold, markdown_table, markdown_text, one_line, terminal_table
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,14 @@ class Table:
     rows: list[list[Cell]]
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def headings(self) -> list[str]:
+        return [column.heading for column in self.columns]
+
+    @property
+    def numeric(self) -> set[str]:
+        return {column.heading for column in self.columns if column.is_numeric}
+
     def without_empty_columns(self) -> "Table":
         kept = [at for at in range(len(self.columns)) if any(row[at].text for row in self.rows)]
         rows = [[row[at] for at in kept] for row in self.rows]
@@ -59,26 +71,19 @@ def as_records(table: Table) -> list[Record]:
     ]
 
 
-def one_line(text: str) -> str:
-    """Without line breaks or control characters."""
-    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", one_line(text))
-
-
 def as_markdown(table: Table) -> str:
+    rows = [[Bold(cell.text) if cell.outcome else cell.text for cell in row] for row in table.rows]
+    grid = markdown_table(table.headings, rows, table.numeric)
+    return "\n\n".join([markdown_text(Bold(table.title)), grid, *map(markdown_text, table.notes)]) + "\n"
+
+
+def for_terminal(table: Table) -> RenderableType:
+    """The spread goes under its mean, so that four depths fit in 80 columns."""
     rows = [
-        [_markdown(column.heading) for column in table.columns],
-        ["---:" if column.is_numeric else ":---" for column in table.columns],
-        *(
-            [f"**{_markdown(cell.text)}**" if cell.outcome else _markdown(cell.text) for cell in row]
-            for row in table.rows
-        ),
+        [one_line(name.text), *(re.sub(r" (±) | (?=\()", r"\n\1", cell.text) for cell in numbers)]
+        for name, *numbers in table.rows
     ]
-    grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return "\n\n".join([f"**{_markdown(table.title)}**", grid, *map(_markdown, table.notes)]) + "\n"
+    return terminal_table(table.headings, rows, table.numeric, table.title)
 
 
 _LATEX = str.maketrans(
@@ -107,7 +112,7 @@ def as_latex(table: Table) -> str:
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{''.join('r' if column.is_numeric else 'l' for column in table.columns)}}}",
         r"\toprule",
-        line(_latex(column.heading) for column in table.columns),
+        line(map(_latex, table.headings)),
         r"\midrule",
         *(line(rf"\textbf{{{_latex(c.text)}}}" if c.outcome else _latex(c.text) for c in row) for row in table.rows),
         r"\bottomrule",

@@ -20,7 +20,7 @@ def _paper() -> dict[str, Any]:
     return read_yaml(Path(__file__).with_name("published.yaml"))
 
 
-def source() -> str:
+def published_source() -> str:
     return _paper()["source"]
 
 

@@ -1,29 +1,97 @@
-"""What can be trusted in one run's folder, and the reason for whatever cannot."""
+"""What can be trusted in one run's folder, the reason for whatever cannot, and what its scores were measured on."""
 
-import csv
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow.parquet as pq
 from pyarrow import ArrowException
-from pydantic import TypeAdapter
 
-from looped_common.errors import UserError
-from looped_common.files import read_json, read_text, sha256_json
+from looped_common.errors import UserError, some_of
+from looped_common.files import read_json, sha256_json
 from looped_common.settings import validate
+from looped_common.tables import read_csv
 from pipeline.analyze import Analysis
 from pipeline.analyze.request import RECORD as ANALYSIS_RECORD
-from pipeline.evaluate import read_record
+from pipeline.evaluate import Score, read_item_scores, read_record, read_scores, roll_up
+from pipeline.evaluate.catalog import VALIDATION
 from pipeline.generate import latency
 from pipeline.model.folder import WEIGHTS
-from pipeline.report.evaluations import Evaluation
-from pipeline.runs.freshness import identify_weights
+from pipeline.report.measures import Measure
+from pipeline.runs.freshness import is_of_weights
 from pipeline.runs.scores import RECORD as EVALUATION_RECORD
+from pipeline.runs.scores import SEQUENCES
 from pipeline.runs.study_folder import Member
 from pipeline.train.config import RunConfig
+
+
+class Sample(NamedTuple):
+    """The first `count` items of a split."""
+
+    task: str
+    content: str  # a hash
+    count: int  # type: ignore[assignment]
+    metric: str
+    prompts: str | None  # a hash
+
+
+Basis = frozenset[Sample]  # all that a score was measured on
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    record: dict[str, Any]
+    loops: list[int]
+    scores: dict[str, list[Score]]  # each task's headline metric at each of `loops`
+    bases: dict[str, Basis]
+    items: dict[str, np.ndarray]  # [items, loops] by task, in the report's units; BBH comes as its subtasks
+
+    @classmethod
+    def read(cls, folder: Path, record: dict[str, Any], with_items: bool) -> "Evaluation":
+        loops = sorted(record["loops"])
+        rows = {(score.task, score.loops): score for score in read_scores(folder) if score.headline}
+        scores = {task: [rows[task, count] for count in loops] for task, _ in rows}
+        hashes = record["task_hashes"] | ({VALIDATION: record["data_fingerprint"]} if VALIDATION in scores else {})
+        prompts = record["prompt_hashes"]
+        samples = {
+            task: frozenset([Sample(task, content, scores[task][0].n, scores[task][0].metric, prompts.get(task))])
+            for task, content in hashes.items()
+        }
+        bases = roll_up(samples, lambda parts: frozenset().union(*parts))
+        return cls(record, loops, scores, bases, _read_items(folder, record, loops) if with_items else {})
+
+
+def _read_items(folder: Path, record: dict[str, Any], loops: Sequence[int]) -> dict[str, np.ndarray]:
+    items = {}
+    if record["tasks"]:
+        columns = [read_item_scores(folder, count) for count in loops]
+        for task in record["tasks"]:
+            items[task] = Measure(task).scale * np.stack([each[task] for each in columns], 1, dtype=np.float32)
+    if SEQUENCES in record["files"]:
+        table = pq.read_table(folder / SEQUENCES).sort_by([("sequence", "ascending"), ("loops", "ascending")])
+        items[VALIDATION] = table["loss"].to_numpy().reshape(record["sequences"], len(loops))
+    return items
+
+
+def mismatch(ours: Basis, theirs: Basis) -> str:
+    """How `ours` differs, worded to follow "measured with". Empty if it does not."""
+    mine, others = ({sample.task: sample for sample in basis} for basis in (ours, theirs))
+    if odd := mine.keys() ^ others.keys():
+        return f"another choice of tasks ({some_of(sorted(odd))})"
+    if odd_data := sorted(task for task in mine if mine[task].content != others[task].content):
+        return "other validation data" if odd_data == [VALIDATION] else f"other task data ({some_of(odd_data)})"
+    for task in sorted(mine):
+        if mine[task].count != others[task].count:
+            counts = f"{mine[task].count:,} {Measure(task).items} against {others[task].count:,}"
+            return f"another limit ({counts}{'' if task == VALIDATION else f' in {task}'})"
+        if mine[task].metric != others[task].metric:
+            return f"another metric ({mine[task].metric} against {others[task].metric} in {task})"
+    if reworded := sorted(task for task in mine if mine[task].prompts != others[task].prompts):
+        return f"other prompts ({some_of(reworded)})"
+    return ""
 
 
 class Problem(NamedTuple):
@@ -104,42 +172,27 @@ class Run:
         return f"at step {step:,} of {folder.info()['steps']:,}" + (f": {reason}" if reason else "")
 
     def _read_evaluation(self, with_items: bool) -> None:
-        folder = self.member.run.evaluation
+        folder = self.member.evaluation
         if not (folder / EVALUATION_RECORD).is_file():
             self.problems.append(Problem("not evaluated", self.member.error or "trained, but it has no scores yet"))
         elif self._is_current(record := read_record(folder), "evaluation"):
             self.evaluation = Evaluation.read(folder, record, with_items)
 
     def _read_analysis(self) -> None:
-        folder = self.member.run.analysis
-        if (folder / ANALYSIS_RECORD).is_file() and self._is_current(
-            record := Analysis.open(folder).record, "analysis"
-        ):
-            self.analysed_on = record["data_fingerprint"], record["sequences"]
+        if (self.member.analysis / ANALYSIS_RECORD).is_file():
+            record = Analysis.open(self.member.analysis).record
+            if self._is_current(record, "analysis"):
+                self.analysed_on = record["data_fingerprint"], record["sequences"]
 
     def _read_latency(self) -> None:
-        folder = self.member.run.latency
-        if (folder / latency.TABLE).is_file() and self._is_current(
-            read_json(folder / latency.RECORD, latency.FORMAT_VERSION), "latency"
-        ):
-            rows = csv.DictReader(io.StringIO(read_text(folder / latency.TABLE), newline=""))
-            self.timings = TypeAdapter(list[latency.Latency]).validate_python(list(rows))
+        table = self.member.run.latency / latency.TABLE
+        if table.is_file():
+            record = read_json(table.with_name(latency.RECORD), latency.FORMAT_VERSION)
+            if self._is_current(record, "latency"):
+                self.timings = read_csv(table, latency.Latency, written_by="looped latency")
 
     def _is_current(self, record: dict[str, Any], part: str) -> bool:
-        if self._weights_hash is None:  # deleted, to save space
-            is_current = record["lineage"].get("run_id") == self.member.run.info()["id"]
-        else:
-            is_current = record["weights_sha256"] == self._weights_hash
-        if not is_current:
+        folder = self.member.run
+        if not (is_current := is_of_weights(record, folder.model / WEIGHTS, folder.info()["id"])):
             self.problems.append(Problem("stale", f"its {part} is of other weights than the run's, and is left out"))
         return is_current
-
-    @cached_property
-    def _weights_hash(self) -> str | None:
-        weights = self.member.run.model / WEIGHTS
-        if not weights.is_file():
-            return None
-        earlier = None
-        with suppress(UserError):
-            earlier = read_record(self.member.run.evaluation)
-        return identify_weights(weights, earlier)["weights_sha256"]

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from looped_common.errors import UserError, suggest
+from looped_common.progress import warn
 from looped_common.settings import Settings, Tree, find_config, flatten, merge, read_layers, read_tree, validate
 from pipeline.model import ModelConfig
 from pipeline.train.config import OptimSettings, RunConfig, Seed, arm_name, build_config, run_dir
@@ -103,11 +104,22 @@ def _expand(entry: Tree, settings: StudySettings, shared: Tree, path: Path, sour
             raise UserError(f"{source}: {key}: a grid gives each key a list, such as model.layout: [4x7, 7x4]")
     if settings.seeds and "train.seed" in (*axes, *flatten(changes)):
         raise UserError(f"{source}: sets train.seed, and the study has seeds too; keep one")
+    reached: dict[Any, RunConfig] = {}
     for point in itertools.product(*axes.values()):
         layers = [*base, {"run.dir": None}, changes, dict(zip(axes, point, strict=True)), shared]
         config = build_config(layers, source)
+        if key := _outside_recipe(config, reached.setdefault(_experiment(config), config)):
+            raise UserError(
+                f"{source}: {key} does not change what is trained, so a grid over it is one run; set it once"
+            )
         label = arm_name(config) if name is None else str(name)
         yield Arm(label, config, layers, None if baseline is None else str(baseline))
+
+
+def _outside_recipe(config: RunConfig, twin: RunConfig) -> str | None:
+    """A key in which two configs of one experiment differ, such as train.micro_batch."""
+    ours, theirs = (flatten(each.model_dump(include={"train", "run"})) for each in (config, twin))
+    return next((key for key in ours if ours[key] != theirs.get(key)), None)
 
 
 def _base_layers(base: Any, study: Path) -> list[Tree]:
@@ -126,6 +138,8 @@ def _without_repeats(arms: Iterable[Arm], source: str) -> list[Arm]:
             raise UserError(f"{source}: two arms differ only in data.recipe; give each a data.path of its own")
         if first.name != arm.name:
             raise UserError(f"{source}: '{first.name}' and '{arm.name}' are the same run; keep one")
+        if key := _outside_recipe(first.config, arm.config):
+            warn(f"{source}: two arms differ only in {key}, so they are one run, '{arm.name}', with the first's value")
     return list(distinct.values())
 
 

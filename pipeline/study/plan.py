@@ -16,6 +16,7 @@ from pipeline.devices import PEAK_TFLOPS
 from pipeline.execute.jobs import data_recipe
 from pipeline.model.cost import count_parameters, forward_flops_per_token, skeleton
 from pipeline.study.arms import Study
+from pipeline.study.running import check_study
 from pipeline.train.batches import BatchShape
 from pipeline.train.config import RunConfig, arm_name, run_dir
 from pipeline.train.cost import estimate_memory, optimizer_state_bytes, training_flops_per_token
@@ -80,6 +81,7 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
 
 
 def plan_study(study: Study, hardware: Hardware) -> Plan:
+    check_study(study)
     arms: dict[str, Plan] = {
         arm.name: plan_run(arm.config, hardware) | {"name": arm.name, "baseline": arm.baseline} for arm in study.arms
     }
@@ -110,7 +112,7 @@ def _inequalities(arms: Mapping[str, Plan]) -> list[str]:
 
 def _seq_len(config: RunConfig) -> int:
     """The data's, if it is there yet."""
+    recipe = data_recipe(config)
     if config.data.path and (Path(config.data.path).expanduser() / "manifest.json").is_file():
         return read_manifest(config.data.path).seq_len
-    recipe = data_recipe(config)
     return recipe.seq_len if recipe else config.model.max_position_embeddings or _DEFAULT_SEQ_LEN

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from pipeline.evaluate import TASKS
-from pipeline.report.statistics import halves
+from pipeline.report.comparisons import halves
 from tests.report.simulated import ALL_TASKS, Simulated, write_study
 
 TEXT = np.random.default_rng(0).normal(3, 0.5, 200)  # sequences differ far more than models do

@@ -13,8 +13,8 @@ from pipeline.generate.latency import LatencyRequest, measure_latency
 from pipeline.report import write_report
 from pipeline.report.arms import headline_measures, read_arms, task_measures
 from pipeline.report.comparisons import compare
-from pipeline.report.contents import sections
-from pipeline.report.drawing import Picture
+from pipeline.report.figures import Picture
+from pipeline.report.page import sections
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.study_folder import Member, StudyFolder
 from tests.browser import open_tab

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from pipeline.evaluate import TASKS
-from pipeline.report.statistics import bootstrap, seed_interval
+from pipeline.report.comparisons import bootstrap, seed_interval
 
 TRIALS = 1000  # a true rate of 95% is then seen within ±2.1 points, at three standard errors
 

@@ -81,6 +81,11 @@ def test_a_grid_drops_repeats_and_tells_arms_apart(tmp_path):
     assert names(rates) == ["qwen-4x7 lr=0.001", "qwen-4x7 lr=0.002"]
 
 
+def test_arms_that_are_one_run_are_warned_of(tmp_path, capsys):
+    assert names(study_of(tmp_path, arms=[{}, {"train.zero_stage": 2}])) == ["qwen-4x7"]
+    assert "differ only in train.zero_stage" in capsys.readouterr().err
+
+
 def test_overrides_reach_every_arm_or_the_study(tmp_path):
     study = study_of(tmp_path, {"train.steps": 5, "seeds": [1, 2]}, arms=[{}, {"train.tokens": 1e9, "optim.lr": 1}])
     assert [(config.train.seed, config.total_steps(2048)) for _, config in study.runs()] == [(1, 5)] * 2 + [(2, 5)] * 2
@@ -97,6 +102,8 @@ def test_overrides_reach_every_arm_or_the_study(tmp_path):
         ({"arms": [{"name": "a"}, {"name": "b"}]}, r"'a' and 'b' are the same run"),
         ({"arms": [{}], "name": "../up"}, r"name"),
         ({"arms": [{"grid": {"data.recipe.seq_len": [512, 2048]}}]}, r"differ only in data.recipe"),
+        ({"arms": [{"grid": {"train.micro_batch": [2, 4]}}]}, r"train.micro_batch does not change what is trained"),
+        ({"arms": [{"grid": {"run.dir": ["a", "b"]}}]}, r"run.dir does not change what is trained"),
         ({"arms": []}, r"arms"),
         ({"arms": [{}], "seed": [1]}, r"did you mean 'seeds'"),
     ],

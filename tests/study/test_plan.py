@@ -52,6 +52,10 @@ def test_unequal_arms_are_warned_of(tmp_path, capsys):
     [
         (["qwen/4x8"], "did you mean 'qwen/4x7'"),
         (["data/fineweb-edu-qwen"], "looped data prepare"),
+        (["history", "evaluate.lops=3"], "did you mean 'loops'"),
+        (["history", "analyze.sequences=0"], "sequences"),
+        (["history", "evaluate.out=here"], "follows from each run"),
+        (["history", "data.recipe.seq_length=512"], "did you mean 'seq_len'"),
         (["qwen/4x7", "--mfu=40"], "--mfu"),
         (["qwen/4x7", "--gpus=7"], "train.global_batch"),
         (["qwen/4x7", "model.history=dense", "model.history_window=6"], "model.history_window"),

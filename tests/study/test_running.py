@@ -1,9 +1,16 @@
 """A study on this machine. tests/test_install.py runs the demo, and tests/cluster a study on Slurm."""
 
 import json
+from types import SimpleNamespace
 
+import pytest
+
+from pipeline.cli.main import main
 from pipeline.evaluate import read_scores
+from pipeline.execute.launch import Placement
 from pipeline.runs.study_folder import StudyFolder
+from pipeline.study.arms import load_study
+from pipeline.study.running import run_study
 from tests.commands import looped, refusal
 from tests.shards import make_data, tiny_run
 
@@ -50,3 +57,26 @@ def test_a_mistake_in_a_late_stage_shows_before_anything_is_trained(tmp_path, mo
     assert "sequences" in refusal(capsys, "study", "mine.yaml", "analyze.sequences=0")
     assert "fetch-tasks" in refusal(capsys, "study", "mine.yaml", "evaluate.tasks=sciq", "evaluate.task_data=nowhere")
     assert not (tmp_path / "shards").exists()
+
+
+def test_nproc_bounds_the_gpus_that_evaluate(tmp_path, monkeypatch):
+    """Eight GPUs are pretended, and the ranks that would start on them are counted."""
+    monkeypatch.chdir(tmp_path)
+    write_study(tmp_path, arms=[{}])
+    started = []
+    monkeypatch.setattr("pipeline.study.running.process_count", lambda _: 8)
+    monkeypatch.setattr("pipeline.study.running.launch", lambda *_: SimpleNamespace(outcome="finished"))
+    monkeypatch.setattr("pipeline.study.running.run_on_ranks", lambda ranks, _: started.append(ranks))
+    run_study(load_study("mine.yaml"), Placement(2))
+    assert started == [2]
+
+
+def test_the_hint_names_the_program_as_it_was_started(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("pipeline.tracking.try_sync", lambda _: None)
+    StudyFolder(tmp_path / "runs/studies/new", "new", []).write()
+    monkeypatch.setattr("sys.argv", [".venv/bin/looped", "report"])
+    with pytest.raises(SystemExit):
+        main()
+    assert "MLflow: .venv/bin/looped ui" in capsys.readouterr().out

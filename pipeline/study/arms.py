@@ -109,9 +109,7 @@ def _expand(entry: Tree, settings: StudySettings, shared: Tree, path: Path, sour
         layers = [*base, {"run.dir": None}, changes, dict(zip(axes, point, strict=True)), shared]
         config = build_config(layers, source)
         if key := _outside_recipe(config, reached.setdefault(_experiment(config), config)):
-            raise UserError(
-                f"{source}: {key} does not change what is trained, so a grid over it is one run; set it once"
-            )
+            raise UserError(f"{source}: {key} does not change what is trained; take it out of the grid")
         label = arm_name(config) if name is None else str(name)
         yield Arm(label, config, layers, None if baseline is None else str(baseline))
 

@@ -23,8 +23,7 @@ from benchmarks.scaled import scaled_qwen
 from data_prep import ShardReader
 from looped_common.progress import note
 from pipeline import LoopedLM
-from pipeline.analyze.measure import TOKENS_AT_ONCE, measure, measure_batch, measure_responses
-from pipeline.analyze.skips import CleanPass
+from pipeline.analyze.measure import TOKENS_AT_ONCE, CleanPass, measure, measure_batch, measure_responses
 from pipeline.devices import Ranks
 from pipeline.model import Context, Site
 from tests.shards import make_data

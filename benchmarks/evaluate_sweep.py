@@ -30,11 +30,11 @@ from pipeline.convert.importing import import_model
 from pipeline.devices import Ranks
 from pipeline.evaluate import TASKS, EvalRequest, evaluate
 from pipeline.evaluate.catalog import BBH_DEFAULT, HARNESS_FILES
-from pipeline.evaluate.choices import EncodedTask
-from pipeline.evaluate.encoding import Encoder
-from pipeline.evaluate.harness import load_tasks
-from pipeline.evaluate.lookup import find_definitions
+from pipeline.evaluate.queries import Encoder
+from pipeline.evaluate.results import EncodedTask
 from pipeline.evaluate.scorer import Scorer
+from pipeline.evaluate.sources import find_definitions
+from pipeline.evaluate.tasks import load_tasks
 from pipeline.evaluate.work import Store, complete
 from tests.evaluate.stock import stock_results, stock_tasks, unrolled_lm
 

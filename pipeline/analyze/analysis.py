@@ -1,8 +1,9 @@
 """From each sequence's measurements to the reported numbers, with intervals from resampling the sequences."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +13,77 @@ from safetensors.numpy import load_file
 
 from looped_common.errors import UserError
 from looped_common.files import read_json
+from looped_common.intervals import percentiles, resample_weights
 from looped_common.settings import validate
-from pipeline.analyze.blocks import ExecutedBlocks
 from pipeline.analyze.measure import Measurements
 from pipeline.analyze.request import FORMAT_VERSION, MEASUREMENTS, RECORD, AnalysisSettings
 from pipeline.model import Layout
+
+PAPER_LAGS = range(1, 7)
+
+
+class Occurrence(NamedTuple):
+    part: str
+    loop: int  # from 1; the prelude counts as loop 0 and the coda as loop r + 1
+    layer: int
+
+
+class ExecutedBlocks:
+    """Pairs are [source, target] matrices over the executed blocks, of which only source < target counts."""
+
+    def __init__(self, layout: Layout, loops: int) -> None:
+        self.layout, self.loops = layout, loops
+        self.occurrences = [
+            *(Occurrence("prelude", 0, layer) for layer in range(layout.prelude)),
+            *(Occurrence("core", loop, layer) for loop in range(1, loops + 1) for layer in range(layout.core)),
+            *(Occurrence("coda", loops + 1, layer) for layer in range(layout.coda)),
+        ]
+        loop = np.array([occurrence.loop for occurrence in self.occurrences])
+        beyond = (loop > layout.loops) & (loop <= loops)
+        self.lag = loop[None, :] - loop[:, None]
+        self.beyond_horizon = np.triu(beyond[:, None] & beyond[None, :], 1)
+        self.lags: list[int] = np.unique(self.lag[self.beyond_horizon]).tolist()
+
+    def __len__(self) -> int:
+        return len(self.occurrences)
+
+    def at_lags(self, lags: Collection[int]) -> np.ndarray:
+        """The pairs of core blocks at these lags whose two ends both lie beyond the training horizon."""
+        return self.beyond_horizon & np.isin(self.lag, list(lags))
+
+    def pairings(self, lags: Collection[int]) -> dict[tuple[int, int], np.ndarray]:
+        """`at_lags`, split by which shared block is skipped and which responds."""
+        layer = np.array([occurrence.layer for occurrence in self.occurrences])
+        chosen, shared = self.at_lags(lags), range(self.layout.core)
+        groups = {(a, b): chosen & (layer[:, None] == a) & (layer[None, :] == b) for a in shared for b in shared}
+        return {pairing: pairs for pairing, pairs in groups.items() if pairs.any()}
+
+    def summary_lags(self, wanted: Sequence[int] | None) -> list[int]:
+        """`wanted`, which must all exist; by default, as many of the paper's lags as do."""
+        if wanted is None:
+            return [lag for lag in PAPER_LAGS if lag in self.lags]
+        if missing := sorted(set(wanted) - set(self.lags)):
+            raise UserError(f"lags: {self.why_missing(missing[-1])}")
+        return sorted(set(wanted))
+
+    def why_missing(self, lag: int) -> str:
+        horizon = self.layout.loops
+        if lag == 0 and self.layout.core == 1:
+            return "a core of one block has no pair at lag 0; start from lag 1"
+        return (
+            f"at {self.loops} loops, no pair of blocks beyond K={horizon} has lag {lag}; "
+            f"that takes --loops {horizon + 1 + lag} or more"
+        )
+
+
+def describe_numbers(numbers: Sequence[int]) -> str:
+    """Rising numbers as `1–4, 7`."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def describe_lags(lags: Sequence[int]) -> str:
+    return f"{'lag' if len(lags) == 1 else 'lags'} {describe_numbers(lags)}"
 
 
 class Estimate(NamedTuple):
@@ -57,8 +124,7 @@ class Analysis:
     def estimate(self, draws: np.ndarray) -> Estimate:
         if len(draws) == 1:
             return Estimate(draws[0], None, None)
-        tail = (1 - self.settings.confidence) / 2
-        return Estimate(draws[0], *np.quantile(draws[1:], [tail, 1 - tail], axis=0))
+        return Estimate(draws[0], *percentiles(draws[1:], self.settings.confidence))
 
     def geometry(self) -> dict[str, np.ndarray]:
         """[draws, loops] under each of geometry.csv's column names."""
@@ -94,9 +160,8 @@ class Analysis:
     def _weights(self) -> np.ndarray:
         """Each sequence's share in each draw. Equal seeds and counts give equal draws, which pairs two analyses."""
         count = self.record["sequences"]
-        even = np.full(count, 1 / count)
         resamples = self.settings.resamples if count > 1 else 0
-        return np.vstack([even, np.random.default_rng(self.settings.seed).multinomial(count, even, resamples) / count])
+        return np.vstack([np.full(count, 1 / count), resample_weights(count, resamples, self.settings.seed)])
 
     @cached_property
     def _update_norms(self) -> np.ndarray:
@@ -106,3 +171,82 @@ class Analysis:
 def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     """0 where the denominator is: a block that never changes its input does not respond to anything."""
     return np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator != 0)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How far one model's mean interaction over `lags` lies from the baseline's: 0.186 is +18.6%."""
+
+    name: str
+    baseline: str
+    measure: str  # c or response
+    lags: list[int]
+    relative: float
+    low: float | None
+    high: float | None
+    paired: bool  # whether both were measured on the same sequences
+    same_loops: bool  # whether both have the same K and r, so that a lag averages over the same loops
+
+    def __str__(self) -> str:
+        interval = "" if self.low is None else f" [{self.low:+.1%}, {self.high:+.1%}]"
+        text = f"{self.relative:+.1%} over {describe_lags(self.lags)}{interval}"
+        return text + ", over other loops" * (not self.same_loops) + ", on other sequences" * (not self.paired)
+
+
+def open_analyses(folders: Mapping[str, Path], lags: Sequence[int] | None = None) -> dict[str, Analysis]:
+    """By name, all under the first one's settings, so that their units agree. `lags` replaces its choice of lags."""
+    if not folders:
+        raise UserError("there is no analysis to overlay; give at least one folder")
+    analyses = {name: Analysis.open(Path(folder)) for name, folder in folders.items()}
+    first = next(iter(analyses.values()))
+    if lags is None:
+        # A model with nothing beyond its horizon, such as a NonLoop, has no curve by lag and limits no other's.
+        having = [set(analysis.blocks.lags) for analysis in analyses.values() if analysis.summary_lags]
+        wanted = next((analysis.summary_lags for analysis in analyses.values() if analysis.summary_lags), [])
+        lags = [lag for lag in wanted if all(lag in available for available in having)]
+    else:
+        for name, analysis in analyses.items():
+            if missing := sorted(set(lags) - set(analysis.blocks.lags)):
+                raise UserError(f"{folders[name]}: {analysis.blocks.why_missing(missing[-1])}")
+    opened = {}
+    samples = [_sample(analysis) for analysis in analyses.values()]
+    for name, analysis in analyses.items():
+        # The same sequences are resampled together, and different ones independently.
+        seed = first.settings.seed + samples.index(_sample(analysis))
+        # All of the lags or none, or means over different lags would be compared.
+        usable = tuple(lags) if set(lags) <= set(analysis.blocks.lags) else ()
+        opened[name] = replace(analysis, settings=first.settings.model_copy(update={"lags": usable, "seed": seed}))
+    return opened
+
+
+def differences(analyses: Mapping[str, Analysis]) -> list[Difference]:
+    """For what `open_analyses` gives. The baseline is the first model that has the summary's lags."""
+    means = {
+        name: analysis.pair_means([analysis.blocks.at_lags(analysis.summary_lags)])
+        for name, analysis in analyses.items()
+        if analysis.summary_lags
+    }
+    if not means:
+        return []
+    baseline, *others = means
+    found = []
+    for name in others:
+        for measure in ("c", "response"):
+            draws = min(len(means[name][measure]), len(means[baseline][measure]))
+            ours, theirs = means[name][measure][:draws, 0], means[baseline][measure][:draws, 0]
+            if not theirs.all():
+                continue
+            value, *bounds = analyses[name].estimate(ours / theirs - 1)
+            low, high = (None if bound is None else float(bound) for bound in bounds)
+            paired = _sample(analyses[baseline]) == _sample(analyses[name])
+            lags, same_loops = analyses[name].summary_lags, _loops(analyses[baseline]) == _loops(analyses[name])
+            found.append(Difference(name, baseline, measure, lags, float(value), low, high, paired, same_loops))
+    return found
+
+
+def _loops(analysis: Analysis) -> tuple[int, int]:
+    return analysis.blocks.layout.loops, analysis.blocks.loops
+
+
+def _sample(analysis: Analysis) -> tuple[str, int]:
+    return analysis.record["data_fingerprint"], analysis.record["sequences"]

@@ -12,9 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from looped_common.plots import as_text, line_style, mark_horizon, new_figure
-from pipeline.analyze.analysis import Analysis, Estimate
-from pipeline.analyze.blocks import ExecutedBlocks, describe_lags
-from pipeline.analyze.overlay import differences, open_analyses
+from pipeline.analyze.analysis import Analysis, Estimate, ExecutedBlocks, describe_lags, differences, open_analyses
 
 FIGURES = ("geometry", "interaction", "lags", "pairings")
 _MOST_COLUMNS = 3

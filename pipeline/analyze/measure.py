@@ -1,23 +1,82 @@
-"""Running the model: everything that an analysis needs, as one row of means for each sequence."""
+"""Running the model: how its state moves, and how later blocks respond when one is skipped. One row a sequence."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data_prep import ShardReader
 from looped_common.progress import Progress
-from pipeline.analyze.geometry import measure_geometry
-from pipeline.analyze.skips import CleanPass
 from pipeline.devices import Precision, Ranks, autocast
 from pipeline.heldout import batches, loss_by_depth
-from pipeline.model import LoopedLM
+from pipeline.model import Context, LoopedLM, LoopState, Site
 
 # The first axis is the sequence. `response` is [sequence, source, target]; the others run over loops or blocks.
 Measurements = dict[str, np.ndarray]
 
 TOKENS_AT_ONCE = 2048
+
+
+@dataclass
+class CleanPass:
+    """A pass with nothing skipped, kept so that no intervention repeats what came before its block."""
+
+    model: LoopedLM
+    input_ids: Tensor
+    loops: int
+    states: list[LoopState] = field(init=False, default_factory=list)  # h₀ … h_r, each with its history
+    inputs: list[Tensor] = field(init=False, default_factory=list)  # by executed block
+    updates: list[Tensor] = field(init=False, default_factory=list)
+    sites: list[Site] = field(init=False, default_factory=list)
+
+    def __post_init__(self) -> None:
+        state = self.model.embed(self.input_ids, self.loops, Context(tap=self._record))
+        for _ in range(self.loops):
+            # Without the tap, which would make a cycle and keep all these tensors until the next garbage collection.
+            self.states.append(replace(state, context=Context()))
+            state = self.model.step(state)
+        self.states.append(replace(state, context=Context()))
+        self.model.read_out(state)
+
+    def _record(self, site: Site, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+        output = run(x)
+        self.sites.append(site)
+        self.inputs.append(x)
+        self.updates.append(output - x)
+        return output
+
+    def norms(self) -> dict[str, Tensor]:
+        """Each sequence's mean norm of each block's input and of its update, [batch, blocks]."""
+        kinds = {"input_norm": self.inputs, "update_norm": self.updates}
+        return {name: torch.stack([_mean_norm(each) for each in tensors], dim=1) for name, tensors in kinds.items()}
+
+    def responses(self, source: int) -> Tensor:
+        """Each sequence's mean ‖u_j with `source` skipped − u_j‖, [batch, blocks]; 0 for j ≤ source."""
+        responses = self.updates[0].new_zeros(len(self.input_ids), len(self.sites))
+
+        def skip(site: Site, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+            if site.depth <= source:
+                return self.inputs[source]  # what the earlier blocks of this loop gave, passed on unchanged
+            output = run(x)
+            responses[:, site.depth] = _mean_norm((output - x).sub_(self.updates[site.depth]))
+            return output
+
+        # The model's own loop does the rest, so injection, the history buffer and the gates see the changed states.
+        site, context = self.sites[source], Context(tap=skip)
+        if site.part == "prelude":
+            state = self.model.embed(self.input_ids, self.loops, context)
+        else:
+            state = replace(self.states[site.loop], context=context)
+        self.model.read_out(self.model.unroll(state))
+        return responses
+
+
+def _mean_norm(vectors: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(vectors, dim=-1).mean(-1)
 
 
 def measure(
@@ -71,3 +130,35 @@ def _state_at_horizon(model: LoopedLM, input_ids: Tensor, states: Sequence[Tenso
     """h_K of this pass; if it stops short of K, of a pass as in training."""
     horizon = model.layout.loops
     return states[horizon] if horizon < len(states) else model.unroll(model.embed(input_ids)).hidden
+
+
+def measure_geometry(states: Sequence[Tensor], at_horizon: Tensor) -> dict[str, Tensor]:
+    """Each sequence's mean over its tokens, [batch, loops], given h₀ … h_r and h_K."""
+    horizon_variance = _variance(at_horizon)
+    loops = []
+    for before, after in pairwise(states):
+        before, after = before.double(), after.double()
+        variance = _variance(after)
+        per_token = {
+            "angle": _angle(before, after),
+            "relative_update": _ratio((after - before).norm(dim=-1), before.norm(dim=-1)),
+            "variance": variance,
+            "horizon_variance": horizon_variance,
+            "variance_ratio": _ratio(variance, horizon_variance),
+        }
+        loops.append({name: values.mean(-1) for name, values in per_token.items()})
+    return {name: torch.stack([loop[name] for loop in loops], dim=1) for name in loops[0]}
+
+
+def _angle(first: Tensor, second: Tensor) -> Tensor:
+    """arccos of the cosine, in a form that stays accurate as the state converges and the cosine rounds to 1."""
+    first, second = F.normalize(first, dim=-1), F.normalize(second, dim=-1)
+    return 2 * torch.atan2((first - second).norm(dim=-1), (first + second).norm(dim=-1))
+
+
+def _variance(hidden: Tensor) -> Tensor:
+    return hidden.double().var(-1, correction=0)
+
+
+def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    return torch.where(denominator == 0, 0, numerator / denominator)

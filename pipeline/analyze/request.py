@@ -9,12 +9,12 @@ from safetensors import SafetensorError, safe_open
 
 from data_prep import read_manifest
 from looped_common.errors import UserError
-from looped_common.files import read_json, sha256_json
+from looped_common.files import sha256_json
 from looped_common.settings import Settings, as_options
 from pipeline.devices import Precision
 from pipeline.heldout import default_loop_counts
 from pipeline.model import MAX_LOOPS, ModelError, ModelFolder
-from pipeline.runs.freshness import identify_weights
+from pipeline.runs.freshness import finished_record, identify_weights
 
 FORMAT_VERSION = 1
 RECORD, MEASUREMENTS = "analysis.json", "measurements.safetensors"
@@ -60,7 +60,7 @@ def describe(request: AnalysisRequest) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "model": str(model.path.resolve()),
-        **identify_weights(model.weights, _read_record(request.out)),
+        **identify_weights(model.weights, finished_record(request.out / RECORD, FORMAT_VERSION)),
         "model_config": asdict(model.config),
         "lineage": model.lineage,
         "data": str(request.data.resolve()),
@@ -88,18 +88,11 @@ def holds_measurements(folder: Path, record: dict[str, Any]) -> bool:
 
 def is_up_to_date(request: AnalysisRequest) -> bool:
     """Whether `request.out` holds this analysis of these very weights and data. False if they do not exist yet."""
-    stored = _read_record(request.out)
-    if stored is None or not all((request.out / name).is_file() for name in stored.get("files", [])):
+    stored = finished_record(request.out / RECORD, FORMAT_VERSION)
+    if stored is None:
         return False
     try:
         wanted = describe(request)
     except (UserError, ModelError):
         return False
     return holds_measurements(request.out, wanted) and stored.get("settings") == wanted["settings"]
-
-
-def _read_record(folder: Path) -> dict[str, Any] | None:
-    try:
-        return read_json(folder / RECORD, FORMAT_VERSION)
-    except UserError:
-        return None

@@ -1,6 +1,6 @@
 """`looped analyze` and `looped overlay`, from the request to the files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,18 @@ from looped_common.errors import UserError
 from looped_common.files import atomic_file, write_json
 from looped_common.plots import save_figure
 from looped_common.progress import note, warn
-from looped_common.tables import write_csv
-from pipeline.analyze.analysis import Analysis
-from pipeline.analyze.blocks import ExecutedBlocks, describe_numbers
+from looped_common.tables import show, terminal_table, write_csv
+from pipeline.analyze.analysis import (
+    Analysis,
+    Difference,
+    ExecutedBlocks,
+    describe_lags,
+    describe_numbers,
+    differences,
+    open_analyses,
+)
 from pipeline.analyze.figures import FIGURES, draw
 from pipeline.analyze.measure import Measurements, measure
-from pipeline.analyze.overlay import Difference, differences, open_analyses
 from pipeline.analyze.request import (
     MEASUREMENTS,
     PAPER_SEQUENCES,
@@ -27,11 +33,12 @@ from pipeline.analyze.request import (
     holds_measurements,
     measurement_label,
 )
-from pipeline.analyze.tables import tables
 from pipeline.devices import Ranks
 from pipeline.heldout import open_heldout
 from pipeline.model import ModelFolder, load_model
 from pipeline.runs.freshness import check_unchanged, make_output_folder
+
+Row = dict[str, Any]
 
 _TABLES_OF_PAIRS = ("interaction.csv", "lags.csv", "summary.csv", "pairings.csv")
 _DIFFERENCES = "differences.csv"
@@ -154,3 +161,63 @@ def _write_figures(analyses: Mapping[str, Analysis], out: Path) -> list[str]:
             else:
                 path.unlink(missing_ok=True)  # from an earlier run with more loops
     return written
+
+
+def tables(analysis: Analysis) -> dict[str, list[Row]]:
+    """Rows by file name. A table of lags is there only if some pair lies beyond the training horizon."""
+    blocks, lags = analysis.blocks, analysis.summary_lags
+    loops = [{"loop": loop, "depth": blocks.layout.executed_depth(loop)} for loop in range(1, blocks.loops + 1)]
+    found = {
+        "geometry.csv": _rows(analysis, loops, analysis.geometry()),
+        "interaction.csv": list(_interaction_rows(analysis)),
+        "lags.csv": _group_rows(analysis, [({"lag": lag}, blocks.at_lags([lag])) for lag in blocks.lags]),
+    }
+    if lags:
+        found["summary.csv"] = _group_rows(analysis, [({"lags": " ".join(map(str, lags))}, blocks.at_lags(lags))])
+        pairings = [({"source_layer": a, "target_layer": b}, pairs) for (a, b), pairs in blocks.pairings(lags).items()]
+        found["pairings.csv"] = _group_rows(analysis, pairings)
+    return {name: rows for name, rows in found.items() if rows}
+
+
+def print_summary(analysis: Analysis) -> None:
+    geometry, blocks = analysis.geometry(), analysis.blocks
+    rows = [
+        [loop, *(f"{draws[0, loop - 1]:#.5g}" for draws in geometry.values()), "K" * (loop == blocks.layout.loops)]
+        for loop in range(1, blocks.loops + 1)
+    ]
+    show(terminal_table(["loop", *geometry, ""], rows, numeric=["loop", *geometry]))
+    if lags := analysis.summary_lags:
+        (row,) = _group_rows(analysis, [({}, blocks.at_lags(lags))])
+        interval = f" [{row['c_low']:.4g}, {row['c_high']:.4g}]" if "c_low" in row else ""
+        print(f"Mean C over {describe_lags(lags)} ({row['pairs']:,} pairs beyond K): {row['c']:.4g}{interval}")
+
+
+def _interaction_rows(analysis: Analysis) -> Iterator[Row]:
+    blocks = analysis.blocks
+    for source in range(len(blocks) - 1):
+        targets = range(source + 1, len(blocks))
+        labels = [{"source": source, "target": target, "lag": int(blocks.lag[source, target])} for target in targets]
+        draws = {name: values[:, source + 1 :] for name, values in analysis.interaction(source).items()}
+        for target, row in zip(targets, _rows(analysis, labels, draws), strict=True):
+            for end, index in (("source", source), ("target", target)):
+                row |= {f"{end}_{key}": value for key, value in blocks.occurrences[index]._asdict().items()}
+            yield row | {"beyond_horizon": int(blocks.beyond_horizon[source, target])}
+
+
+def _group_rows(analysis: Analysis, groups: Sequence[tuple[Row, np.ndarray]]) -> list[Row]:
+    if not groups:
+        return []
+    labels = [label | {"pairs": int(pairs.sum())} for label, pairs in groups]
+    return _rows(analysis, labels, analysis.pair_means([pairs for _, pairs in groups]))
+
+
+def _rows(analysis: Analysis, labels: Sequence[Row], draws: Mapping[str, np.ndarray]) -> list[Row]:
+    """Each label, then its values, then their intervals."""
+    estimates = {name: analysis.estimate(values) for name, values in draws.items()}
+    columns = {name: estimate.value for name, estimate in estimates.items()}
+    for name, (_, low, high) in estimates.items():
+        if low is not None and high is not None:
+            columns |= {f"{name}_low": low, f"{name}_high": high}
+    return [
+        label | {name: float(values[index]) for name, values in columns.items()} for index, label in enumerate(labels)
+    ]

@@ -37,8 +37,7 @@ def analyze_model(
 ) -> None:
     """Measure how the state moves from loop to loop, and how each block responds when an earlier one is skipped."""
     from pipeline.analyze import AnalysisRequest, analyze
-    from pipeline.analyze.run import check
-    from pipeline.analyze.tables import summarise
+    from pipeline.analyze.run import check, print_summary
     from pipeline.devices import process_count, run_on_ranks
 
     chosen = None if lags is None else parse_numbers(lags, "--lags")
@@ -48,7 +47,7 @@ def analyze_model(
         if not is_measured:
             raise typer.Exit(run_on_ranks(processes, request.arguments()))
     if analysis := analyze(request):
-        print(summarise(analysis))
+        print_summary(analysis)
         note(f"Tables and pictures are in {out}")
 
 

@@ -67,7 +67,6 @@ def fetch_task_data(
 
     request = from_options(EvalRequest, {"model": "", "out": out, "tasks": tasks, "bbh_subtasks": "all"})
 
-    from pipeline.evaluate.lookup import find_definitions
-    from pipeline.evaluate.sources import fetch_tasks
+    from pipeline.evaluate.sources import fetch_tasks, find_definitions
 
     fetch_tasks(find_definitions(request.task_names, request.bbh_subtasks), request.out)

@@ -1,9 +1,7 @@
 """Evaluation at many loop counts: validation loss and multiple-choice tasks. Importing this loads no torch."""
 
-from pipeline.evaluate.catalog import GROUPS, TASKS
-from pipeline.evaluate.record import is_up_to_date
-from pipeline.evaluate.request import EvalRequest
-from pipeline.evaluate.statistics import roll_up
+from pipeline.evaluate.catalog import GROUPS, TASKS, roll_up
+from pipeline.evaluate.request import EvalRequest, is_up_to_date
 from pipeline.runs.scores import Score, read_item_scores, read_record, read_scores
 
 __all__ = [

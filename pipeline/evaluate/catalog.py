@@ -1,6 +1,10 @@
 """The study's eleven tasks and how they are grouped."""
 
+from collections.abc import Callable, Mapping, Sequence
 from types import UnionType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 GROUPS = {
     "knowledge": ("sciq", "arc_easy", "piqa"),
@@ -96,3 +100,21 @@ COLUMNS: dict[str, dict[str, type | UnionType]] = {
     "clutrr": {"story": str, "query": str | list, "target_text": str, "task_name": str},
     "bbh": {"input": str, "target": str},
 }
+
+
+def _mean(values: Sequence[Any]) -> Any:
+    return sum(values) / len(values)
+
+
+def roll_up(tasks: Mapping[str, T], combine: Callable[[Sequence[T]], T] = _mean) -> dict[str, T]:
+    """`tasks`, with `bbh` as the mean of the `bbh/...` subtasks, and every group whose tasks are all there.
+
+    A value may be a number, or an array such as one mean for each bootstrap resample.
+    """
+    scores = dict(tasks)
+    if subtasks := [value for name, value in tasks.items() if name.startswith("bbh/")]:
+        scores["bbh"] = combine(subtasks)
+    for group, members in GROUPS.items():
+        if all(member in scores for member in members):
+            scores[group] = combine([scores[member] for member in members])
+    return scores

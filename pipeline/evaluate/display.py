@@ -1,13 +1,17 @@
-"""Scores as tables for the terminal."""
+"""Scores as tables for the terminal, and as curves."""
 
+import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from rich import box
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from looped_common.errors import some_of
+from looped_common.plots import as_text, line_style, mark_horizon, new_figure, save_figure
+from looped_common.tables import Bold, terminal_table
 from pipeline.evaluate.catalog import BBH_DEFAULT, DIFFICULTY, GROUPS, SIZES, VALIDATION
 from pipeline.runs.scores import Score
 
@@ -81,19 +85,18 @@ def _blocks(columns: Sequence[Column], width: int) -> Iterator[list[Column]]:
 
 
 def _table(title: str, columns: Sequence[Column]) -> Table:
-    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     firsts = [column[0] for column in columns]
-    for heading in ("loops", "depth", "regime", *("\n".join(_heading(score)) for score in firsts)):
-        table.add_column(Text(heading), justify="left" if heading == "regime" else "right", no_wrap=True)
+    headings = ["\n".join(_heading(score)) for score in firsts]
+    rows: list[list[object]] = []
     for row in zip(*columns, strict=True):
-        style = "bold" if row[0].regime == "horizon" else None
-        table.add_row(str(row[0].loops), str(row[0].depth), row[0].regime, *map(_cell, row), style=style)
+        cells = [row[0].loops, row[0].depth, row[0].regime, *map(_cell, row)]
+        rows.append([Bold(cell) for cell in cells] if row[0].regime == "horizon" else cells)
     for baseline in ("chance", "majority"):
         values = [getattr(score, baseline) for score in firsts]
         if any(value is not None for value in values):
-            table.add_row("", "", baseline, *("" if v is None else f"{100 * v:.1f}" for v in values), style="dim")
-    table.add_row("", "", "n", *(f"{score.n:,}" for score in firsts), style="dim")
-    return table
+            rows.append(["", "", baseline, *("" if value is None else f"{100 * value:.1f}" for value in values)])
+    rows.append(["", "", "n", *(f"{score.n:,}" for score in firsts)])
+    return terminal_table(["loops", "depth", "regime", *headings], rows, ["loops", "depth", *headings], title)
 
 
 def _remarks(scores: Sequence[Score]) -> Iterator[str]:
@@ -116,3 +119,48 @@ def _remarks(scores: Sequence[Score]) -> Iterator[str]:
         }
         if found := [f"{task} {count:,}" for task, count in counts.items() if count]:
             yield f"{problem.replace('_', '-').capitalize()} items: {', '.join(found)}."
+
+
+_ACROSS = 4
+_MOST_PANELS = 32
+
+
+def draw_curves(scores: Sequence[Score], horizon: int, path: Path) -> None:
+    columns = (headline_columns(scores, VALIDATION, "group") + headline_columns(scores, "task"))[:_MOST_PANELS]
+    size = (5.6, 3.8) if len(columns) == 1 else (3.6, 2.7)
+    figure, panels = new_figure(min(len(columns), _ACROSS), math.ceil(len(columns) / _ACROSS), size)
+    for panel, column in zip(panels, columns, strict=False):
+        _draw(panel, column, horizon)
+    for spare in panels[len(columns) :]:
+        spare.remove()
+    with_baselines = [panel for panel, column in zip(panels, columns, strict=False) if column[0].chance is not None]
+    if with_baselines:
+        figure.legend(
+            *with_baselines[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+        )
+    save_figure(figure, path)
+
+
+def _draw(panel: Axes, column: Column, horizon: int) -> None:
+    first = column[0]
+    scale = 1 if first.kind == VALIDATION else 100
+    loops = [score.loops for score in column]
+    values, lows, highs = (
+        [math.nan if getattr(score, key) is None else scale * getattr(score, key) for score in column]
+        for key in ("value", "ci_low", "ci_high")
+    )
+    style = line_style(0 if first.kind == "task" else 1)
+    panel.plot(loops, values, **style)  # type: ignore[arg-type]
+    if len(column) > 1:
+        panel.fill_between(loops, lows, highs, color=style["color"], alpha=0.15, linewidth=0, label="95% interval")
+    else:
+        panel.vlines(loops, lows, highs, color=style["color"], alpha=0.3, linewidth=6, label="95% interval")
+    for label, level, dashes in (("chance", first.chance, ":"), ("majority", first.majority, "-.")):
+        if level is not None:
+            panel.axhline(scale * level, color="0.3", linestyle=dashes, linewidth=0.9, label=label)
+    sample = f" (partial, n = {first.n:,})" if first.partial else ""
+    panel.set_title(as_text(first.task) + sample, loc="left", size=10, pad=14)
+    panel.set(xlabel="loops", ylabel="loss (nats)" if scale == 1 else f"{first.metric} (%)")
+    panel.set_xlim(min(*loops, horizon) - 0.5, max(*loops, horizon) + 0.5)
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    mark_horizon(panel, horizon)

@@ -15,16 +15,11 @@ from looped_common.files import atomic_file, sha256_json, write_json
 from looped_common.lock import WriterLock
 from looped_common.progress import note, warn
 from pipeline.devices import Ranks, resolve_precision
-from pipeline.evaluate.choices import ITEM_SCHEMA, EncodedTask
-from pipeline.evaluate.curves import draw_curves
-from pipeline.evaluate.display import missing_tasks
-from pipeline.evaluate.encoding import Encoder
-from pipeline.evaluate.record import hash_inputs
-from pipeline.evaluate.request import EvalRequest
+from pipeline.evaluate.display import draw_curves, missing_tasks
+from pipeline.evaluate.queries import Encoder, Task
+from pipeline.evaluate.request import EvalRequest, hash_inputs
+from pipeline.evaluate.results import ITEM_SCHEMA, EncodedTask, Validation, summarize
 from pipeline.evaluate.scorer import Scorer
-from pipeline.evaluate.summary import summarize
-from pipeline.evaluate.task import Task
-from pipeline.evaluate.validation import Validation
 from pipeline.evaluate.work import ByLoops, Store, complete
 from pipeline.heldout import default_loop_counts, open_heldout
 from pipeline.model import ModelFolder, load_model
@@ -60,8 +55,8 @@ def make_plan(request: EvalRequest) -> Plan:
 
 def _load_tasks(request: EvalRequest) -> list[Task]:
     # lm_eval takes seconds to import, and the validation loss does not need it.
-    from pipeline.evaluate.harness import load_tasks
-    from pipeline.evaluate.lookup import find_definitions
+    from pipeline.evaluate.sources import find_definitions
+    from pipeline.evaluate.tasks import load_tasks
 
     tasks = load_tasks(find_definitions(request.task_names, request.bbh_subtasks), request.task_data, request.limit)
     if request.headline != "auto":

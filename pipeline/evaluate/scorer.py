@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.devices import Precision, autocast, chunk_rows, expect_changing_shapes
-from pipeline.evaluate.trees import Tree, in_batches
+from pipeline.evaluate.queries import Tree, in_batches
 from pipeline.evaluate.work import PIECE_TOKENS, ByLoops
 from pipeline.heldout import loss_by_depth
 from pipeline.model import Context, LoopedLM

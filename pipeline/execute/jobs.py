@@ -173,8 +173,7 @@ def data_recipe(config: "RunConfig") -> Recipe | None:
 def snapshot_tasks(request: EvalRequest, download: bool) -> None:
     """Check the tasks now rather than after training and, if asked, copy their data from the Hub."""
     if request.task_names and request.task_data:
-        from pipeline.evaluate.lookup import find_definitions
-        from pipeline.evaluate.sources import check_files, fetch_tasks
+        from pipeline.evaluate.sources import check_files, fetch_tasks, find_definitions
 
         definitions = find_definitions(request.task_names, request.bbh_subtasks)
         (fetch_tasks if download else check_files)(definitions, request.task_data)

@@ -8,9 +8,7 @@ import torch
 from pytest import approx
 
 from pipeline.analyze import Analysis, AnalysisSettings
-from pipeline.analyze.geometry import measure_geometry
-from pipeline.analyze.measure import measure_responses
-from pipeline.analyze.skips import CleanPass
+from pipeline.analyze.measure import CleanPass, measure_geometry, measure_responses
 from pipeline.model import Context
 from tests.analyze import brute_force
 from tests.analyze.helpers import analysed, first_sequences, rows

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.evaluate.queries import Query, grow_trees, in_batches
 from pipeline.evaluate.scorer import Scorer
-from pipeline.evaluate.trees import Query, grow_trees, in_batches
 from pipeline.model import LoopState
 from tests.tiny import SCHEMES, tiny_model
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from looped_common.intervals import mean_of_estimates, proportion
 from pipeline.evaluate import GROUPS, roll_up
-from pipeline.evaluate.statistics import mean_of_estimates, proportion
 
 # Overall, Knowledge and Reasoning, as Zhuang et al. publish them.
 PUBLISHED = [

@@ -6,9 +6,8 @@ import pytest
 
 from looped_common.errors import UserError
 from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, SIZES
-from pipeline.evaluate.harness import load_tasks
-from pipeline.evaluate.lookup import find_definitions
-from pipeline.evaluate.sources import check_files, fetch_tasks
+from pipeline.evaluate.sources import check_files, fetch_tasks, find_definitions
+from pipeline.evaluate.tasks import load_tasks
 from tests.evaluate.samples import read_rows, write_rows
 
 PIQA = {"goal": "Boil café water\u2028fast", "sol1": "heat", "sol2": "cool", "label": 0}
@@ -163,7 +162,7 @@ def test_other_harness_tasks_work_by_name(task_data, tmp_path):
 
 @pytest.mark.slow
 def test_every_name_in_the_harness_is_found(task_data):
-    from pipeline.evaluate.lookup import _harness_index, _skim_harness
+    from pipeline.evaluate.sources import _harness_index, _skim_harness
 
     assert [task.name for task in load(task_data, "ai2_arc")] == ["arc_challenge", "arc_easy"]
     (skimmed, words), index = _skim_harness(), _harness_index()

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 
 from looped_common.files import write_json
 from pipeline.evaluate import TASKS
-from pipeline.evaluate.summary import summarize
-from pipeline.evaluate.task import Item, Task
+from pipeline.evaluate.queries import Item, Task
+from pipeline.evaluate.results import summarize
 from pipeline.generate import latency
 from pipeline.runs.freshness import identify_weights
 from pipeline.runs.run_folder import Attempt, RunFolder

@@ -12,9 +12,8 @@ from lm_eval.api.task import ConfigurableTask
 
 from looped_common.errors import UserError
 from pipeline.evaluate.catalog import BBH_DEFAULT, SIZES
-from pipeline.evaluate.lookup import Definition, one_line
-from pipeline.evaluate.sources import Split, check_files, read_split, without_progress_bars
-from pipeline.evaluate.task import Item, Task
+from pipeline.evaluate.queries import Item, Task
+from pipeline.evaluate.sources import Definition, Split, check_files, one_line, read_split, without_progress_bars
 
 _ZERO_SHOT: dict[str, Any] = {
     "num_fewshot": 0,

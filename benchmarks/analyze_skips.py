@@ -2,7 +2,10 @@
 
     python -m benchmarks.analyze_skips
 
-Prints Markdown tables. docs/diagnostics.md describes the method.
+It times every intervention of a shrunken Qwen 4x7 at r = 21, on random weights and tokens, as the work does not depend
+on them. The baseline runs the same model code and accumulates the same norms, with and without the logits. Each time is
+the best of two, and the responses are compared. Peak memory is a fresh process's at r = 3, for two batches and for ten.
+`--shrink 1 --seq-len 2048` is one sequence at the paper's size.
 """
 
 import argparse

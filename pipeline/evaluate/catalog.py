@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import UnionType
 from typing import Any, TypeVar
 
+from pipeline.runs.scores import VALIDATION as VALIDATION
+
 T = TypeVar("T")
 
 GROUPS = {
@@ -23,7 +25,7 @@ TASKS = GROUPS["knowledge"] + GROUPS["reasoning"]
 # The mean of all eleven is (3·Knowledge + 8·Reasoning)/11.
 GROUPS["overall"] = TASKS
 
-VALIDATION = "validation"
+TEXT = "text"
 
 # The subtasks with lettered options, less the three that track shuffled objects.
 BBH_DEFAULT = (
@@ -102,19 +104,23 @@ COLUMNS: dict[str, dict[str, type | UnionType]] = {
 }
 
 
-def _mean(values: Sequence[Any]) -> Any:
-    return sum(values) / len(values)
-
-
-def roll_up(tasks: Mapping[str, T], combine: Callable[[Sequence[T]], T] = _mean) -> dict[str, T]:
+def roll_up(
+    tasks: Mapping[str, T],
+    combine: Callable[[Sequence[T]], T] | None = None,
+    groups: Mapping[str, Mapping[str, float]] | None = None,
+) -> dict[str, T]:
     """`tasks`, with `bbh` as the mean of the `bbh/...` subtasks, and every group whose tasks are all there.
 
-    A value may be a number, or an array such as one mean for each bootstrap resample.
+    A value may be a number, or an array such as one mean for each bootstrap resample. `combine` replaces the mean.
+    `groups` adds those of an evaluation's record, which weigh their tasks.
     """
-    scores = dict(tasks)
-    if subtasks := [value for name, value in tasks.items() if name.startswith("bbh/")]:
-        scores["bbh"] = combine(subtasks)
-    for group, members in GROUPS.items():
-        if all(member in scores for member in members):
-            scores[group] = combine([scores[member] for member in members])
+    scores: dict[str, Any] = dict(tasks)
+    subtasks = [name for name in tasks if name.startswith("bbh/")]
+    even = {group: dict.fromkeys(members, 1.0) for group, members in {"bbh": subtasks, **GROUPS}.items()}
+    for group, weights in {**even, **(groups or {})}.items():
+        if weights and all(member in scores for member in weights):
+            if combine:
+                scores[group] = combine([scores[member] for member in weights])
+            else:
+                scores[group] = sum(weights[member] * scores[member] for member in weights) / sum(weights.values())
     return scores

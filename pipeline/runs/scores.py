@@ -1,5 +1,6 @@
 """An evaluation on disk: its record, its scores, and each item's part in them."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from looped_common.tables import read_csv, write_csv
 FORMAT_VERSION = 1
 RECORD, SCORES, CURVES = "evaluation.json", "scores.csv", "curves.png"
 ITEMS, SEQUENCES = "items.parquet", "validation.parquet"
+CHECKPOINT_SCORES, CHECKPOINT_CURVES = "checkpoints.csv", "checkpoints.png"
+VALIDATION = "validation"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,28 @@ class Score:
     truncated: int = 0
     malformed: int = 0
     non_finite: int = 0
+    shots: int = 0
+    lower_is_better: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kind == VALIDATION:  # older files lack the column
+            object.__setattr__(self, "lower_is_better", True)
+
+    @property
+    def scale(self) -> int:
+        """100 for what is shown in %, and otherwise 1."""
+        return 100 if is_share(self.metric) else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointScore(Score):
+    step: int
+    tokens: int  # of training
+
+
+def is_share(metric: str) -> bool:
+    """Whether it is a fraction of right answers. `score` is a mean of such."""
+    return re.fullmatch(r"(acc|exact_match|em|score)([_/].*)?", metric) is not None
 
 
 def read_record(folder: str | Path) -> dict[str, Any]:
@@ -52,8 +77,14 @@ def read_scores(folder: str | Path) -> list[Score]:
     return read_csv(Path(folder, SCORES), Score, written_by="looped eval")
 
 
+def read_checkpoint_scores(folder: str | Path) -> list[CheckpointScore]:
+    """In rising order of step. Empty unless the evaluation was made with --checkpoints."""
+    path = Path(folder, CHECKPOINT_SCORES)
+    return read_csv(path, CheckpointScore, written_by="looped eval") if path.is_file() else []
+
+
 def read_item_scores(folder: str | Path, loops: int, metric: str = "score") -> dict[str, np.ndarray]:
-    """Each item's 0 or 1, in the order of the split, by task. BBH comes as its subtasks, ready for `roll_up`.
+    """Each item's value, in the order of the split, by task. BBH comes as its subtasks, ready for `roll_up`.
 
     `metric` is acc, acc_norm, or score for each task's headline metric. Two evaluations' arrays pair up if
     their records' `prompt_hashes` are equal.
@@ -68,3 +99,23 @@ def read_item_scores(folder: str | Path, loops: int, metric: str = "score") -> d
         raise UserError(f"{path}: has nothing at {loops} loops; add that count to --loops")
     tasks, values = table["task"].to_numpy(), table[metric].to_numpy().astype(float)
     return {task: values[tasks == task] for task in dict.fromkeys(tasks)}
+
+
+def read_headline_items(folder: Path) -> dict[str, np.ndarray]:
+    """[items, loop counts] for every task and for the validation loss. A column's mean is the task's headline score.
+
+    For a score that is no plain mean, such as bits per byte, these are the items' first-order parts in it. So the
+    intervals and paired tests for means serve every metric.
+    """
+    import pyarrow.parquet as pq
+
+    record, items = read_record(folder), {}
+    counts = sorted(record["loops"])
+    if record["tasks"]:
+        columns = [read_item_scores(folder, count) for count in counts]
+        items = {task: np.stack([column[task] for column in columns], 1) for task in record["tasks"]}
+    if SEQUENCES in record["files"]:
+        table = pq.read_table(folder / SEQUENCES).sort_by([("sequence", "ascending"), ("loops", "ascending")])
+        values = table["score" if "score" in table.column_names else "loss"]
+        items[VALIDATION] = values.to_numpy().reshape(-1, len(counts))
+    return items

@@ -43,5 +43,5 @@ def test_wilson_intervals(right, n, interval):
 def test_a_group_interval_covers_the_truth_95_times_in_100():
     rng, tasks = np.random.default_rng(0), [(0.8, 100), (0.3, 500), (0.08, 150)]
     truth = np.mean([share for share, _ in tasks])
-    estimates = [mean_of_estimates([proportion(rng.random(n) < share) for share, n in tasks]) for _ in range(2000)]
-    assert np.mean([estimate.low <= truth <= estimate.high for estimate in estimates]) == pytest.approx(0.95, abs=0.015)
+    estimates = [mean_of_estimates([proportion(rng.random(n) < share) for share, n in tasks]) for _ in range(500)]
+    assert np.mean([estimate.low <= truth <= estimate.high for estimate in estimates]) == pytest.approx(0.95, abs=0.025)

@@ -3,8 +3,10 @@
 import atexit
 import ctypes
 import gc
+import os
 import signal
 import sys
+from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -20,3 +22,10 @@ def collect_garbage_rarely() -> None:
     """Importing torch makes a million lasting objects. Searching them again and again costs seconds at each end."""
     gc.set_threshold(20_000, 10, 50)
     atexit.register(gc.freeze)
+
+
+def exit_at_once(code: int) -> NoReturn:
+    """For a rank: an orderly exit would wait on collectives that a failed rank never joins."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from looped_common.processes import exit_at_once
 from looped_common.settings import Tree
-from pipeline.train.worker import run_rank
+from pipeline.train.worker import main
 
 if TYPE_CHECKING:
     from pipeline.train.config import RunConfig
@@ -16,4 +17,4 @@ def _load_config(name: str, overrides: Tree) -> "RunConfig":
 
 
 if __name__ == "__main__":
-    run_rank(_load_config)
+    exit_at_once(main(_load_config))

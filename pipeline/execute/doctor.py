@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import random
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from data_prep import Recipe, prepare
 from looped_common.errors import UserError
+from looped_common.processes import exit_at_once
 from pipeline.execute.launch import Placement
 from pipeline.train.worker import import_deepspeed
 
@@ -54,4 +54,4 @@ if __name__ == "__main__":  # on each rank
     import_deepspeed()
     from pipeline.execute.checkup import run_checks
 
-    os._exit(run_checks(Path(sys.argv[1])))
+    exit_at_once(run_checks(Path(sys.argv[1])))

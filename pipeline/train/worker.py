@@ -7,17 +7,15 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from looped_common.errors import UserError
-from looped_common.processes import collect_garbage_rarely, die_with_parent
+from looped_common.processes import collect_garbage_rarely, die_with_parent, exit_at_once
 from looped_common.progress import note
 from looped_common.settings import Tree, find_config, parse_overrides, read_layers
 
 if TYPE_CHECKING:
     from pipeline.train.config import RunConfig
-
-ConfigLoader = Callable[[str, Tree], "RunConfig"]
 
 
 def import_deepspeed() -> None:
@@ -34,14 +32,13 @@ def import_deepspeed() -> None:
     deepspeed.ops.__compatible_ops__ = {}  # or it probes for each op, though only a CPU's inference op asks
 
 
-def run_rank(load_config: ConfigLoader) -> NoReturn:
-    code = _train(load_config)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)  # an orderly exit would wait on collectives that a failed rank never joins
+def _read_config(name: str, overrides: Tree) -> "RunConfig":
+    from pipeline.train.config import build_config
+
+    return build_config([*read_layers(find_config(name)), overrides], name)
 
 
-def _train(load_config: ConfigLoader) -> int:
+def main(load_config: Callable[[str, Tree], "RunConfig"] = _read_config) -> int:
     die_with_parent()
     signalled = Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
@@ -74,11 +71,5 @@ def _train(load_config: ConfigLoader) -> int:
     return int(outcome == "diverged")
 
 
-def _read_config(name: str, overrides: Tree) -> "RunConfig":
-    from pipeline.train.config import build_config
-
-    return build_config([*read_layers(find_config(name)), overrides], name)
-
-
 if __name__ == "__main__":
-    run_rank(_read_config)
+    exit_at_once(main())

@@ -7,10 +7,9 @@ from data_prep.recipe import Recipe
 
 if TYPE_CHECKING:
     from data_prep.documents import read_texts
-    from data_prep.reader import ShardReader
+    from data_prep.reader import ShardReader, verify
     from data_prep.steps import fetch, finish, prepare, prepare_part
     from data_prep.tokenizer import load_tokenizer, tokenizer_hash
-    from data_prep.verification import verify
 
 __all__ = [
     "Manifest",
@@ -37,7 +36,7 @@ _HOMES = {
     "prepare_part": "steps",
     "read_texts": "documents",
     "tokenizer_hash": "tokenizer",
-    "verify": "verification",
+    "verify": "reader",
 }
 
 if not TYPE_CHECKING:

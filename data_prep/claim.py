@@ -7,15 +7,14 @@ from typing import NoReturn
 
 from tokenizers import Tokenizer
 
-from data_prep.inputs import find_files, has_same_content, is_untouched, seeded_order
+from data_prep.inputs import find_files, find_files_as_released, has_same_content, is_untouched, seeded_order
 from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, Manifest, Source, TokenizerRecord, read_manifest
-from data_prep.plan import Plan, choose_task_bytes
-from data_prep.recipe import Recipe
+from data_prep.plan import Plan, Workspace, choose_task_bytes
+from data_prep.recipe import LATER_SETTINGS, Recipe
 from data_prep.shards import size_problem
 from data_prep.tokenizer import is_hub_name, load_tokenizer, resolve_tokenizer, tokenizer_hash
-from data_prep.workspace import Workspace
 from looped_common.errors import UserError
-from looped_common.files import write_text
+from looped_common.files import is_visible, write_text
 from looped_common.progress import note
 
 
@@ -33,14 +32,14 @@ class Claim:
     def complete(self) -> Manifest | None:
         """The manifest, if the folder already holds all that the recipe asks for."""
         manifest = self._manifest()
-        if manifest is None or not (self.folder / TOKENIZER).exists():
+        if manifest is None or not is_visible(self.folder / TOKENIZER):
             return None
         shards = (shard for split in SPLITS for shard in manifest.split(split).shards)
         return None if any(size_problem(self.folder, shard) for shard in shards) else manifest
 
     def saved_plan(self) -> Plan | None:
         """The folder's plan, unless it has none or the input files have changed under it."""
-        plan = self.workspace.load("plan", Plan)
+        plan = self.workspace.plan()
         if plan is None:
             return None
         self._check(plan)
@@ -59,7 +58,7 @@ class Claim:
         recipe, damaged = self.recipe, self._manifest()
         if damaged:
             note(f"{self.folder}: a file is missing or cut short, so the data is made again")
-        if earlier := damaged or self.workspace.load("plan", Plan):
+        if earlier := damaged or self.workspace.plan():
             tokenizer, record = self.tokenizer(earlier.tokenizer), earlier.tokenizer
         else:
             self._check_vacant()
@@ -102,25 +101,19 @@ class Claim:
             self._refuse(f"another version of the tokenizer {record.name}")
         return tokenizer
 
-    def has_downloads(self) -> bool:
-        plan = self.workspace.load("plan", Plan) if self.recipe.dataset else None
-        paths = plan.local_path(self.recipe, "").rglob("*") if plan else []
-        return any(path.is_file() and path.stat().st_size for path in paths)
-
     def _manifest(self) -> Manifest | None:
-        if not (self.folder / MANIFEST).exists():
+        if not is_visible(self.folder / MANIFEST):
             return None
         manifest = read_manifest(self.folder)
         self._check(manifest)
-        wanted = self.recipe.train_tokens_wanted
-        read_all = wanted is None or manifest.train.tokens < wanted
+        read_all = self._has_read_all(manifest)
         if not self.recipe.dataset and (difference := self._input_difference(manifest.source, read_all)):
             self._refuse(difference)
         return manifest
 
     def _check(self, made: Plan | Manifest) -> None:
         recipe, tokenizer = self.recipe, made.tokenizer
-        for key, value in recipe.defining_settings().items():
+        for key, value in (dict.fromkeys(LATER_SETTINGS) | recipe.defining_settings()).items():
             if made.settings.get(key) != value:
                 self._refuse(f"{key} {made.settings.get(key)}, not {value}")
         if recipe.dataset and recipe.revision not in (made.source.requested_revision, made.source.revision):
@@ -163,11 +156,32 @@ class Claim:
         return self._found
 
     def _in_order(self, names: list[str]) -> list[str]:
-        return seeded_order(names, self.recipe.seed) if self.recipe.tokens else names
+        return seeded_order(names, self.recipe.seed) if self.recipe.tokens and names else names
 
     @cached_property
     def _local_files(self) -> list[str]:
-        return self._in_order(find_files(self.recipe.input, self.folder))
+        recipe = self.recipe
+        if recipe.split == "train" and not recipe.subset and (names := self._files_as_released()):
+            return names
+        return self._in_order(find_files(recipe.input, self.folder, recipe.subset, recipe.split))
+
+    def _files_as_released(self) -> list[str] | None:
+        """The first release chose a folder's files by other rules. What it began or made stays this recipe's."""
+        plan = self.workspace.plan()
+        if plan:
+            made_from, is_all = plan.candidates, True
+        elif (self.folder / MANIFEST).exists():
+            manifest = read_manifest(self.folder)
+            made_from, is_all = [file.name for file in manifest.source.files], self._has_read_all(manifest)
+        else:
+            return None
+        names = self._in_order(find_files_as_released(self.recipe.input, self.folder))
+        found = names if is_all else names[: len(made_from)]
+        return names if [Path(name).name for name in found] == [Path(name).name for name in made_from] else None
+
+    def _has_read_all(self, manifest: Manifest) -> bool:
+        wanted = self.recipe.train_tokens_wanted
+        return wanted is None or manifest.train.tokens < wanted
 
     @property
     def _patterns(self) -> list[str]:

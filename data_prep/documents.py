@@ -12,16 +12,26 @@ import pyarrow.parquet as pq
 
 from data_prep.inputs import find_files, format_of
 from data_prep.recipe import Reading
-from data_prep.text_files import choose_column, compression_of, line_starts, read_text_file, too_long
+from data_prep.text_files import choose_columns, compression_of, line_starts, read_text_file, too_long
 from looped_common.errors import UserError
 
 _BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 4096
+_TABLE_ROWS = 1024
 _TYPICAL_COMPRESSION = 3
+_TEXT_TYPES = (
+    pa.string(),
+    pa.large_string(),
+    pa.string_view(),
+    pa.binary(),
+    pa.large_binary(),
+    pa.binary_view(),
+    pa.null(),
+)
 
 
 class Piece(NamedTuple):
-    """Row groups of a Parquet file, or bytes of another."""
+    """Row groups of a Parquet file, batches of an Arrow file, or bytes of another."""
 
     start: int = 0
     stop: int | None = None
@@ -78,28 +88,35 @@ def read_texts(inputs: Iterable[str | Path] | str | Path, text_column: str = "te
 
 
 def cut_into_pieces(path: Path, reading: Reading, piece_bytes: int) -> list[Piece]:
-    if format_of(path) != "parquet":
-        size = path.stat().st_size
-        starts = line_starts(path, piece_bytes) if format_of(path) == "json" else [0]
-        scale = _TYPICAL_COMPRESSION if compression_of(path) else 1
-        return [Piece(a, b, scale * (b - a)) for a, b in zip(starts, [*starts[1:], size], strict=True)]
-    with _open_parquet(path) as file:
-        chunks = text_chunks(file.metadata, reading.text_column, path)
+    if format_of(path) == "parquet":
+        with _opening(path), _parquet_file(path) as file:
+            weights = _row_group_weights(file, _table_columns(file.schema_arrow, reading, path))
+    elif format_of(path) == "arrow":
+        with _opening(path):
+            weights = [batch.nbytes for batch in _arrow_batches(path, reading)]
+    else:
+        starts, scale = line_starts(path, reading, piece_bytes), _TYPICAL_COMPRESSION if compression_of(path) else 1
+        return [Piece(a, b, scale * (b - a)) for a, b in itertools.pairwise([*starts, path.stat().st_size])]
     pieces, start, weight = [], 0, 0
-    for stop, chunk in enumerate(chunks, 1):
-        weight += chunk.total_uncompressed_size
-        if weight >= piece_bytes or stop == len(chunks):
+    for stop, more in enumerate(weights, 1):
+        weight += more
+        if weight >= piece_bytes or stop == len(weights):
             pieces.append(Piece(start, stop, weight))
             start, weight = stop, 0
     return pieces
 
 
 def read_piece(path: Path, piece: Piece, reading: Reading) -> Iterator[Batch]:
-    if format_of(path) == "parquet":
-        yield from _read_parquet(path, piece, reading)
+    if format_of(path) in ("parquet", "arrow"):
+        with _opening(path):
+            for row, table in (_read_parquet if format_of(path) == "parquet" else _read_arrow)(path, piece, reading):
+                batch = _checked(table.column(0), path, row)
+                if batch.sizes.max(initial=0) > reading.max_document_bytes:
+                    raise UserError(f"{path}, row {row + batch.sizes.argmax()}: {too_long(reading)}")
+                yield batch
         return
     texts, size = [], 0
-    for text in read_text_file(path, format_of(path) == "json", reading, piece.start, piece.stop):
+    for text in read_text_file(path, reading, piece.start, piece.stop):
         texts.append(text)
         size += len(text or "")
         if size >= _BATCH_BYTES or len(texts) == _BATCH_ROWS:
@@ -109,46 +126,66 @@ def read_piece(path: Path, piece: Piece, reading: Reading) -> Iterator[Batch]:
         yield Batch.of(texts)
 
 
-def text_chunks(metadata: pq.FileMetaData, wanted: str, origin: str | Path) -> list[pq.ColumnChunkMetaData]:
-    """Where each row group of a Parquet file keeps its text."""
-    schema = metadata.schema.to_arrow_schema()
-    try:
-        name = choose_column(schema.names, wanted)
-    except LookupError as error:
-        raise UserError(f"{origin}: {error}") from error
-    leaves = [index for index in range(metadata.num_columns) if metadata.schema.column(index).path == name]
-    if len(leaves) > 1:
-        raise UserError(f"{origin}: has {len(leaves)} columns named '{name}'; keep one")
-    kind = schema.field(name).type
-    if not leaves or not (metadata.schema.column(leaves[0]).physical_type == "BYTE_ARRAY" or pa.types.is_null(kind)):
-        raise UserError(f"{origin}: column '{name}' holds {kind}, not text; choose another with text_column=NAME")
-    return [metadata.row_group(group).column(leaves[0]) for group in range(metadata.num_row_groups)]
-
-
 @contextmanager
-def _open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+def _opening(path: Path) -> Iterator[None]:
     try:
-        # Buffered, so that a row group of gigabytes is read a page at a time.
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True) as file:
-            yield file
+        yield
     except (OSError, pa.ArrowException) as error:
-        detail = " ".join(str(error).split())
-        raise UserError(f"{path}: cannot be read as Parquet ({detail}); is it damaged or cut short?") from error
+        kind, detail = str(format_of(path)).title(), " ".join(str(error).split())
+        raise UserError(f"{path}: cannot be read as {kind} ({detail}); is it damaged or cut short?") from error
 
 
-def _read_parquet(path: Path, piece: Piece, reading: Reading) -> Iterator[Batch]:
-    with _open_parquet(path) as file:
-        chunks = text_chunks(file.metadata, reading.text_column, path)
-        row = 1 + sum(chunk.num_values for chunk in chunks[: piece.start])
-        for group, chunk in list(enumerate(chunks))[piece.start : piece.stop]:
+def _table_columns(schema: pa.Schema, reading: Reading, path: Path) -> list[str]:
+    try:
+        names = choose_columns(schema.names, reading)
+    except LookupError as error:
+        raise UserError(f"{path}: {error}") from error
+    kind = schema.field(names[0]).type
+    if getattr(kind, "storage_type", kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
+        raise UserError(f"{path}: column '{names[0]}' holds {kind}, not text; choose another with text_column=NAME")
+    return names
+
+
+def _parquet_file(path: Path) -> pq.ParquetFile:
+    # Buffered, so that a row group of gigabytes is read a page at a time.
+    return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+
+
+def _row_group_weights(file: pq.ParquetFile, columns: list[str]) -> list[int]:
+    paths = enumerate(file.reader.column_paths)
+    leaves = [leaf for leaf, (column, *_) in paths if column in columns]
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    return [sum(group.column(leaf).total_uncompressed_size for leaf in leaves) for group in groups]
+
+
+def _read_parquet(path: Path, piece: Piece, reading: Reading) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Batches of the wanted columns, each with the number of its first row."""
+    with _parquet_file(path) as file:
+        columns = _table_columns(file.schema_arrow, reading, path)
+        lengths = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+        row = 1 + sum(lengths[: piece.start])
+        for group, weight in list(enumerate(_row_group_weights(file, columns)))[piece.start : piece.stop]:
             # Dictionary encoding hides how large repeated rows are, hence the low ceiling.
-            rows = min(max(_BATCH_BYTES * chunk.num_values // max(chunk.total_uncompressed_size, 1), 1), 1024)
-            for table in file.iter_batches(rows, [group], [chunk.path_in_schema], use_threads=False):
-                batch = _checked(table.column(0), path, row)
-                if batch.sizes.max(initial=0) > reading.max_document_bytes:
-                    raise UserError(f"{path}, row {row + batch.sizes.argmax()}: {too_long(reading)}")
-                yield batch
-                row += len(batch)
+            rows = min(max(_BATCH_BYTES * lengths[group] // max(weight, 1), 1), _TABLE_ROWS)
+            for table in file.iter_batches(rows, [group], columns, use_threads=False):
+                yield row, table if len(columns) == 1 else table.select(columns)
+                row += len(table)
+
+
+def _arrow_batches(path: Path, reading: Reading) -> list[pa.RecordBatch]:
+    """Mapped from the disk, and not read into memory."""
+    from datasets import Dataset
+
+    source = pa.memory_map(str(path))
+    is_stream = source.read(6) != b"ARROW1"  # `datasets` writes Arrow's streams, and other programs its files
+    table = Dataset.from_file(str(path)).data.table if is_stream else pa.ipc.open_file(source).read_all()
+    return table.select(_table_columns(table.schema, reading, path)).to_batches(_TABLE_ROWS)
+
+
+def _read_arrow(path: Path, piece: Piece, reading: Reading) -> Iterator[tuple[int, pa.RecordBatch]]:
+    batches = _arrow_batches(path, reading)
+    rows = itertools.accumulate(map(len, batches), initial=1)
+    return itertools.islice(zip(rows, batches, strict=False), piece.start, piece.stop)
 
 
 def _checked(column: pa.Array, path: Path, first_row: int) -> Batch:

@@ -1,8 +1,11 @@
 """Batches of documents to ids: with gigatoken for as long as it agrees with `tokenizers`, else with `tokenizers`."""
 
 import functools
+import itertools
 import json
+import re
 import unicodedata
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import gigatoken
@@ -10,7 +13,6 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from data_prep.documents import Batch
-from data_prep.reference import reference_ids
 
 _CHECKED_SHARE = 1 / 512  # of the bytes; `tokenizers` is so much slower that even this is a tenth of the time
 _EXCERPT_CHARACTERS = 1 << 16
@@ -134,3 +136,41 @@ def _rows_with_recent_characters(batch: Batch) -> set[int]:
 def _is_recent(character: str) -> bool:
     """Newer than Unicode 3.2. Symbols such as emoji are exempt: any edition treats them like unknown characters."""
     return unicodedata.ucd_3_2_0.category(character) == "Cn" and unicodedata.category(character)[0] not in "SP"
+
+
+_STRETCH = 1 << 18  # characters
+_CONTEXT = 1024
+_WORD_END = re.compile(r"(?<=\w)(?=[^\w'’])|(?<=\n)(?=\S)|(?<=\S)(?= \S)")
+_TRIES = 32
+
+
+def reference_ids(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    """`tokenizer.encode(text).ids`, which are the right ids by definition, in bounded memory.
+
+    The library needs about 150 bytes for each byte of a text, so a long document goes through it in stretches.
+    """
+    if len(text) <= _STRETCH:
+        return _encode(tokenizer, text)
+    stretches = []
+    for start, stop in itertools.pairwise([0, *_cuts(tokenizer, text), len(text)]):
+        # Led in by what precedes it, so that whatever a tokenizer does at the start of a text happens only once.
+        lead = text[max(start - _CONTEXT, 0) : start]
+        stretches.append(_encode(tokenizer, lead + text[start:stop])[len(_encode(tokenizer, lead)) :])
+    return np.concatenate(stretches)
+
+
+def _cuts(tokenizer: Tokenizer, text: str) -> Iterator[int]:
+    """Ends of words, a stretch apart, at which this tokenizer is seen to break whatever comes after."""
+    for mark in range(_STRETCH, len(text), _STRETCH):
+        for found in itertools.islice(_WORD_END.finditer(text, mark, mark + _STRETCH - _CONTEXT), _TRIES):
+            cut = found.start()
+            before = _encode(tokenizer, text[cut - _CONTEXT : cut])
+            around = _encode(tokenizer, text[cut - _CONTEXT : cut + _CONTEXT])
+            if np.array_equal(before, around[: len(before)]):
+                yield cut
+                break
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    # The batch method is the only one that skips character offsets.
+    return np.array(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.uint32)

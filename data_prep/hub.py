@@ -1,35 +1,35 @@
 """The Hugging Face Hub: tokenizers, the files of a data set, and what to do when it says no."""
 
 import itertools
-import re
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
-from data_prep.inputs import format_of, is_paperwork
+from data_prep.inputs import (
+    READABLE,
+    OutageError,
+    choose_split,
+    dataset_splits,
+    format_of,
+    is_paperwork,
+    of_commonest_format,
+    warn_of_passed_over,
+)
+from data_prep.manifest import Source
 from data_prep.recipe import Recipe
-from looped_common.errors import UserError, suggest
-from looped_common.progress import note, warn
+from looped_common.errors import UserError
+from looped_common.progress import note
 
 T = TypeVar("T")
 
 _WAITS = (0.5, 1, 2, 4, 8, 16, 32, 60, 60, 60, 60)  # five minutes in all, which is the Hub's rate-limit window
 _TRIES_WITHOUT_NETWORK = 3
-# With any compression, and with formats that cannot be read, so that no part of a corpus is overlooked.
-_DATA_EXTENSION = re.compile(
-    r"(?i)\.(parquet|pq|jsonl?|ndjson|te?xt|csv|tsv|arrow)(\.(gz|gzip|zstd?|xz|bz2|lz4|zip))?$"
-)
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
-
-
-class TransientError(OSError):
-    """An answer that is worth asking for again."""
 
 
 def with_retries(repository: str, call: Callable[[], T], *, is_dataset: bool) -> T:
@@ -39,7 +39,7 @@ def with_retries(repository: str, call: Callable[[], T], *, is_dataset: bool) ->
             return call()
         except errors.HFValidationError as error:
             raise UserError(f"{repository}: not a valid Hub name, which looks like owner/name") from error
-        except (httpx.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, TransientError) as error:
+        except (httpx.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
             cause = (isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__) or error
             response = getattr(cause, "response", None)
             if response is not None and response.status_code < 500 and response.status_code not in (408, 429):
@@ -48,9 +48,11 @@ def with_retries(repository: str, call: Callable[[], T], *, is_dataset: bool) ->
             is_unreachable = isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)
             if constants.HF_HUB_OFFLINE or (is_unreachable and attempt + 1 >= _TRIES_WITHOUT_NETWORK):
                 advice = "run `looped data fetch` where there is internet, with HF_HUB_OFFLINE unset"
-                raise UserError(f"{repository}: not on this machine, and the Hub is out of reach; {advice}") from error
+                raise OutageError(
+                    f"{repository}: not on this machine, and the Hub is out of reach; {advice}"
+                ) from error
             if attempt == len(_WAITS):
-                raise UserError(f"{repository}: the Hub keeps failing ({problem}); run this again to go on") from error
+                raise OutageError(f"{repository}: the Hub keeps failing ({problem}); run again to go on") from error
             wait = max(_WAITS[attempt], _requested_wait(response))
             note(f"{repository}: {problem}; trying again in {wait:g} s")
             time.sleep(wait)
@@ -107,63 +109,34 @@ def list_dataset(recipe: Recipe, revision: str) -> tuple[str, list[str]]:
     # Not through fsspec's glob, as `datasets` does it: that passes over a folder whose listing fails.
     def list_files() -> list[str]:
         tree = api.list_repo_tree(name, recursive=True, revision=info.sha, repo_type="dataset")
-        return [entry.path for entry in tree if isinstance(entry, RepoFile)]
+        return sorted(entry.path for entry in tree if isinstance(entry, RepoFile))
 
-    files = sorted(path for path in with_retries(name, list_files, is_dataset=True) if _is_data(path))
-    splits = _splits(recipe, info.card_data or {}, files)
+    files = [path for path in with_retries(name, list_files, is_dataset=True) if _is_data(path)]
+    splits = dataset_splits(name, files, info.card_data or {}, recipe.subset)
     if not splits:
-        raise UserError(
-            f"{name}: has no Parquet, JSONL or text files" + (f" in {recipe.subset}" if recipe.subset else "")
-        )
-    if recipe.split not in splits:
-        raise UserError(f"{name}: has no split '{recipe.split}'; {suggest(recipe.split, splits)}")
-    return str(info.sha), _of_one_format(name, splits[recipe.split])
-
-
-def _of_one_format(dataset: str, files: list[str]) -> list[str]:
-    """As `datasets` does, take the commonest: the rest are notes, or the same text again."""
-    by_format = defaultdict(list)
-    for path in files:
-        extension = _DATA_EXTENSION.findall(path)[0][0].lower()
-        by_format[format_of(f"file.{extension}") or extension].append(path)
-    chosen = by_format.pop(max(by_format, key=lambda kind: (len(by_format[kind]), kind == "parquet", kind != "text")))
-    if unreadable := [path for path in chosen if not format_of(path)]:
-        raise UserError(f"{dataset}: {unreadable[0]} cannot be read; convert the files to Parquet, and use --input")
-    if others := [path for paths in by_format.values() for path in paths]:
-        warn(f"{dataset}: passing over {len(others)} file(s) of another format than {chosen[0]}, such as {others[0]}")
-    return chosen
+        raise UserError(f"{name}: has no file of {READABLE}" + (f" in {recipe.subset}" if recipe.subset else ""))
+    files = choose_split(name, splits, recipe.split)
+    taken = of_commonest_format(files)
+    warn_of_passed_over(name, set(files) - set(taken))
+    return str(info.sha), taken
 
 
 def _is_data(path: str) -> bool:
-    from datasets.data_files import FILES_TO_IGNORE
-
-    parts = PurePosixPath(path).parts
-    is_hidden = any(part.startswith((".", "__", "/")) for part in parts)
-    return bool(_DATA_EXTENSION.search(path)) and not (is_hidden or is_paperwork(path) or parts[-1] in FILES_TO_IGNORE)
+    is_hidden = any(part.startswith((".", "__", "/")) for part in PurePosixPath(path).parts)
+    return bool(format_of(path)) and not (is_hidden or is_paperwork(path) or path.lower().endswith(".md"))
 
 
-def _splits(recipe: Recipe, card: Any, files: list[str]) -> dict[str, list[str]]:
-    """The files of each split, by the rules of `datasets`: the card's configs, or else conventional names."""
-    from datasets.data_files import ALL_DEFAULT_PATTERNS, sanitize_patterns
-    from datasets.utils.metadata import MetadataConfigs
-    from fsspec.utils import glob_translate
+def download_file(source: Source, name: str, folder: Path) -> None:
+    """Put a file of the data set at `folder / name`."""
+    dataset, path = str(source.dataset), folder / name
 
-    try:
-        configs = MetadataConfigs.from_dataset_card_data(card) or MetadataConfigs({"default": {}})
-        subset = recipe.subset or configs.get_default_config_name()
-    except ValueError as error:
-        raise UserError(f"{recipe.dataset}: its card is malformed ({' '.join(str(error).split())[:200]})") from error
-    if subset not in configs:
-        problem = f"has no subset '{subset}'" if subset else "needs a subset"
-        raise UserError(f"{recipe.dataset}: {problem}; {suggest(subset or '', configs)}")
-    config = configs[subset]
-    folder = PurePosixPath(config.get("data_dir") or "")
+    def download() -> None:
+        if path.exists():  # recipes share downloads, and a copy may have been cut short since
+            url = hf_hub_url(dataset, name, repo_type="dataset", revision=source.revision)
+            if path.stat().st_size == get_hf_file_metadata(url).size:
+                return
+            path.unlink(missing_ok=True)
+        note(f"fetching {name}")
+        hf_hub_download(dataset, name, repo_type="dataset", revision=source.revision, local_dir=folder)
 
-    def matching(patterns: list[str]) -> list[str]:
-        expression = re.compile("|".join(glob_translate(str(folder / pattern)) for pattern in patterns))
-        return [path for path in files if expression.match(path)]
-
-    for layout in [sanitize_patterns(config["data_files"])] if "data_files" in config else ALL_DEFAULT_PATTERNS:
-        if splits := {str(split): found for split, patterns in layout.items() if (found := matching(patterns))}:
-            return splits
-    return {}
+    with_retries(dataset, download, is_dataset=True)

@@ -3,47 +3,72 @@
 import glob
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Literal
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+import yaml
 
 from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, WORK, SourceFile
-from looped_common.errors import UserError
+from looped_common.errors import UserError, some_of, suggest
 from looped_common.files import sha256_file, sha256_json
 from looped_common.progress import warn
 
-Format = Literal["parquet", "json", "text"]
-_FORMATS: dict[str, Format] = {
+Format = Literal["parquet", "arrow", "json", "csv", "text"]
+_FORMATS: dict[str, Format] = {  # in the order that settles a draw
     ".parquet": "parquet",
     ".pq": "parquet",
+    ".arrow": "arrow",
     ".jsonl": "json",
     ".ndjson": "json",
     ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
     ".txt": "text",
     ".text": "text",
     ".md": "text",
 }
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$", re.IGNORECASE)
-_READABLE = "Parquet, JSONL, JSON or text (.parquet, .jsonl, .json, .txt, .md; all but Parquet may end in .gz or .zst)"
+READABLE = "Parquet, Arrow, JSON, CSV or text (.parquet, .arrow, .jsonl, .json, .csv, .tsv, .txt, .md)"
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2|lz4|zip)$", re.IGNORECASE)
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|changelog|checksums?|(md5|sha\d+)sums?)(\.\w+)?"
+    r"|(config|state|dataset_infos?|dataset_dict)\.json|cache-[0-9a-f]{16}.*\.arrow",  # what `datasets` keeps
+    re.IGNORECASE,
+)
+_MAY_NAME_A_SPLIT = re.compile(r"train|val|dev|test|-of-")
+
+
+class OutageError(UserError):
+    """The source is out of reach. Nothing is wrong with the recipe, so what it has pinned is kept."""
 
 
 def format_of(name: str | Path) -> Format | None:
-    return _FORMATS.get(Path(_COMPRESSED.sub("", Path(name).name.lower())).suffix)
+    return _FORMATS.get(_extension(name))
+
+
+def _extension(name: str | Path) -> str:
+    return Path(_COMPRESSED.sub("", Path(name).name.lower())).suffix
 
 
 def is_paperwork(name: str | Path) -> bool:
-    return Path(name).stem.upper() in ("README", "LICENSE", "LICENCE")
+    return bool(_PAPERWORK.fullmatch(Path(name).name))
 
 
-def find_files(patterns: Iterable[str | Path], out: Path | None = None) -> list[str]:
+def find_files(
+    patterns: Iterable[str | Path], out: Path | None = None, subset: str | None = None, split: str = "train"
+) -> list[str]:
     """Absolute paths for files, folders and globs: in the order given, and by name within each."""
-    ours = [str(out.absolute() / name) for name in (MANIFEST, TOKENIZER, WORK, *SPLITS)] if out else []
     found: list[str] = []
     for pattern in patterns:
-        names = [name for name in _expand(Path(pattern).expanduser()) if not _is_within(name, ours)]
+        path = Path(pattern).expanduser()
+        files = _expand(path, out)
+        names = [name for name in files if format_of(name) and (is_paperwork(path) or not is_paperwork(name))]
         if not names:
-            raise UserError(f"{pattern}: matches no file of {_READABLE}")
+            problem = "not a format that can be read; give" if path.is_file() else "matches no file of"
+            raise UserError(f"{pattern}: {problem} {READABLE}")
+        names = _data_in_folder(path, names, subset, split) if path.is_dir() else names
+        warn_of_passed_over(path, set(files) - set(names))
         found += names
     unique = list(dict.fromkeys(found))
     if len(unique) < len(found):
@@ -51,23 +76,108 @@ def find_files(patterns: Iterable[str | Path], out: Path | None = None) -> list[
     return unique
 
 
-def _expand(path: Path) -> list[str]:
-    if path.is_file():
-        if not format_of(path):
-            raise UserError(f"{path}: not a format that can be read; give {_READABLE}")
-        return [os.path.abspath(path)]  # noqa: PTH100 (links keep their own names and extensions)
+def find_files_as_released(patterns: Iterable[str], out: Path) -> list[str]:
+    """What the first release took for these patterns, so that a folder that it made still belongs to its recipe."""
+    readable = re.compile(r"(?i).*\.(parquet|pq|jsonl?|ndjson|te?xt|md)(\.(gz|gzip|zstd?))?")
+    paperwork = re.compile(r"(?i).*/(readme|licen[cs]e)\.\w+")
+    names = (name for pattern in patterns for name in _expand(Path(pattern).expanduser(), out))
+    return [name for name in dict.fromkeys(names) if readable.fullmatch(name) and not paperwork.fullmatch(name)]
+
+
+def warn_of_passed_over(origin: str | Path, names: set[str]) -> None:
+    if names:
+        listed = some_of([name.removeprefix(f"{Path(origin).absolute()}/") for name in sorted(names)])
+        warn(f"{origin}: passing over {len(names)} file(s): {listed}")
+
+
+def _data_in_folder(folder: Path, files: list[str], subset: str | None, split: str) -> list[str]:
+    """The files that `datasets` would take. It is slow to import, so it is asked only if there may be splits."""
+    by_name = {os.path.relpath(file, folder): file for file in files}
+    names, card = list(by_name), _read_card(folder / "README.md")
+    if format_of(names[0]) == "arrow" and any((folder / mark).exists() for mark in ("state.json", "dataset_dict.json")):
+        return _saved_to_disk(folder, split)
+    has_configs = bool(card.get("configs"))
+    is_asked = has_configs or split != "train"
+    if is_asked or (len(names) > 1 and any(map(_MAY_NAME_A_SPLIT.search, names))):
+        splits = dataset_splits(folder, names, card, subset if has_configs else None)
+        # Among somebody's own texts, "train journey.txt" is no split.
+        is_chance = {*map(format_of, names)} == {"text"} and 2 * sum(map(len, splits.values())) < len(names)
+        if is_asked or (splits.get(split, names) != names and not is_chance):
+            return [by_name[name] for name in of_commonest_format(choose_split(folder, splits, split))]
+    # Parquet and JSON Lines are never notes about a corpus.
+    commonest = set(of_commonest_format(files))
+    return [file for file in files if file in commonest or _extension(file) in (".parquet", ".pq", ".jsonl", ".ndjson")]
+
+
+def _read_card(path: Path) -> dict[str, Any]:
+    if not path.is_file() or not path.read_bytes().startswith(b"---"):
+        return {}
+    from huggingface_hub import metadata_load
+
+    try:
+        return metadata_load(path) or {}
+    except (ValueError, yaml.YAMLError):
+        return {}  # an ordinary README that begins with a rule
+
+
+def _saved_to_disk(folder: Path, split: str) -> list[str]:
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(folder.absolute()))
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"{folder}: cannot be read as a saved data set ({error}); is it damaged?") from error
+    splits = saved.cache_files if isinstance(saved, dict) else {split: saved.cache_files}
+    return [os.path.normpath(file["filename"]) for file in choose_split(folder, splits, split)]
+
+
+def dataset_splits(origin: str | Path, names: list[str], card: Any, subset: str | None) -> dict[str, list[str]]:
+    """The files of each split, by the rules of `datasets`: the card's configs, or else conventional names."""
+    from datasets.data_files import _get_data_files_patterns, sanitize_patterns
+    from datasets.utils.metadata import MetadataConfigs
+    from fsspec.utils import glob_translate
+
+    def matching(*patterns: str) -> list[str]:
+        folder = PurePosixPath(config.get("data_dir") or "")
+        expression = re.compile("|".join(glob_translate(str(folder / pattern)) for pattern in patterns))
+        return [name for name in names if expression.match(name)]
+
+    try:
+        configs = MetadataConfigs.from_dataset_card_data(card) or MetadataConfigs({"default": {}})
+        subset = subset or configs.get_default_config_name()
+    except ValueError as error:
+        raise UserError(f"{origin}: its card is malformed ({' '.join(str(error).split())[:200]})") from error
+    if subset not in configs:
+        problem = f"has no subset '{subset}'" if subset else "needs a subset"
+        raise UserError(f"{origin}: {problem}; {suggest(subset or '', configs)}")
+    config = configs[subset]
+    if not matching("**"):
+        return {}
+    layout = sanitize_patterns(config["data_files"]) if "data_files" in config else _get_data_files_patterns(matching)
+    return {str(split): found for split, patterns in layout.items() if (found := matching(*patterns))}
+
+
+def choose_split(origin: str | Path, splits: dict[str, list[Any]], split: str) -> list[Any]:
+    if split not in splits:
+        raise UserError(f"{origin}: has no split '{split}'; {suggest(split, splits)}")
+    return splits[split]
+
+
+def of_commonest_format(names: list[str]) -> list[str]:
+    """As in `datasets`: the rest are notes, or the same text again."""
+    counts = Counter(map(_extension, names))
+    commonest = _FORMATS[max(_FORMATS, key=counts.__getitem__)]
+    return [name for name in names if format_of(name) == commonest]
+
+
+def _expand(path: Path, out: Path | None) -> list[str]:
+    """Every file that a name, a folder or a glob stands for, but for those of the data folder itself."""
     if not path.exists() and not glob.has_magic(path.name if path.parent.is_dir() else str(path)):
         raise UserError(f"{path}: no such file or folder")
-    names: list[str] = []
-    skipped: list[str] = []
-    for match in _matches(path):
-        if Path(match).is_dir():
-            continue
-        is_data = format_of(match) and (is_paperwork(path) or not is_paperwork(match))
-        (names if is_data else skipped).append(os.path.abspath(match))  # noqa: PTH100
-    if names and skipped:
-        warn(f"{path}: passing over {len(skipped)} file(s) that are not data, such as {Path(min(skipped)).name}")
-    return sorted(set(names))
+    ours = [str(out.absolute() / name) for name in (MANIFEST, TOKENIZER, WORK, *SPLITS)] if out else []
+    matches = [str(path)] if path.is_file() else _matches(path)
+    names = {os.path.abspath(match) for match in matches}  # noqa: PTH100 (links keep their own names and extensions)
+    return sorted(name for name in names if not Path(name).is_dir() and not _is_within(name, ours))
 
 
 def _matches(path: Path) -> list[str]:
@@ -95,7 +205,7 @@ def _is_within(name: str, places: list[str]) -> bool:
 
 
 def seeded_order(names: list[str], seed: int) -> list[str]:
-    """A shuffle in which every prefix draws on the folders (crawls) in proportion to their number of files.
+    """A shuffle in which every prefix draws on the folders in proportion to their number of files.
 
     It is built on hashes of relative names, so it depends on no random generator and not on where the files lie.
     """

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from looped_common.errors import UserError, suggest
-from looped_common.files import read_json, sha256_json
+from looped_common.files import is_visible, read_json, sha256_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -136,7 +136,7 @@ class Manifest(BaseModel):
 def read_manifest(folder: str | Path) -> Manifest:
     folder = Path(folder).expanduser()
     path = folder / MANIFEST
-    if not path.is_file():
+    if not is_visible(path):
         if (folder / WORK).is_dir():
             raise UserError(f"{folder}: the data is incomplete; run the same `looped data prepare` again to finish it")
         problem = f"has no {MANIFEST}" if folder.is_dir() else "no such data folder"

@@ -1,19 +1,26 @@
-"""The plan: the files to read, in order, cut into tasks. It decides who does what, and never what the shards hold."""
+"""A data folder while it is being made: the plan, and a receipt for each piece of finished work.
 
+The plan is the files to read, in order, cut into tasks. It decides who does what, and never what the shards hold. A
+receipt is written after the files that it stands for, so a run that dies at any point leaves nothing half trusted.
+"""
+
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from tokenizers import Tokenizer
 
 from data_prep.documents import Piece, cut_into_pieces, read_piece
+from data_prep.encoders import reference_ids
 from data_prep.inputs import describe_file, warn_of_odd_files
-from data_prep.manifest import Source, SourceFile, TokenizerRecord
+from data_prep.manifest import FORMAT_VERSION, SPLITS, WORK, Source, SourceFile, TokenizerRecord
 from data_prep.recipe import Recipe
-from data_prep.reference import reference_ids
-from looped_common.files import sha256_json
+from looped_common.errors import UserError
+from looped_common.files import is_visible, read_json, read_text, sha256_json, write_json, write_text
+from looped_common.lock import WriterLock, is_held
 
 _MARGIN = 1.03  # an estimate that falls short costs a cluster user another trip through the queue
 
@@ -45,10 +52,19 @@ class Plan(BaseModel):
         return sha256_json([self.settings, tokenizer.hash, tokenizer.eos_id, self.source.revision, pieces])[:24]
 
     def local_path(self, recipe: Recipe, name: str) -> Path:
-        if not self.source.dataset:
-            return Path(name)
-        version = f"{self.source.revision}-{sha256_json(recipe.text_column)[:8]}"
-        return recipe.download_folder / self.source.dataset.replace("/", "--") / version / name
+        return self.download_folder(recipe, name) / name if self.source.dataset else Path(name)
+
+    def download_folder(self, recipe: Recipe, name: str = "") -> Path:
+        whole = recipe.download_folder / str(self.source.dataset).replace("/", "--") / str(self.source.revision)
+        # The first release fetched one column, with holes for the others.
+        sparse = whole.with_name(f"{whole.name}-{sha256_json(recipe.text_column)[:8]}")
+        return sparse if list(recipe.columns) == ["text_column"] and (sparse / name).exists() else whole
+
+    def download(self, recipe: Recipe, name: str) -> SourceFile:
+        from data_prep.hub import download_file
+
+        download_file(self.source, name, self.download_folder(recipe, name))
+        return SourceFile(name=name, bytes=self.local_path(recipe, name).stat().st_size)
 
 
 def choose_task_bytes(recipe: Recipe, source_bytes: int | None) -> int:
@@ -83,12 +99,7 @@ def take_files(plan: Plan, recipe: Recipe, tokenizer: Tokenizer, tokens: int | N
 def _next_files(plan: Plan, recipe: Recipe, one_by_one: bool) -> Iterator[SourceFile]:
     names = plan.candidates[len(plan.source.files) :]
     if plan.source.dataset:
-        from data_prep.download import download_text
-
-        for name in names:
-            path = plan.local_path(recipe, name)
-            download_text(plan.source, name, recipe.text_column, path)
-            yield SourceFile(name=name, bytes=path.stat().st_size)
+        yield from (plan.download(recipe, name) for name in names)
     elif one_by_one:
         yield from map(describe_file, names)
     else:
@@ -127,3 +138,63 @@ class _Estimator:
         self._allowance -= size
         self._sampled_bytes += size
         self._sampled_tokens += len(reference_ids(self._tokenizer, text))
+
+
+RecordT = TypeVar("RecordT", bound=BaseModel)
+
+_OURS = ("lock", "plan.lock", "plan.json", "fallback.txt", "tasks", "shards")
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.root = folder / WORK
+
+    def load(self, name: str, kind: type[RecordT]) -> RecordT | None:
+        path = self.root / f"{name}.json"
+        try:
+            return kind.model_validate(read_json(path, FORMAT_VERSION)) if path.exists() else None
+        except ValidationError as error:
+            raise UserError(f"{path}: damaged; delete it and run the command again") from error
+
+    def plan(self) -> Plan | None:
+        return self.load("plan", Plan) if is_visible(self.root / "plan.json") else None
+
+    def save(self, name: str, record: BaseModel) -> None:
+        write_json(self.root / f"{name}.json", {"format_version": FORMAT_VERSION} | record.model_dump(mode="json"))
+
+    @property
+    def fallback_reason(self) -> str | None:
+        """Why gigatoken was given up, once any worker on any node has given it up."""
+        path = self.root / "fallback.txt"
+        return read_text(path) if is_visible(path) else None
+
+    def fall_back(self, reason: str) -> None:
+        if self.fallback_reason is None:
+            write_text(self.root / "fallback.txt", reason)
+
+    def lock(self) -> WriterLock:
+        return WriterLock(self.root / "lock", wait=True)
+
+    def part_lock(self, part: int, parts: int) -> WriterLock:
+        """Parts run side by side. Each takes its own lock while it has the folder's, and then lets that one go."""
+        return WriterLock(self.root / "tasks" / f"part-{part}-of-{parts}.lock", wait=True)
+
+    def wait_for_parts(self) -> None:
+        for path in filter(is_held, self.root.glob("tasks/part-*.lock")):
+            with WriterLock(path, wait=True):
+                pass
+
+    def is_foreign(self) -> bool:
+        """Whether somebody else's files have the workspace's name. It gets deleted, so this is asked first."""
+        return self.root.is_file() or any(path.name not in _OURS for path in self.root.glob("[!.]*"))
+
+    def remove_temporary_files(self) -> None:
+        """What killed writers left. Only for the holder of the lock, once no part runs."""
+        for pattern in (".*.json.*.tmp", *(f"{split}/.*.tmp" for split in SPLITS), f"{WORK}/**/.*.tmp"):
+            for path in self.folder.glob(pattern):
+                path.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        # On NFS the open lock file keeps its folder alive; the next command removes what is left.
+        shutil.rmtree(self.root, ignore_errors=True)

@@ -1,14 +1,20 @@
-"""Random access to the sequences of a data folder."""
+"""Random access to the sequences of a data folder, and checking every byte of it against its manifest."""
 
+import hashlib
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.manifest import Shard, read_manifest
+from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, Manifest, Shard, read_manifest
 from data_prep.shards import RecordFormat, size_problem
+from data_prep.tokenizer import load_tokenizer, tokenizer_hash
+from data_prep.workers import default_workers, in_workers
 from looped_common.errors import UserError
+from looped_common.progress import Progress, format_bytes
 
 REMEDY = "restore it, or delete it and run the same `looped data prepare` again"
 
@@ -57,3 +63,87 @@ class ShardReader:
                 raise UserError(f"{path}: sample {position} fails its checksum, so the shard was altered; {REMEDY}")
             sequences.append(tokens)
         return sequences
+
+
+_SAMPLE_TOKENS = 128
+
+
+class Verified(NamedTuple):
+    manifest: Manifest
+    sample: str  # the start of the first training sequence, decoded
+
+
+def verify(folder: str | Path, workers: int | None = None) -> Verified:
+    """Raises UserError naming what is wrong."""
+    folder = Path(folder).expanduser()
+    manifest = read_manifest(folder)
+    _check_accounts(folder, manifest)
+    if not (folder / TOKENIZER).exists() or tokenizer_hash(folder / TOKENIZER) != manifest.tokenizer_hash:
+        raise UserError(f"{folder / TOKENIZER}: missing, or not the tokenizer that made the shards; {REMEDY}")
+    shards = [shard for split in SPLITS for shard in manifest.split(split).shards]
+    listed = {folder / shard.path for shard in shards}
+    if strays := sorted(path for split in SPLITS for path in folder.glob(f"{split}/*.tar") if path not in listed):
+        raise UserError(f"{strays[0]}: not in the manifest, yet a reader of *.tar would take it; move it away")
+
+    problems, separators, size = [], dict.fromkeys(SPLITS, 0), 0
+    with (
+        in_workers(partial(_check_shard, folder, manifest), shards, workers or default_workers()) as results,
+        Progress("verifying", len(shards)) as progress,
+    ):
+        for shard, (problem, count) in results:
+            problems += [f"{shard.path} {problem}"] if problem else []
+            separators[Path(shard.path).parent.name] += count
+            size += shard.bytes
+            progress.advance(1, f"{format_bytes(size / progress.elapsed)}/s")
+    if problems:
+        others = f" (and {len(problems) - 10} more)" if len(problems) > 10 else ""
+        raise UserError(f"{folder}: the shard {', '.join(sorted(problems)[:10])}{others}; {REMEDY}")
+
+    tokenizer = load_tokenizer(folder / TOKENIZER)
+    # A separator that is also a plain word of the vocabulary, or stands for unknown text, can occur inside documents.
+    only_separates = (
+        manifest.eos_id in tokenizer.get_added_tokens_decoder()
+        and manifest.eos_id not in tokenizer.encode(manifest.eos_token).ids
+        and manifest.eos_token != getattr(tokenizer.model, "unk_token", None)
+    )
+    for split, found in separators.items():
+        documents, dropped = getattr(manifest.documents, split), manifest.split(split).dropped_tokens
+        if found < documents - dropped or (only_separates and found > documents - bool(dropped)):
+            raise UserError(f"{folder / MANIFEST}: counts {documents:,} {split} documents, but {found:,} end in shards")
+    ids = ShardReader(folder, "train").read([0])[0, :_SAMPLE_TOKENS].tolist()
+    return Verified(manifest, tokenizer.decode(ids, skip_special_tokens=False))
+
+
+def _check_accounts(folder: Path, manifest: Manifest) -> None:
+    documents = manifest.documents
+    sums = {
+        "documents read": documents.read == documents.kept + documents.empty,
+        "documents kept": documents.kept == documents.train + documents.val,
+        "documents repaired": 0 <= documents.repaired <= documents.kept,
+    }
+    for name in SPLITS:
+        split = manifest.split(name)
+        sums[f"{name} sequences"] = split.sequences == sum(shard.sequences for shard in split.shards)
+        sums[f"{name} tokens"] = divmod(split.tokens, manifest.seq_len) == (split.sequences, split.dropped_tokens)
+    for name, holds in sums.items():
+        if not holds:
+            raise UserError(f"{folder / MANIFEST}: the {name} do not add up; restore it or prepare the data again")
+
+
+def _check_shard(folder: Path, manifest: Manifest, shard: Shard) -> tuple[str | None, int]:
+    """What is wrong with a shard, and how many separators it holds."""
+    if problem := size_problem(folder, shard):
+        return problem, 0
+    record, digest, separators = RecordFormat(manifest.seq_len, manifest.tokenizer.dtype), hashlib.sha256(), 0
+    with (folder / shard.path).open("rb", buffering=1 << 20) as file:
+        for position in range(shard.sequences):
+            content = file.read(record.size)
+            digest.update(content)
+            tokens = record.unpack(content, shard.seal, position)
+            if tokens is None:
+                return f"fails its checksum at sample {position}", 0
+            if tokens.max() >= manifest.vocab_size:
+                return f"has an id beyond the vocabulary in sample {position}", 0
+            separators += int(np.count_nonzero(tokens == manifest.eos_id))
+        digest.update(file.read())
+    return None if digest.hexdigest() == shard.sha256 else "does not match its SHA-256", separators

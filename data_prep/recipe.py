@@ -1,5 +1,6 @@
 """What to make a data folder from, and how."""
 
+import codecs
 import os
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -8,6 +9,8 @@ from pydantic import Field, field_validator, model_validator
 
 from looped_common.settings import Settings
 
+LATER_SETTINGS = ("encoding",)  # recorded only if set, as the first release's folders have none
+
 
 class Reading(Settings):
     """How a file becomes documents."""
@@ -15,6 +18,21 @@ class Reading(Settings):
     text_column: str = "text"
     text_unit: Literal["file", "paragraph", "line"] = "file"
     max_document_bytes: int = Field(default=64_000_000, gt=0, le=1_000_000_000)
+    encoding: str | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _name_a_codec(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")  # refuses codecs that are not for text
+        except (LookupError, UnicodeError) as error:
+            raise ValueError(f"'{name}' is not a known encoding; try utf-8, windows-1252 or utf-16-le") from error
+        return codecs.lookup(name).name if name else None
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The columns that are read, under the keys that name them."""
+        return {"text_column": self.text_column}
 
 
 class Recipe(Reading):
@@ -75,4 +93,5 @@ class Recipe(Reading):
         keys = {"dataset", "text_column", "text_unit", "seq_len", "val_fraction", "tokens", "shard_bytes"}
         keys |= {"subset", "split"} if self.dataset else set()
         keys |= {"seed"} if self.tokens else set()
+        keys |= {key for key in LATER_SETTINGS if getattr(self, key)}
         return self.model_dump(include=keys)

@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from data_prep.manifest import Shard
-from looped_common.files import atomic_file
+from looped_common.files import atomic_file, is_visible
 
 _BLOCK = tarfile.BLOCKSIZE
 _END_OF_ARCHIVE = bytes(2 * _BLOCK)
@@ -79,10 +79,10 @@ def write_shard(
 
 def size_problem(folder: Path, shard: Shard) -> str | None:
     """What `stat` alone shows to be wrong with a shard."""
-    try:
-        size = (folder / shard.path).stat().st_size
-    except FileNotFoundError:
+    path = folder / shard.path
+    if not (is_visible(path) and path.exists()):
         return "is missing"
+    size = path.stat().st_size
     return None if size == shard.bytes else f"has {size:,} bytes, not {shard.bytes:,}"
 
 

@@ -1,20 +1,19 @@
 """Making a data folder: in one call, or as a fetch, the parts of a Slurm array and a finishing step."""
 
 import errno
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from data_prep.claim import Claim
-from data_prep.inputs import refuse_changed
+from data_prep.inputs import OutageError, refuse_changed
 from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, DocumentCounts, EncoderRecord, Manifest
-from data_prep.packing import Packer
 from data_prep.plan import Plan, Task, take_files
 from data_prep.recipe import Recipe
-from data_prep.tasks import Receipt, TaskRunner
+from data_prep.tasks import Packer, Receipt, TaskRunner
 from data_prep.workers import default_workers
-from data_prep.workspace import locked
 from looped_common.errors import UserError
-from looped_common.files import sync_to_disk, write_json, write_text
+from looped_common.files import NFS_DELAY, is_visible, sync_to_disk, write_json, write_text
 from looped_common.progress import note, warn
 
 _FEW_SEQUENCES = 8
@@ -41,6 +40,8 @@ def fetch(recipe: Recipe) -> None:
         with _working(claim):
             if not claim.complete():
                 _fetch_shortfall(_open(claim, may_download=True))
+                return
+        claim.workspace.remove()
 
 
 def prepare_part(recipe: Recipe, part: int, parts: int, workers: int | None = None) -> None:
@@ -50,11 +51,13 @@ def prepare_part(recipe: Recipe, part: int, parts: int, workers: int | None = No
     claim, workers = Claim(recipe), _count_workers(workers)
     if claim.complete():
         return
-    with _working(claim, shared=True):
-        if claim.complete():
-            return
-        with locked(claim.workspace.root / "plan.lock"):
+    with _minding_the_disk(claim), ExitStack() as stack:
+        with claim.workspace.lock():
+            if claim.complete():
+                claim.workspace.remove()
+                return
             runner = _open(claim, may_download=False)
+            stack.enter_context(claim.workspace.part_lock(part, parts))
         share = _within_budget(runner, lambda _: None)[part::parts]
         runner.run([task for task in share if not runner.trusted_receipt(task)], workers)
 
@@ -76,27 +79,32 @@ def _count_workers(workers: int | None) -> int:
 
 
 @contextmanager
-def _working(claim: Claim, shared: bool = False) -> Iterator[None]:
-    """Hold the folder's lock, which parts share, and turn a full disk into advice."""
-    workspace = claim.workspace
-    had_tokenizer = (claim.folder / TOKENIZER).exists()
-    was_begun = (workspace.root / "plan.json").exists() or (claim.folder / MANIFEST).exists()
+def _working(claim: Claim) -> Iterator[None]:
+    """Be the only one in the folder."""
+    workspace, tokenizer = claim.workspace, claim.folder / TOKENIZER
+    with _minding_the_disk(claim), workspace.lock():
+        workspace.wait_for_parts()
+        workspace.remove_temporary_files()
+        had_tokenizer = is_visible(tokenizer)
+        was_begun = is_visible(workspace.root / "plan.json") or is_visible(claim.folder / MANIFEST)
+        try:
+            yield
+        except UserError as error:
+            # A first attempt that made nothing must not reserve the folder against the corrected recipe.
+            has_work = any(workspace.root.glob("tasks/*.json")) or isinstance(error, OutageError)
+            if not was_begun and (not has_work or isinstance(error, _TooLittleTextError)):
+                if not had_tokenizer:
+                    tokenizer.unlink(missing_ok=True)
+                workspace.remove()
+                with suppress(OSError):
+                    claim.folder.rmdir()
+            raise
+
+
+@contextmanager
+def _minding_the_disk(claim: Claim) -> Iterator[None]:
     try:
-        with locked(workspace.root / "lock", shared=shared):
-            if not shared:
-                workspace.remove_temporary_files()
-            try:
-                yield
-            except UserError as error:
-                # A first attempt that made nothing must not reserve the folder against the corrected recipe.
-                has_work = any(workspace.root.glob("tasks/*.json")) or claim.has_downloads()
-                if not shared and not was_begun and (not has_work or isinstance(error, _TooLittleTextError)):
-                    workspace.remove()
-                    if not had_tokenizer:
-                        (claim.folder / TOKENIZER).unlink(missing_ok=True)
-                    with suppress(OSError):
-                        claim.folder.rmdir()
-                raise
+        yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -128,13 +136,11 @@ def _take_files(runner: TaskRunner, tokens: int | None) -> None:
 def _restore_downloads(recipe: Recipe, plan: Plan, may_download: bool) -> None:
     """Scratch space gets purged, and copies get cut short."""
     for file in plan.source.files:
-        if (path := plan.local_path(recipe, file.name)).exists() and path.stat().st_size == file.bytes:
+        if is_visible(path := plan.local_path(recipe, file.name)) and path.stat().st_size == file.bytes:
             continue
         if not may_download:
             raise UserError(f"{path}: is gone or cut short; run `looped data fetch` with this recipe again")
-        from data_prep.download import download_text
-
-        download_text(plan.source, file.name, recipe.text_column, path)
+        plan.download(recipe, file.name)
 
 
 def _within_budget(runner: TaskRunner, receipt_of: Callable[[Task], Receipt | None]) -> list[Task]:
@@ -168,6 +174,11 @@ def _fetch_shortfall(runner: TaskRunner) -> None:
 def _tokenize(runner: TaskRunner, workers: int, alone: bool) -> list[Receipt]:
     """Run tasks until the budget or the input is used up, and give their receipts."""
     if not alone:
+        # Slurm starts this step the moment that the last part ends, on another node.
+        wait = NFS_DELAY if "SLURM_JOB_ID" in os.environ else 0
+        for task in _within_budget(runner, lambda _: None):
+            if not all(is_visible(runner.output(runner.plan.key(task), kind), wait) for kind in ("json", "ledger")):
+                break
         shared_out = _within_budget(runner, lambda _: None)[: len(_within_budget(runner, runner.receipt))]
         if missing := [number for number, task in enumerate(shared_out) if not runner.receipt(task)]:
             problem = f"{len(missing)} of {len(shared_out)} tasks are unfinished (the first is number {missing[0]})"

@@ -1,22 +1,41 @@
-"""Documents from JSON Lines, JSON arrays and plain text, however they are encoded or compressed."""
+"""Documents from JSON, CSV and plain text, compressed or not."""
 
+import codecs
+import csv
 import io
+import itertools
 import json
 import re
+import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
+import webencodings
 
+from data_prep.inputs import format_of
 from data_prep.recipe import Reading
 from looped_common.errors import UserError
-from looped_common.files import detect_encoding
+from looped_common.progress import note
 
 _CHUNK = 1 << 20
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is harmless
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
+_TITLE_LINES = 20
+_COMPRESSIONS = {  # by their first bytes, as a browser may unpack a download and keep its name
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd|.\x2a\x4d\x18",  # pzstd starts with a skippable frame
+    "xz": rb"\xfd7zXZ",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "zip": rb"PK\x03\x04",
+}
+_ZSTD_OPTIONS = {100: 31}  # ZSTD_d_windowLogMax, for dumps made by `zstd --long=31`
+
+Lines = Iterator[tuple[int, str]]
+Records = Iterator[tuple[int, Any]]
 
 
 class BadLineError(Exception):
@@ -31,31 +50,35 @@ def too_long(reading: Reading) -> str:
     return f"the document is over {limit}; split it, or raise max_document_bytes"
 
 
-def choose_column(columns: Iterable[str], wanted: str) -> str:
-    """`wanted`, or the one column that differs from it only in case or spacing. Raises LookupError."""
-    names = list(columns)
-    near = [name for name in names if name.strip().lower() == wanted.strip().lower()]
-    if wanted in names or len(near) == 1:
-        return wanted if wanted in names else near[0]
-    found = ", ".join(map(repr, names[:30])) or "none"
-    raise LookupError(f"no column '{wanted}' (columns found: {found}); choose one with text_column=NAME")
+def choose_columns(columns: Iterable[str], reading: Reading) -> list[str]:
+    """For each column that is wanted: itself, or the one that differs only in case or spacing. Raises LookupError."""
+    names, chosen = list(columns), []
+    for key, wanted in reading.columns.items():
+        near = [name for name in names if name == wanted]
+        near = near or [name for name in names if name.strip().lower() == wanted.strip().lower()]
+        if names.count(wanted) > 1:
+            raise LookupError(f"has {len(near)} columns named '{wanted}'; keep one")
+        if len(near) != 1:
+            found = ", ".join(repr(name[:40]) for name in names[:30]) or "none"
+            raise LookupError(f"no column '{wanted}' (columns found: {found}); choose one with {key}=NAME")
+        chosen += near
+    return chosen
 
 
 def compression_of(path: Path) -> str | None:
     with path.open("rb") as file:
-        head = file.read(4)
-    is_zstd = head == b"\x28\xb5\x2f\xfd" or head[1:] == b"\x2a\x4d\x18"  # pzstd starts with a skippable frame
-    return "gzip" if head.startswith(b"\x1f\x8b") else "zstd" if is_zstd else None
+        head = file.read(10)
+    return next((name for name, mark in _COMPRESSIONS.items() if re.match(mark, head)), None)
 
 
-def line_starts(path: Path, spacing: int) -> list[int]:
-    """Offsets about `spacing` apart at which JSON Lines can be cut. Only plain UTF-8 can be."""
+def line_starts(path: Path, reading: Reading, spacing: int) -> list[int]:
+    """Offsets about `spacing` apart at which a file can be cut. Only JSON Lines in plain UTF-8 can be."""
     starts, size = [0], path.stat().st_size
-    if size <= spacing or compression_of(path):
+    if size <= spacing or format_of(path) != "json" or compression_of(path):
         return starts
     with path.open("rb") as file:
         head = file.read(4096)
-        if detect_encoding(head) != "utf-8-sig" or not _is_json_lines(head.decode(errors="replace")):
+        if _encoding(head, path, reading) != "utf-8" or not _is_json_lines(head.decode(errors="replace")):
             return starts
         while file.seek(starts[-1] + spacing) < size:
             while (rest := file.readline(_CHUNK)) and not rest.endswith(b"\n"):
@@ -66,16 +89,18 @@ def line_starts(path: Path, spacing: int) -> list[int]:
     return starts
 
 
-def read_text_file(path: Path, is_json: bool, reading: Reading, start: int, stop: int | None) -> Iterator[str | None]:
+def read_text_file(path: Path, reading: Reading, start: int, stop: int | None) -> Iterator[str | None]:
     """The documents between two offsets from `line_starts`. They may hold lone surrogates."""
     try:
-        with _open(path, start, stop) as (stream, head):
-            if not is_json:
-                documents = _plain_documents(stream, reading)
+        with _open(path, reading, start, stop) as (stream, head):
+            if format_of(path) == "text":
+                documents = _plain_documents(_lines(stream, reading), reading)
+            elif format_of(path) == "csv":
+                documents = _documents(_table_rows(_lines(stream, reading), reading, path), reading)
             elif start or _is_json_lines(head):
-                documents = _texts(_json_lines(stream, reading), reading)
+                documents = _documents(_json_lines(_lines(stream, reading)), reading)
             else:
-                documents = _texts(_JsonStream(stream, reading).values(), reading)
+                documents = _documents(_json_values(_stretches(stream, reading, _CHUNK), head, reading), reading)
             for line, text in documents:
                 # A character takes at most four bytes, which spares nearly every document the encoding.
                 may_be_long = text is not None and 4 * len(text) > reading.max_document_bytes
@@ -84,20 +109,51 @@ def read_text_file(path: Path, is_json: bool, reading: Reading, start: int, stop
                 yield text
     except BadLineError as error:
         raise UserError(f"{path}, line {_lines_before(path, start) + error.line}: {error.problem}") from error
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, zipfile.BadZipFile) as error:
         raise UserError(f"{path}: cannot be read ({error}); is it damaged or cut short?") from error
 
 
 @contextmanager
-def _open(path: Path, start: int, stop: int | None) -> Iterator[tuple[io.TextIOWrapper, str]]:
+def _open(path: Path, reading: Reading, start: int, stop: int | None) -> Iterator[tuple[io.TextIOWrapper, str]]:
     """The text and its first characters. Only LF, CRLF and CR end a line."""
     compression = compression_of(path)
     with pa.OSFile(str(path)) as file:
-        raw = file.get_stream(start, (file.size() if stop is None else stop) - start)
-        buffered = io.BufferedReader(pa.CompressedInputStream(raw, compression) if compression else raw, 1 << 16)
+        size = (file.size() if stop is None else stop) - start
+        raw = _Unpacked(file, compression, path) if compression else file.get_stream(start, size)
+        buffered = io.BufferedReader(raw, 1 << 16)
         head = buffered.peek(4096)[:4096]
-        encoding = "utf-8" if start else detect_encoding(head)
+        encoding = "utf-8" if start else _encoding(head, path, reading)
         yield io.TextIOWrapper(buffered, encoding, errors="surrogatepass"), head.decode(encoding, errors="replace")
+
+
+def _encoding(head: bytes, path: Path, reading: Reading) -> str:
+    """That of the byte-order mark, or else the recipe's. JSON shows its own."""
+    if format_of(path) == "json" and not reading.encoding:
+        return json.detect_encoding(head).removesuffix("-sig")
+    codec = codecs.lookup(reading.encoding or "utf-8")
+    return webencodings.iter_decode([head], webencodings.Encoding(codec.name, codec))[1].codec_info.name
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, file: IO[bytes], compression: str, path: Path) -> None:
+        from fsspec.compression import compr
+
+        options: dict[str, Any] = {"options": _ZSTD_OPTIONS} if compression == "zstd" else {}
+        if compression == "zip":
+            names = [name for name in zipfile.ZipFile(file).namelist() if not re.search("^__MACOSX/|/$", name)]
+            if len(names) != 1:
+                raise UserError(f"{path}: is an archive of {len(names)} files; unpack it, and give the folder")
+            options["filename"] = names[0]
+        self._stream = compr[compression](file, mode="rb", **options)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self._stream.readinto(buffer)
+        except Exception as error:  # every codec has errors of its own
+            raise OSError(str(error)) from error
 
 
 def _lines_before(path: Path, offset: int) -> int:
@@ -105,30 +161,32 @@ def _lines_before(path: Path, offset: int) -> int:
         return sum(file.read(min(_CHUNK, offset - done)).count(b"\n") for done in range(0, offset, _CHUNK))
 
 
-def _is_json_lines(head: str) -> bool:
-    """Not an array, and not objects indented over several lines."""
-    return not re.match(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])", head)
-
-
-def _undecodable(error: UnicodeDecodeError, line: int) -> BadLineError:
-    return BadLineError(line + error.object.count(b"\n", 0, error.start), "not UTF-8 text; save the file as UTF-8")
-
-
-def _lines(stream: io.TextIOWrapper, reading: Reading) -> Iterator[tuple[int, str]]:
-    number = 1
+def _stretches(stream: io.TextIOWrapper, reading: Reading, limit: int) -> Lines:
+    """Numbered lines, of which a long one comes in stretches of `limit` characters."""
+    number, is_first = 1, True
     try:
-        while line := stream.readline(reading.max_document_bytes + 1):
-            if len(line) > reading.max_document_bytes and not line.endswith("\n"):
-                raise BadLineError(number, too_long(reading))
-            yield number, line
-            number += 1
-    except UnicodeDecodeError as error:
-        raise _undecodable(error, number) from error
+        while line := stream.readline(limit):
+            if "\0" in line and not reading.encoding:
+                cause = "holds NUL bytes, so it is damaged, not text, or UTF-16 without a byte-order mark"
+                raise BadLineError(number, f"{cause}; set encoding=utf-16-le, or encoding=utf-8 to keep them")
+            yield number, line.removeprefix("\ufeff") if is_first else line
+            number, is_first = number + line.endswith("\n"), False
+    except UnicodeError as error:
+        number += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
+        advice = "name its encoding, such as encoding=windows-1252, or save it as UTF-8"
+        raise BadLineError(number, f"not {stream.encoding.upper()} text; {advice}") from error
 
 
-def _plain_documents(stream: io.TextIOWrapper, reading: Reading) -> Iterator[tuple[int, str | None]]:
+def _lines(stream: io.TextIOWrapper, reading: Reading) -> Lines:
+    for number, line in _stretches(stream, reading, reading.max_document_bytes + 2):  # with a mark and a line end
+        if len(line) > reading.max_document_bytes and not line.endswith("\n"):
+            raise BadLineError(number, too_long(reading))
+        yield number, line
+
+
+def _plain_documents(lines: Lines, reading: Reading) -> Iterator[tuple[int, str | None]]:
     document, first = io.StringIO(), 1
-    for number, line in _lines(stream, reading):
+    for number, line in lines:
         if reading.text_unit == "file" or line.strip():
             document.write(line)
         if document.tell() > reading.max_document_bytes + 2:
@@ -141,8 +199,28 @@ def _plain_documents(stream: io.TextIOWrapper, reading: Reading) -> Iterator[tup
         yield first, document.getvalue().strip("\n")
 
 
-def _json_lines(stream: io.TextIOWrapper, reading: Reading) -> Iterator[tuple[int, Any]]:
-    for number, line in _lines(stream, reading):
+def _documents(records: Records, reading: Reading) -> Iterator[tuple[int, str | None]]:
+    wanted = list(reading.columns.values())
+    for line, record in records:
+        if not isinstance(record, dict):
+            raise BadLineError(line, f'expected a JSON object such as {{"{wanted[0]}": "..."}}')
+        try:
+            names = wanted if all(name in record for name in wanted) else choose_columns(record, reading)
+        except LookupError as error:
+            raise BadLineError(line, str(error)) from error
+        text = record[names[0]]
+        if not isinstance(text, str | None):
+            raise BadLineError(line, f"'{wanted[0]}' holds {json.dumps(text)[:40]}, which is not a string")
+        yield line, text
+
+
+def _is_json_lines(head: str) -> bool:
+    """Not an array, and not objects indented over several lines."""
+    return not re.match(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])", head)
+
+
+def _json_lines(lines: Lines) -> Records:
+    for number, line in lines:
         # Files joined with `cat` keep their byte-order marks.
         if first := _NOT_SPACE.search(line):
             try:
@@ -151,84 +229,69 @@ def _json_lines(stream: io.TextIOWrapper, reading: Reading) -> Iterator[tuple[in
                 raise _invalid_json(number, getattr(error, "msg", "nested too deeply, or a number too long")) from error
 
 
+def _json_values(stretches: Lines, head: str, reading: Reading) -> Records:
+    """The items of an array, or objects laid end to end, without holding the whole file."""
+    import ijson
+
+    values, number, unfinished = ijson.sendable_list(), 1, 0
+    prefix = "item" if re.match(r"[\s\ufeff]*\[", head) else ""
+    # The C backend turns a lone surrogate into a question mark, without a word.
+    parser = ijson.get_backend("python").items_coro(values, prefix, multiple_values=True, use_float=True)
+    try:
+        for number, stretch in stretches:
+            parser.send(stretch.encode())
+            unfinished = 0 if values else unfinished + len(stretch)
+            if unfinished > reading.max_document_bytes:
+                raise BadLineError(number, too_long(reading))
+            yield from ((number, value) for value in values)
+            values.clear()
+        parser.close()
+    except (ijson.JSONError, ValueError) as error:
+        raise _invalid_json(number, str(error)[:80]) from error
+
+
 def _invalid_json(line: int, detail: str) -> BadLineError:
     return BadLineError(line, f"not valid JSON ({detail.removesuffix(' starting at')}); mend or remove that record")
 
 
-def _texts(records: Iterator[tuple[int, Any]], reading: Reading) -> Iterator[tuple[int, str | None]]:
-    column = reading.text_column
-    for line, record in records:
-        if not isinstance(record, dict):
-            raise BadLineError(line, f'expected a JSON object such as {{"{column}": "..."}}')
-        try:
-            text = record[column if column in record else choose_column(record, column)]
-        except LookupError as error:
-            raise BadLineError(line, str(error)) from error
-        if not isinstance(text, str | None):
-            raise BadLineError(line, f"'{column}' holds {json.dumps(text)[:40]}, which is not a string")
-        yield line, text
+def _table_rows(lines: Lines, reading: Reading, path: Path) -> Records:
+    """Not through `datasets`, whose reader takes "NA" and "007" for numbers, names no line and streams with torch."""
+    csv.field_size_limit(max(csv.field_size_limit(), reading.max_document_bytes))
+    top = [line for _, line in itertools.islice(lines, _TITLE_LINES)]
+    if not any(map(str.strip, top)):
+        return
+    title_lines, separator = _find_header(top, reading)
+    if title_lines:
+        note(f"{path}: the header is on line {title_lines + 1}; passing over what is above it")
+    rows = csv.reader(itertools.chain(top[title_lines:], (line for _, line in lines)), delimiter=separator, strict=True)
+    number, advice = (
+        title_lines + 1,
+        'put a cell in "quotes" if it holds a separator, a line break or a (doubled) quote',
+    )
+    try:
+        header = next(rows)
+        needed = 1 + max(map(header.index, choose_columns(header, reading)))
+        number = title_lines + rows.line_num + 1
+        for row in rows:
+            if any(map(str.strip, row)) and row != header:  # files joined with `cat` repeat the header
+                if len(row) < needed or any(row[len(header) :]):
+                    raise BadLineError(number, f"has {len(row)} cell(s) and the header {len(header)}; {advice}")
+                yield number, dict(zip(header, row, strict=False))
+            number = title_lines + rows.line_num + 1
+    except csv.Error as error:
+        raise BadLineError(number, f"not valid CSV ({error}); {advice}") from error
 
 
-class _JsonStream:
-    """The items of a JSON array, or JSON values laid end to end, read without holding the whole file."""
-
-    def __init__(self, stream: io.TextIOWrapper, reading: Reading) -> None:
-        self._stream, self._reading = stream, reading
-        self._text, self._at, self._line = "", 0, 1
-
-    def values(self) -> Iterator[tuple[int, Any]]:
-        while self._peek():
-            if not self._take("["):
-                yield self._value()
-                continue
-            while not self._take("]"):
-                yield self._value()
-                if not self._take(",") and self._peek() != "]":
-                    raise _invalid_json(self._line, "expected ',' or ']'")
-
-    def _value(self) -> tuple[int, Any]:
-        self._peek()
-        while True:
+def _find_header(top: list[str], reading: Reading) -> tuple[int, str]:
+    """The index of the first line that names the wanted columns, and its separator."""
+    problems = []
+    for index, line in enumerate(top):
+        # A table of one column has no separator, and its cells may hold any of them. NUL stands for that.
+        readings = {separator: next(csv.reader([line], delimiter=separator)) for separator in "\0,;\t|"}
+        for separator, cells in sorted(readings.items(), key=lambda each: -len(each[1])):
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                is_cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if is_cut_off and len(self._text) - self._at > self._reading.max_document_bytes:
-                    raise BadLineError(self._line, too_long(self._reading)) from error
-                if not is_cut_off or not self._read_more():
-                    raise _invalid_json(self._line_of(error.pos), error.msg) from error
-            except (ValueError, RecursionError) as error:
-                raise _invalid_json(self._line, "nested too deeply, or a number too long") from error
-            else:
-                line = self._line
-                self._move_to(end)
-                return line, value
-
-    def _take(self, mark: str) -> bool:
-        found = self._peek() == mark
-        self._at += found
-        return found
-
-    def _peek(self) -> str:
-        """Skip spaces and give the next character, or nothing at the end."""
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
-            self._move_to(len(self._text))
-            if not self._read_more():
-                return ""
-        self._move_to(found.start())
-        return found[0]
-
-    def _read_more(self) -> bool:
-        try:
-            more = self._stream.read(max(_CHUNK, len(self._text) - self._at))
-        except UnicodeDecodeError as error:
-            raise _undecodable(error, self._line_of(len(self._text))) from error
-        if more:
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
-
-    def _line_of(self, position: int) -> int:
-        return self._line + self._text.count("\n", self._at, position)
-
-    def _move_to(self, position: int) -> None:
-        self._line, self._at = self._line_of(position), position
+                choose_columns(cells, reading)
+                return index, separator
+            except LookupError as error:
+                problems += [BadLineError(index + 1, str(error))] if line.strip() else []
+    raise problems[0]

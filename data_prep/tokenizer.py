@@ -2,16 +2,17 @@
 
 import hashlib
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tokenizers.models import BPE
 
 from data_prep.manifest import TOKENIZER, TokenizerRecord
 from data_prep.recipe import Recipe
 from looped_common.errors import UserError
-from looped_common.files import read_json, read_text
+from looped_common.files import read_json, read_text, write_text
 from looped_common.progress import warn
 
 CONFIG = "tokenizer_config.json"
@@ -114,3 +115,36 @@ def _eos_advice(tokenizer: Tokenizer) -> str:
     special = _special_tokens(tokenizer)
     listed = ", ".join(special[:8]) + (", ..." if len(special) > 8 else "")
     return f"name one with --eos-token (special tokens: {listed or 'none'})"
+
+
+_SEPARATOR = "<|endoftext|>"
+_SAMPLE_CHARACTERS = 8_000_000
+
+
+def train_tokenizer(inputs: Iterable[str | Path], vocab_size: int, out: Path) -> None:
+    """A byte-level BPE, learnt from the start of the input, for models whose compute a real head would swallow."""
+    from data_prep.documents import read_texts
+
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if vocab_size <= len(alphabet):
+        raise UserError(f"--vocab-size: must be above {len(alphabet)}, to hold every byte and the separator")
+    if out.exists():
+        raise UserError(f"{out}: exists, and shards may depend on it; choose another --out")
+    sample = list(_first(read_texts(inputs), _SAMPLE_CHARACTERS))
+    if not sample:
+        raise UserError("--input: holds no text")
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=[_SEPARATOR], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(sample, trainer)
+    write_text(out, tokenizer.to_str())
+
+
+def _first(texts: Iterable[str], characters: int) -> Iterator[str]:
+    for text in texts:
+        yield text[:characters]
+        characters -= len(text)
+        if characters <= 0:
+            return

@@ -1,42 +1,35 @@
 """Reading files as people save them, and writing files that are either whole or absent."""
 
-import codecs
 import hashlib
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from looped_common.errors import UserError
 
-
-def detect_encoding(head: bytes) -> str:
-    """The codec for a text file that starts with `head`. It drops a byte-order mark."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(head) >= 2 and (head[0] == 0) != (head[1] == 0):
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    # Russian or Greek in UTF-16 is valid UTF-8 too. The zero bytes of its spaces give it away.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) / 50, 10 * min(even, odd), 1):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+NFS_DELAY = 65.0  # NFS remembers for up to a minute that a file was missing
 
 
 def read_text(path: Path) -> str:
+    """UTF-8, unless a byte-order mark says UTF-16."""
     try:
-        raw = path.read_bytes()
-        return raw.decode(detect_encoding(raw[:4096]))
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror})") from error
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from error
+    if "\0" in text:
+        cause = "holds NUL bytes, so it is damaged, not text, or UTF-16 without a byte-order mark"
+        raise UserError(f"{path}: {cause}; save the file as UTF-8")
+    return text
 
 
 def read_json(path: Path, format_version: int | None = None) -> dict[str, Any]:
@@ -54,6 +47,22 @@ def read_json(path: Path, format_version: int | None = None) -> dict[str, Any]:
         if found > format_version:
             raise UserError(f"{path}: format version {found} is newer than this release reads; upgrade Looped")
     return content
+
+
+def is_visible(path: Path, wait: float = 0.0) -> bool:
+    """Whether a file exists that another node may have just written. Looks for up to `wait` seconds.
+
+    Listing a folder makes NFS ask its server. A name that is listed but cannot be opened yet is always waited for.
+    """
+    began = time.monotonic()
+    while not os.path.lexists(path):
+        is_listed = False
+        with suppress(OSError):
+            is_listed = is_visible(path.parent) and path.name in os.listdir(path.parent)  # noqa: PTH208
+        if time.monotonic() - began >= (max(wait, NFS_DELAY) if is_listed else wait):
+            return os.path.lexists(path)
+        time.sleep(0.1)
+    return True
 
 
 def sync_to_disk(path: Path) -> None:

@@ -1,23 +1,29 @@
 """One writer per folder, across nodes.
 
-`flock` ends with its process, but some shared file systems honour it only within a node. So the holder also beats: it
-touches the file, and a holder on another node counts as alive for as long as the file keeps changing.
+`flock` ends with its process, but some shared file systems honour it only within a node, and some not at all. So the
+holder also signs the file and beats: it touches the file, and counts as alive for as long as the file keeps changing.
 """
 
-import fcntl
 import json
 import os
 import socket
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from threading import Event, Thread
 from typing import IO, Self
 
+import filelock
+
 from looped_common.errors import UserError
+from looped_common.files import is_visible
+from looped_common.progress import note
 
 BEAT_SECONDS = 5.0
 _SILENT_BEATS = 6
+_RETRY_SECONDS = 0.2
+
+Holder = dict[str, object]
 
 
 class LockHeld(UserError):
@@ -25,18 +31,22 @@ class LockHeld(UserError):
 
 
 class WriterLock:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._released = Event()
+    """If the lock is held, raises LockHeld naming the holder or, with `wait`, names the holder and waits."""
+
+    def __init__(self, path: Path, *, wait: bool = False) -> None:
+        self._path, self._wait = path, wait
 
     def __enter__(self) -> Self:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = self._path.open("a+", encoding="utf-8")
-        try:
-            self._acquire()
-        except BaseException:
-            self._file.close()
-            raise
+        tries = 0
+        while (holder := self._try()) is not None:
+            tries += 1
+            if tries == 2:  # not at once, as `is_held` takes the lock for an instant
+                who = f"process {holder.get('pid')} on {holder.get('host')}" if holder else "another process"
+                if not self._wait:
+                    raise LockHeld(f"{self._path.parent}: is in use by {who}; wait for it to end, or stop it")
+                note(f"{self._path.parent}: is in use by {who}; waiting for it")
+            time.sleep(_RETRY_SECONDS)
+        self._released = Event()
         self._heart = Thread(target=self._beat, daemon=True)
         self._heart.start()
         return self
@@ -46,19 +56,34 @@ class WriterLock:
         self._heart.join()
         with suppress(OSError), self._file:
             self._file.truncate(0)
+            filelock.unlock_descriptor(self._file.fileno())  # a forked child may still have the file open
 
-    def _acquire(self) -> None:
-        locked = _try_flock(self._file)
-        if locked is False:
-            time.sleep(0.2)  # `is_held` takes the lock for an instant
-            locked = _try_flock(self._file)
-        holder = _read_holder(self._path)
-        if locked is False or (_is_out_of_sight(holder, locked) and self._keeps_beating()):
-            who = f"process {holder.get('pid')} on {holder.get('host')}"
-            raise LockHeld(f"{self._path.parent}: is in use by {who}; wait for it to end, or stop it")
-        self._file.truncate(0)
-        self._file.write(json.dumps({"host": socket.gethostname(), "pid": os.getpid()}))
-        self._file.flush()
+    def _try(self) -> Holder | None:
+        """Take the lock, or else say who has it."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        # A holder may delete the lock's folder as its last act, at any point of this.
+        with suppress(FileNotFoundError), ExitStack() as stack:
+            self._file = stack.enter_context(self._path.open("a+", encoding="utf-8"))
+            locked, holder = _try_flock(self._file), _read_holder(self._path)
+            if locked is False or (_is_out_of_sight(holder, locked) and self._keeps_beating()):
+                return holder
+            if self._sign(replacing=holder):
+                stack.pop_all()
+                return None
+        return _read_holder(self._path)
+
+    def _sign(self, replacing: Holder) -> bool:
+        """Of two nodes that find the lock free at once, one signs: creating a file is exclusive everywhere."""
+        turn = self._path.with_name(f".{self._path.name}.signing")
+        with filelock.SoftFileLease(turn, lease_duration=30):
+            is_current = os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
+            if not is_current or _read_holder(self._path) != replacing:
+                return False
+            self._file.truncate(0)
+            self._file.write(json.dumps({"host": socket.gethostname(), "pid": os.getpid()}))
+            self._file.flush()
+            os.fsync(self._file.fileno())  # or NFS keeps the signature on this node
+        return True
 
     def _keeps_beating(self) -> bool:
         """Watches the file instead of trusting the clock, which may differ between nodes."""
@@ -77,31 +102,28 @@ class WriterLock:
 
 def is_held(path: Path) -> bool:
     """A quick answer for display and scheduling; only taking the lock is certain."""
-    if not (holder := _read_holder(path)):
+    if not is_visible(path) or not (holder := _read_holder(path)):
         return False
     with path.open(encoding="utf-8") as file:
-        locked = _try_flock(file, fcntl.LOCK_SH)
+        locked = _try_flock(file)
     is_fresh = time.time() - _last_beat(path) < _SILENT_BEATS * BEAT_SECONDS
     return locked is False or (_is_out_of_sight(holder, locked) and is_fresh)
 
 
-def _try_flock(file: IO[str], kind: int = fcntl.LOCK_EX) -> bool | None:
+def _try_flock(file: IO[str]) -> bool | None:
     """None if the file system has no such locks."""
     try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
+        return filelock.lock_descriptor(file.fileno(), blocking=False)
     except OSError:
         return None
-    return True
 
 
-def _is_out_of_sight(holder: dict[str, object], locked: bool | None) -> bool:
+def _is_out_of_sight(holder: Holder, locked: bool | None) -> bool:
     """Whether someone claims the lock whom `flock` may not know about."""
     return bool(holder) and (locked is None or holder.get("host") != socket.gethostname())
 
 
-def _read_holder(path: Path) -> dict[str, object]:
+def _read_holder(path: Path) -> Holder:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):

@@ -113,7 +113,7 @@ def train_small_tokenizer(
     vocab_size: Annotated[int, typer.Option(metavar="N", help="Tokens, the separator included.")] = 4096,
 ) -> None:
     """Train a small byte-level BPE tokenizer, for models too small for a real vocabulary."""
-    from data_prep.bpe import train_tokenizer
+    from data_prep.tokenizer import train_tokenizer
 
     train_tokenizer(inputs, vocab_size, out.expanduser())
     print(f"{out}: give it to `looped data prepare --tokenizer`")

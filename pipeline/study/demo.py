@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from data_prep.bpe import train_tokenizer
+from data_prep.tokenizer import train_tokenizer
 from looped_common.files import sha256_json, write_text
 from looped_common.progress import note
 from looped_common.settings import CONFIGS, Tree

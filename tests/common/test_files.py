@@ -1,7 +1,18 @@
+import os
+
 import pytest
 
 from looped_common.errors import UserError
-from looped_common.files import atomic_file, read_json, read_text, sha256_file, sha256_json, write_json, write_text
+from looped_common.files import (
+    atomic_file,
+    is_visible,
+    read_json,
+    read_text,
+    sha256_file,
+    sha256_json,
+    write_json,
+    write_text,
+)
 
 
 def test_the_old_content_stays_until_the_new_is_whole(tmp_path):
@@ -66,3 +77,22 @@ def test_hashes(tmp_path):
     (tmp_path / "file").write_bytes(b"abc")
     assert sha256_file(tmp_path / "file") == "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
     assert sha256_json({"a": 1, "b": 2}) == sha256_json({"b": 2, "a": 1}) != sha256_json({"a": 2, "b": 1})
+
+
+def test_a_byte_order_mark_is_honoured_and_nothing_is_guessed(tmp_path):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (tmp_path / "file").write_text("naïve", encoding)
+        assert read_text(tmp_path / "file") == "naïve"
+    for content, message in ((b"a\0b\0", "NUL bytes.*UTF-8"), (b"a\ncaf\xe9", "line 2: not UTF-8")):
+        (tmp_path / "file").write_bytes(content)
+        with pytest.raises(UserError, match=message):
+            read_text(tmp_path / "file")
+
+
+def test_a_listed_file_is_waited_for_and_an_absent_one_is_not(tmp_path, monkeypatch):
+    (tmp_path / "new").touch()
+    lexists, naps = os.path.lexists, []
+    monkeypatch.setattr("time.sleep", naps.append)
+    monkeypatch.setattr("os.path.lexists", lambda path: lexists(path) and (path != tmp_path / "new" or len(naps) > 2))
+    assert not is_visible(tmp_path / "no" / "such") and not naps
+    assert is_visible(tmp_path / "new")

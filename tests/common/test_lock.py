@@ -1,8 +1,14 @@
+import errno
 import json
 import os
+import queue
+import shutil
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,3 +49,51 @@ def test_a_holder_on_another_node_counts_only_while_it_beats(tmp_path, monkeypat
     heart.join()
     with WriterLock(path):
         assert json.loads(path.read_text())["pid"] == os.getpid()
+
+
+@pytest.mark.parametrize("has_flock", [True, False], ids=["node-local flock", "no locks"])
+def test_of_nodes_that_start_at_once_one_wins(tmp_path, monkeypatch, has_flock):
+    def flock(*_):
+        if not has_flock:
+            raise OSError(errno.ENOLCK, "No locks available")
+
+    def slowly(path):
+        found = read_holder(path)
+        time.sleep(0.02)
+        return found
+
+    def node():
+        start.wait()
+        try:
+            with WriterLock(tmp_path / "lock"):
+                outcomes.append("won")
+                end.wait()
+        except LockHeld:
+            outcomes.append("lost")
+            end.wait()
+
+    read_holder, outcomes, start, end = lock._read_holder, [], threading.Barrier(3), threading.Barrier(3, timeout=60)
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.3)
+    monkeypatch.setattr(lock, "_read_holder", slowly)
+    monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr(lock, "socket", SimpleNamespace(gethostname=lambda: threading.current_thread().name))
+    with ThreadPoolExecutor(3) as pool:
+        for future in [pool.submit(node) for _ in range(3)]:
+            future.result()
+    assert sorted(outcomes) == ["lost", "lost", "won"]
+
+
+def test_a_waiter_names_the_holder_and_outlasts_the_folder(tmp_path, monkeypatch):
+    path, notes = tmp_path / "work" / "lock", queue.Queue()
+    monkeypatch.setattr(lock, "note", notes.put)
+
+    def wait():
+        with WriterLock(path, wait=True):
+            return is_held(path)
+
+    with ThreadPoolExecutor(1) as pool:
+        with WriterLock(path):
+            waiter = pool.submit(wait)
+            assert f"process {os.getpid()}" in notes.get()
+            shutil.rmtree(path.parent, ignore_errors=True)
+        assert waiter.result()

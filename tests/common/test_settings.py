@@ -50,7 +50,7 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings_and_line_ends(load, encoding, newline):
     config = load(TEXT.replace("\n", newline).encode(encoding))
     assert (config.name, config.train.tokens, config.train.lr) == ("naïve", 12 * 10**9, 0.001)

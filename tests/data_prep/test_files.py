@@ -1,12 +1,19 @@
 """Files as people have them."""
 
+import bz2
+import csv
 import gzip
+import io
 import json
+import lzma
+import zipfile
 
+import lz4.frame
 import pyarrow as pa
 import pytest
 
-from data_prep import prepare, read_texts
+from data_prep import prepare, prepare_part, read_texts
+from data_prep.inputs import find_files
 from looped_common.errors import UserError
 from tests.data_prep.helpers import EOS, assert_holds, jsonl, make_texts, parquet_bytes, shard_bytes, write_jsonl
 
@@ -19,7 +26,34 @@ def zstd(content):
     return pa.compress(content, "zstd", asbytes=True)
 
 
+def zstd_long(content):
+    """As from `zstd --long=31` in a pipe: the frame's header asks for a window of 2 GiB."""
+    return b"\x28\xb5\x2f\xfd\x00\xa8" + (len(content) << 3 | 1).to_bytes(3, "little") + content
+
+
+def zipped(**files):
+    sink = io.BytesIO()
+    with zipfile.ZipFile(sink, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return sink.getvalue()
+
+
+def arrow_bytes(writer):
+    sink, table = io.BytesIO(), pa.table({"id": range(len(TEXTS)), "text": TEXTS})
+    with writer(sink, table.schema) as stream:
+        stream.write_table(table, 30)
+    return sink.getvalue()
+
+
 VARIANTS = {
+    "long-window.jsonl.zst": zstd_long(CLEAN.encode()),
+    "a.jsonl.xz": lzma.compress(CLEAN.encode()),
+    "a.jsonl.bz2": bz2.compress(CLEAN.encode()),
+    "a.jsonl.lz4": lz4.frame.compress(CLEAN.encode()),
+    "a.jsonl.zip": zipped(only=CLEAN),
+    "stream.arrow": arrow_bytes(pa.ipc.new_stream),
+    "file.arrow": arrow_bytes(pa.ipc.new_file),
     "bom.jsonl": CLEAN.encode("utf-8-sig"),
     "utf16.jsonl": CLEAN.encode("utf-16"),
     "utf16-no-bom.jsonl": CLEAN.encode("utf-16-be"),
@@ -64,6 +98,8 @@ def test_json_array_is_read_across_buffer_ends(tmp_path, monkeypatch):
     for chunk in (1, 7, 100):
         monkeypatch.setattr("data_prep.text_files._CHUNK", chunk)
         assert list(read_texts([path])) == TEXTS
+    path.write_text(json.dumps([{"text": "lone \ud83d half"}]))
+    assert list(read_texts([path])) == ["lone \ufffd half"]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +155,17 @@ BAD = {
     "lists.parquet": (parquet_bytes({"text": [["a"]]}), "holds list"),
     "latin1.parquet": (parquet_bytes({"text": [b"a", b"b", b"caf\xe9"]}, row_group_size=2), "row 3: not UTF-8"),
     "short.parquet": (parquet_bytes({"text": TEXTS})[:-50], "cut short"),
-    "table.csv": (b"text\nhello\n", "not a format that can be read"),
+    "table.xlsx": (b"text\nhello\n", "not a format that can be read"),
+    "short.jsonl.xz": (lzma.compress(GOOD)[:-200], "cut short"),
+    "short.jsonl.lz4": (lz4.frame.compress(GOOD)[:-200], "cut short"),
+    "short.arrow": (arrow_bytes(pa.ipc.new_stream)[:-200], "cut short"),
+    "two.jsonl.zip": (zipped(a=GOOD, b=GOOD), "archive of 2 files; unpack"),
+    "padded.txt": (b"plain\nASCII" + bytes(400), "line 2: holds NUL bytes.*encoding="),
+    "column.csv": (b"id;body\n1;x\n", "line 1: no column 'text'.*'id', 'body'"),
+    "twice.csv": (b"text,text\na,b\n", "2 columns named 'text'"),
+    "unquoted.csv": (b'id,text\n1,"a\nb"\n2,yes, and\n', r"line 4: has 3 cell\(s\) and the header 2"),
+    "unclosed.csv": (b'id,text\n1,a\n2,"b\n3,c\n', "line 3: not valid CSV"),
+    "latin1.csv": ("text\ncafé\n".encode("cp1252"), "line 2: not UTF-8 text.*encoding=windows-1252"),
     "long.jsonl": (GOOD + jsonl(["a" * 30_000]).encode(), "line 151: .*limit of 20,000 bytes"),
     "wide.jsonl": (jsonl(["é" * 15_000], ensure_ascii=False).encode(), "line 1: .*limit of 20,000 bytes"),
     "long.json": (json.dumps([{"text": "a" * 3_000_000}]).encode(), "line 1: .*limit of 20,000 bytes"),
@@ -170,9 +216,94 @@ def test_a_folder_that_may_not_be_read_is_not_passed_over(tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["Привет, как твои дела сегодня", "“Hello,” she said"])
-def test_utf_16_without_a_mark_in_any_script(tmp_path, encoding, text):
+def test_utf_16_without_a_mark_needs_the_key(recipe, bpe, tmp_path, encoding, text):
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    assert list(read_texts([tmp_path / "a.txt"])) == [text]
+    with pytest.raises(UserError, match=r"NUL bytes.*encoding=utf-16"):
+        list(read_texts([tmp_path / "a.txt"]))
+    made = recipe(input=[tmp_path / "a.txt"], encoding=encoding, seq_len=2, val_fraction=0)
+    prepare(made, workers=1)
+    assert_holds(made.out, bpe, [text])
+    with pytest.raises(UserError, match=f"different recipe.*encoding {encoding}"):
+        prepare(made.model_copy(update={"encoding": None}))
+
+
+CELLS = ["NA", "007", "1,5; or\t2", 'she said "oui, café"', "two\nlines", "null", " € ", "x" * 200_000]
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("columns", [["Text "], ["id", "text", "note"]])
+@pytest.mark.parametrize(("title", "encoding"), [("", "utf-8-sig"), ("My corpus, 2024\r\n\r\n", "utf-16")])
+def test_tables_as_spreadsheets_save_them(tmp_path, separator, columns, title, encoding):
+    table = io.StringIO()
+    rows = [[cell] if len(columns) == 1 else [1, cell, "a,b"] for cell in CELLS]
+    csv.writer(table, delimiter=separator).writerows([columns, *rows, [""] * len(columns)])
+    (tmp_path / "a.csv").write_bytes((title + table.getvalue()).encode(encoding))
+    assert list(read_texts([tmp_path / "a.csv"])) == CELLS
+
+
+def test_the_encoding_key_yields_to_a_byte_order_mark(recipe, bpe, tmp_path):
+    for name, encoding in (("a.tsv", "cp1252"), ("b.tsv", "utf-8-sig")):
+        (tmp_path / name).write_bytes("id\ttext\r\n1\t“café” €\r\n".encode(encoding))
+    made = recipe(input=[tmp_path / "*.tsv"], encoding="Windows-1252", seq_len=2, val_fraction=0)
+    prepare(made, workers=1)
+    assert_holds(made.out, bpe, ["“café” €"] * 2)
+    with pytest.raises(ValueError, match="not a known encoding"):
+        recipe(encoding="ansi-ish")
+
+
+CARD = "---\nconfigs:\n- config_name: default\n  data_files: web/*\n---\n"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "data/train-0.parquet dataset_infos.json CHANGELOG.md checksums.txt",
+        "part-0.parquet part-1.parquet urls.txt stats.json scores.csv",
+        "train.parquet test.parquet validation.parquet",
+        "train/0.parquet train/1.parquet dev/0.parquet train/0.jsonl",
+        "data/train-00000-of-00001.parquet data/train_long-00000-of-00001.parquet",
+        "README.md web/0.parquet books/0.parquet",
+    ],
+)
+def test_a_folder_gives_the_files_that_datasets_takes(tmp_path, capsys, names):
+    import datasets
+
+    root = tmp_path / "corpus"
+    for name in names.split():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        other = CARD if name == "README.md" else "{}"
+        (root / name).write_bytes(parquet_bytes({"text": [name]}) if name.endswith("parquet") else other.encode())
+    expected = datasets.load_dataset_builder(str(root), cache_dir=str(tmp_path / "cache")).config.data_files["train"]
+    assert find_files([root]) == sorted(expected)
+    warnings = capsys.readouterr().err
+    assert all(name in warnings for name in names.split() if str(root / name) not in expected)
+
+
+def test_a_word_in_the_name_of_one_text_is_no_split(tmp_path):
+    for name in ("a.txt", "b.md", "train journey.txt"):
+        (tmp_path / name).write_text(name)
+    assert list(read_texts([tmp_path])) == ["a.txt", "b.md", "train journey.txt"]
+
+
+def test_folders_saved_by_datasets(tmp_path):
+    import datasets
+
+    splits = {name: datasets.Dataset.from_dict({"text": TEXTS[at::2]}) for at, name in enumerate(["train", "other"])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved", num_shards={"train": 2, "other": 1})
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": "a cached copy"})
+    assert list(read_texts([tmp_path / "saved"])) == TEXTS[::2]
+    assert list(read_texts([tmp_path / "saved/other"])) == list(read_texts([tmp_path / "saved/other/*"])) == TEXTS[1::2]
+    assert find_files([tmp_path / "saved"], split="other") == find_files([tmp_path / "saved/other"])
+
+
+@pytest.mark.parametrize("begin", [prepare, lambda made: prepare_part(made, 0, 2)])
+def test_a_folder_made_when_every_file_was_taken_is_still_the_recipes(recipe, bpe, tmp_path, texts, begin):
+    files = [write_jsonl(tmp_path / "web" / name, texts) for name in ("test.jsonl", "train.jsonl")]
+    begin(recipe(input=files))
+    prepare(recipe(input=[tmp_path / "web"]))
+    assert_holds(recipe().out, bpe, texts * 2)
+    assert prepare(recipe("new", input=[tmp_path / "web"])) == prepare(recipe("new", input=[tmp_path / "web"]))
+    assert_holds(recipe("new").out, bpe, texts)
 
 
 def test_copies_and_empty_files_are_warned_of(recipe, corpus, tmp_path, capsys):

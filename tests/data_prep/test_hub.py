@@ -2,14 +2,12 @@
 
 import collections
 import gzip
-import io
+import hashlib
 import json
 import shutil
-import threading
 import time
 from unittest.mock import patch
 
-import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import constants
 
@@ -69,16 +67,13 @@ def web(recipe, hub, tmp_path):
     return make
 
 
-def test_only_the_text_column_is_fetched(web, hub, bpe):
+def test_each_file_is_fetched_in_a_few_requests(web, hub, bpe):
     manifest = prepare(web())
     assert_holds(web().out, bpe, [text for texts in TEXTS.values() for text in texts])
     assert manifest.revision == hub.commits["lab/web", "main"][0]
     assert manifest.tokenizer.revision == hub.commits["lab/model", "main"][0]
-    for name, content in FILES.items():
-        metadata = pq.read_metadata(io.BytesIO(content))
-        text = sum(metadata.row_group(group).column(1).total_compressed_size for group in range(3))
-        served = sum(stop - start for file, start, stop in hub.served if file == name)
-        assert text < served <= text + 2 * metadata.serialized_size + 28 < len(content)
+    for name in FILES:  # the Hub allows only so many
+        assert sum(path.endswith(name) and "/resolve/" in path for _, path, _ in hub.requests) <= 2
 
 
 def test_budget_fetches_few_files_and_packs_offline(web, hub, bpe, tmp_path):
@@ -141,18 +136,14 @@ def test_interrupted_fetch_goes_on_at_the_pinned_revision(web, hub):
     prepare(web("calm"))
     hub.served.clear()
     last = [*FILES][2]
-    hub.fault = lambda method, path: (
-        503 if path.endswith(last) and sum(n == last for n, *_ in hub.served) >= 4 else None
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("data_prep.download._CONNECTIONS", 1)
-        with pytest.raises(UserError, match=r"keeps failing \(HTTP 503\)"):
-            fetch(web())
+    hub.fault = lambda method, path: 503 if path.endswith(last) else None
+    with pytest.raises(UserError, match=r"keeps failing \(HTTP 503\)"):
+        fetch(web())
     before, hub.served, hub.fault = hub.served, [], lambda method, path: None
     hub.publish("lab/web", {"data/new/0.parquet": parquet_bytes({"text": ["moved on"]})}, CARD)
     prepare(web())
     assert all_bytes(web().out) == all_bytes(web("calm").out)
-    assert {stop for name, _, stop in set(before) & set(hub.served)} == {len(FILES[last])}  # only its footer again
+    assert before and not set(before) & set(hub.served)
 
 
 @pytest.mark.parametrize("loses_copy", [False, True])
@@ -169,11 +160,10 @@ def test_mended_input_keeps_the_pinned_tokenizer(recipe, hub, bpe, corpus, texts
     assert_holds(made.out, bpe, texts)
 
 
-def test_storage_gets_no_token_and_expired_links_are_renewed(web, hub):
+def test_storage_gets_no_token(web, hub):
     hub.storage = storage = Hub()
     try:
-        storage.commits, lock = hub.commits, threading.Lock()
-        storage.fault = lambda method, path: 403 if method == "GET" and lock.acquire(blocking=False) else None
+        storage.commits = hub.commits
         assert prepare(web(subset="first")).documents.kept == 120
     finally:
         storage.close()
@@ -209,10 +199,18 @@ def test_only_one_format_of_a_split_is_read(web, hub, bpe, texts, capsys):
     prepare(web())
     assert_holds(web().out, bpe, texts)
     assert "passing over 2 file(s)" in capsys.readouterr().err
-    for names in (["a.csv", "b.csv", "notes.txt"], ["a.jsonl.xz", "b.jsonl.gz"]):
-        hub.publish("lab/odd", dict.fromkeys(names, b"text"))
-        with pytest.raises(UserError, match=f"{names[0]} cannot be read"):
-            fetch(web("odd", dataset="lab/odd"))
+    hub.publish("lab/odd", {"a.csv": b"text\none\n", "b.csv.gz": gzip.compress(b"text\ntwo\n"), "notes.txt": b"no"})
+    prepare(web("odd", dataset="lab/odd", seq_len=2, val_fraction=0))
+    assert_holds(web("odd").out, bpe, ["one", "two"])
+
+
+def test_text_that_the_first_release_fetched_is_not_fetched_again(web, hub, bpe):
+    made = web(subset="first")
+    fetch(made)
+    whole = made.downloads / "lab--web" / hub.commits["lab/web", "main"][0]
+    whole.rename(f"{whole}-{hashlib.sha256(json.dumps('text').encode()).hexdigest()[:8]}")
+    hub.requests.clear()
+    assert prepare(made).documents.kept == 120 and not hub.requests
 
 
 def test_repository_without_a_card(web, hub, bpe):

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from data_prep import finish, load_tokenizer, prepare, prepare_part, tokenizer_hash
-from data_prep.reference import reference_ids
+from data_prep.encoders import reference_ids
 from looped_common.errors import UserError
 from tests.data_prep.helpers import EOS, assert_holds, make_texts, shard_bytes, write_jsonl
 
@@ -169,8 +169,8 @@ def test_late_disagreement_redoes_the_earlier_tasks(recipe, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("style", ["gpt2", "llama", "qwen", "prefix", "sentencepiece"])
 def test_long_document_in_stretches_equals_the_whole(bpe, monkeypatch, style):
-    monkeypatch.setattr("data_prep.reference._STRETCH", 700)
-    monkeypatch.setattr("data_prep.reference._CONTEXT", 200)
+    monkeypatch.setattr("data_prep.encoders._STRETCH", 700)
+    monkeypatch.setattr("data_prep.encoders._CONTEXT", 200)
     rng = random.Random(1)
     fillers = [" ", "  ", "\n\n ", ".\n", "'s ", "7" * 1501, " " * 900, "a" * 1000, "日本語。" * 200, "e\u0301" * 400]
     text = "".join(text + rng.choice(fillers) for text in make_texts(80))

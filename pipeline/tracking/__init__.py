@@ -1,7 +1,6 @@
 """MLflow as a mirror of the run folders. Only this package imports it, and only once a store is opened."""
 
-from pipeline.tracking.background import mirroring, try_sync
-from pipeline.tracking.syncing import sync
+from pipeline.tracking.syncing import mirroring, sync, try_sync
 from pipeline.tracking.ui import serve_ui, ui_command
 
 __all__ = ["mirroring", "serve_ui", "sync", "try_sync", "ui_command"]

@@ -1,100 +1,197 @@
-"""`looped sync`."""
+"""Syncing a folder: once, again and again, or on behalf of another command, which it must never fail or hold up."""
 
+import os
+import select
+import subprocess
+import sys
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from looped_common.errors import UserError
+from looped_common.processes import collect_garbage_rarely
 from looped_common.progress import warn
+from pipeline.runs.finder import MARKS, Kind, find_folders, kind_of
+from pipeline.runs.provenance import SOURCE
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.study_folder import StudyFolder
-from pipeline.tracking.connection import connect
-from pipeline.tracking.entry import Entry
-from pipeline.tracking.evaluations import Evaluation, describe_evaluation
-from pipeline.tracking.runs import describe_run
-from pipeline.tracking.sources import DAMAGE, Source, find_sources
-from pipeline.tracking.store import Store, find_store
-from pipeline.tracking.studies import PARENT, describe_study, id_tag, membership, study_tag
+from pipeline.tracking.entries import Source, describe, is_own_evaluation, parts_of, reading, trainer_of
+from pipeline.tracking.store import EmbeddedStore, Store, find_store
 
-if TYPE_CHECKING:
-    from pipeline.tracking.mirror import Mirror
+INTERVAL_SECONDS = 30.0
+
+_MLFLOW_SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "true",
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # its errors reach the user as ours
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # MLflow's own would wait for minutes on a dead server.
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    # No connection may outlive the lock: NFS shows another host's writes only to a file opened afterwards.
+    "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
+}
 
 
-@dataclass
-class Outcome:
-    experiment: str
-    mirrored: dict[str, Source] = field(default_factory=dict)  # by id
-    changed: int = 0
-    skipped: dict[Source, str] = field(default_factory=dict)  # with the reason
+def load_mlflow() -> None:
+    """It takes seconds, so no module that a command starts with imports it."""
+    os.environ |= _MLFLOW_SETTINGS | os.environ
+    import mlflow  # noqa: F401
 
 
 def sync(folder: Path) -> str:
     """Mirror every run, evaluation and study at or under `folder`, and say in one line what was done."""
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder; name one that holds runs, evaluations or studies")
-    if not (sources := find_sources(folder)):
+    if not any(find_folders(folder)):
         return f"{folder} holds no runs, evaluations or studies"
-    store = find_store(folder)
-    return report(mirror_sources(sources, store), store)
+    follower = Follower(folder, find_store(folder))
+    for problem in follower.catch_up():
+        warn(problem)
+    return follower.summary
 
 
-def report(outcome: Outcome, store: Store) -> str:
-    """Warn of each source that was skipped, and sum up the rest."""
-    for reason in outcome.skipped.values():
-        warn(reason)
-    counts = Counter(source.kind for source in outcome.mirrored.values())
-    plurals = {"run": "runs", "evaluation": "evaluations", "study": "studies"}
-    held = ", ".join(f"{count} {kind if count == 1 else plurals[kind]}" for kind, count in counts.items())
-    changes = f"{outcome.changed} updated" if outcome.changed else "nothing had changed"
-    skipped = f", {len(outcome.skipped)} skipped" if outcome.skipped else ""
-    return f"Mirrored {held or 'nothing'} to {store} ({changes}{skipped})"
+class Follower:
+    """Syncs one folder again and again, at little cost while nothing changes."""
+
+    def __init__(self, folder: Path, store: Store) -> None:
+        self._folder, self._store = folder, store
+        self._stamps: dict[Source, object] = {}
+        self._holders: dict[str, Path] = {}  # by id
+        self.experiment = self.summary = ""
+
+    def catch_up(self) -> list[str]:
+        """Mirror what has changed since the last call that succeeded. Returns why any folder was left out."""
+        if isinstance(self._store, EmbeddedStore) and not self._store.exists():
+            self._stamps.clear()
+        stamps = {source: _stamp(*source) for source in _find_sources(self._folder)}
+        changed = [source for source, stamp in stamps.items() if stamp != self._stamps.get(source)]
+        problems = self._mirror(changed) if changed or not self.experiment else []
+        self._stamps = stamps
+        return problems
+
+    def _mirror(self, sources: list[Source]) -> list[str]:
+        load_mlflow()
+        from pipeline.tracking.mirror import connect
+
+        problems, kinds = [], {}
+        # Files are read under the lock, so an older reading never overwrites a newer one.
+        with connect(self._store) as mirror:
+            for kind, folder in sources:
+                try:
+                    entry = describe(kind, folder)
+                    if (first := self._holders.get(entry.id, folder)) != folder and kind_of(first):
+                        raise UserError(f"{folder}: is a copy of {first}")
+                    mirror.write(entry)
+                    self._holders[entry.id], kinds[entry.id] = folder, kind
+                except UserError as error:
+                    problems.append(f"{error}; this {kind} is not mirrored")
+        plurals = {"run": "runs", "evaluation": "evaluations", "study": "studies"}
+        held = ", ".join(f"{n} {kind if n == 1 else plurals[kind]}" for kind, n in Counter(kinds.values()).items())
+        changes = f"{count} updated" if (count := len(mirror.changed & kinds.keys())) else "nothing had changed"
+        changes += f", {len(problems)} skipped" if problems else ""
+        self.experiment, self.summary = mirror.experiment, f"Mirrored {held or 'nothing'} to {self._store} ({changes})"
+        return problems
 
 
-def mirror_sources(sources: list[Source], store: Store) -> Outcome:
-    """One damaged folder does not hold up the others."""
-    # Files are read under the lock, so an older reading never overwrites a newer one.
-    with connect(store) as mirror:
-        outcome = Outcome(mirror.experiment)
-        studies: list[tuple[StudyFolder, str]] = []
-        for source in sources:
+def _find_sources(root: Path) -> list[Source]:
+    """Everything at or under `root`, the runs that it refers to, and the studies that name those runs."""
+    found = set(find_folders(root))
+    for kind, folder in list(found):
+        with suppress(UserError), reading(folder):  # it is reported when the source is described
+            if kind == "study":
+                found |= parts_of(StudyFolder.open(folder)).keys()
+            elif kind == "evaluation":
+                runs = [run for run in (trainer_of(folder), RunFolder(folder.parent)) if run and run.exists()]
+                found |= {("run", run.path) for run in runs}
+                found -= {(kind, folder) for run in runs if is_own_evaluation(folder, run)}
+    if kind_of(root) == "run":
+        for kind, folder in find_folders(root.resolve().parent / "studies"):
+            with suppress(UserError), reading(folder):
+                if kind == "study" and ("run", root.resolve()) in parts_of(StudyFolder.open(folder)):
+                    found.add((kind, folder))
+    return sorted(found, key=lambda source: (list(MARKS).index(source[0]), source[1]))
+
+
+def _stamp(kind: Kind, folder: Path) -> object:
+    """Cheap to take, and different whenever the entry would be."""
+    files, runs = [folder / MARKS[kind]], []
+    with suppress(UserError), reading(folder):
+        if kind == "run":
+            files, runs = [*folder.iterdir(), *folder.glob("eval/*")], [RunFolder(folder)]
+        elif kind == "study":
+            study = StudyFolder.open(folder)
+            files += [*study.report.rglob("*"), *(path / MARKS[part] for part, path in parts_of(study))]
+            runs = [member.run for member in study.everyone]
+        return [run.state() for run in runs], {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
+    return object()  # a file came or went just now
+
+
+def try_sync(folder: Path) -> None:
+    """`sync`, for the end of another command: it takes a bounded time, and a failure is one warning."""
+    with _child(folder, interval=0, server_wait=60, file_wait=180):
+        pass
+
+
+@contextmanager
+def mirroring(run_dir: Path, interval: float = INTERVAL_SECONDS) -> Iterator[None]:
+    """Mirror the run every `interval` seconds while the block lasts, and once at its end."""
+    with _child(run_dir, interval, server_wait=5, file_wait=60):  # a file may have to be created, but does not hang
+        yield
+
+
+@contextmanager
+def _child(folder: Path, interval: float, server_wait: float, file_wait: float) -> Iterator[None]:
+    """Only a process can be stopped in the middle of a call to MLflow."""
+    is_file = isinstance(find_store(folder), EmbeddedStore)
+    if is_file and os.environ.get("SLURM_JOB_ID"):  # jobs end on many nodes at once, which SQLite cannot bear
+        yield
+        return
+    # -P, since the working directory may hold other code under our names.
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _follow; _follow()", folder.absolute(), interval]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), os.getenv("PYTHONPATH"))))}
+    pipe, log = subprocess.PIPE, None if os.environ.get("LOOPED_DEBUG") else subprocess.DEVNULL
+    # In a session of its own, Ctrl-C reaches only us.
+    with subprocess.Popen(
+        list(map(str, command)), env=environment, stdin=pipe, stdout=pipe, stderr=log, text=True, start_new_session=True
+    ) as child:
+        try:
+            yield
+        finally:
+            seconds = file_wait if is_file else server_wait
             try:
-                entry = _describe(source)
-            except DAMAGE as error:
-                problem = error if isinstance(error, UserError) else f"{source.path}: cannot be read ({error!r})"
-                outcome.skipped[source] = f"{problem}; this {source.kind} is not mirrored"
-                continue
-            if (first := outcome.mirrored.setdefault(entry.id, source)) != source:
-                outcome.skipped[source] = f"{source.path}: is a copy of {first.path}, so it is not mirrored"
-                continue
-            run = mirror.write(entry)
-            if trainer := entry.tags.get("looped.model.run"):
-                parent = mirror.find(trainer)
-                mirror.set_tags(run, {PARENT: parent.info.run_id if parent else ""})
-            if source.kind == "study":
-                studies.append((StudyFolder.open(source.path), run.info.run_id))
-        # By name, so that a run which leaves its first study passes to the next in this same sync.
-        for study, study_run in sorted(studies, key=lambda each: study_tag(each[0])):
-            _tie_members(mirror, study, study_run)
-        outcome.changed = len(mirror.changed & outcome.mirrored.keys())
-    return outcome
+                output = child.communicate(timeout=seconds)[0].strip()  # the end of its input asks for the last sync
+                problem = child.returncode and (output or f"the sync ended with code {child.returncode}")
+            except subprocess.TimeoutExpired:
+                problem = f"the sync took more than {seconds:g} s"
+            finally:
+                child.kill()
+            if problem:
+                warn(f"{problem}. Nothing is lost: `looped sync` will bring MLflow up to date")
 
 
-def _describe(source: Source) -> Entry:
-    if source.kind == "study":
-        return describe_study(StudyFolder.open(source.path))
-    is_run = source.kind == "run"
-    entry = describe_run(RunFolder(source.path)) if is_run else describe_evaluation(Evaluation.open(source.path))
-    for each in (entry.id, entry.tags.get("looped.model.run") or entry.id):
-        if not each.isalnum():  # ids go into MLflow's search strings
-            raise UserError(f"{source.path}: {each!r} is not an id that Looped gave")
-    return entry
+def _follow() -> None:
+    """The child. It syncs every so many seconds (0: never), and once more when its standard input ends."""
+    folder, interval = Path(sys.argv[1]), float(sys.argv[2])
 
+    def has_ended(seconds: float) -> bool:
+        return bool(select.select([sys.stdin], [], [], seconds)[0])
 
-def _tie_members(mirror: "Mirror", study: StudyFolder, study_run: str) -> None:
-    members = {str(member.run.path): member for member in reversed(study.members) if not member.is_other_run}
-    key, study_id = id_tag(study)
-    tied = {run.data.tags.get("looped.folder"): run for run in mirror.search(f"tags.`{key}` = '{study_id}'")}
-    for folder in tied.keys() | members.keys():
-        for run in [tied[folder]] if folder in tied else mirror.at("run", Path(folder)):
-            mirror.set_tags(run, membership(study, study_run, members.get(folder), run.data.tags))
+    collect_garbage_rarely()
+    load_mlflow()  # now, so that the last sync is quick however short the run
+    while not kind_of(folder) and not has_ended(1):
+        pass
+    follower = Follower(folder, store := find_store(folder))
+    while True:
+        is_last = not interval or has_ended(0)
+        try:
+            is_ours = any(find_folders(folder)) and not (isinstance(store, EmbeddedStore) and store.ui_elsewhere())
+            problems = follower.catch_up() if is_ours else []
+        except Exception as error:  # the next round may do better
+            problems = [str(error) if isinstance(error, UserError) else f"the sync failed ({error!r})"]
+        if is_last:
+            print(*problems[:1], flush=True)
+            os._exit(bool(problems))  # unloading MLflow takes most of a second
+        has_ended(interval)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from pipeline.tracking.connection import load_mlflow
+from pipeline.tracking.syncing import load_mlflow
 from tests.shards import make_data
 
 

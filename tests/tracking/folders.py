@@ -1,8 +1,8 @@
 """Run, evaluation and study folders as the other stages write them, without the cost of training."""
 
-import itertools
 import json
 import math
+import time
 import uuid
 
 from looped_common.files import read_json, write_json
@@ -12,15 +12,13 @@ from pipeline.runs.study_folder import Member, StudyFolder
 from pipeline.train.config import build_config
 from tests.shards import tiny_run
 
-_clock = itertools.count(1_700_000_000)
-
 
 def start_run(path, data, steps=6, parent=None, **changes):
     config = build_config([tiny_run(data, path), {"train.steps": steps, **changes}], "test")
     run, manifest = RunFolder(path), read_json(data / "manifest.json")
     manifest["source"] |= {"dataset": "HuggingFaceFW/fineweb-edu", "revision": "87f09149"}
     recipe = config.recipe() | {"data.fingerprint": manifest["fingerprint"]}
-    info = {"id": uuid.uuid4().hex, "name": "arm", "created": next(_clock), "steps": steps, "recipe": recipe}
+    info = {"id": uuid.uuid4().hex, "name": "arm", "created": time.time(), "steps": steps, "recipe": recipe}
     run.write_config(config.model_dump())
     run.create(info | {"parent": parent}, manifest)
     resume(run, 0)
@@ -34,7 +32,7 @@ def resume(run, step):
 def take_steps(run, steps, offset=0.0, save=False):
     """The loss is 1/step + offset."""
     for step in steps:
-        run.append_metrics({"step": step, "loss": 1 / step + offset, "lr": 0.001, "time": next(_clock)})
+        run.append_metrics({"step": step, "loss": 1 / step + offset, "lr": 0.001, "time": time.time()})
     if save:
         run.checkpoint(steps[-1]).mkdir(parents=True)
 

@@ -16,7 +16,7 @@ class Reader:
         return self.client.search_runs([experiment.experiment_id], condition) if experiment else []
 
     def run(self, name):
-        [run] = self.runs(f'attributes.run_name = "{name}"')
+        [run] = (each for each in self.runs() if each.info.run_name == name)
         return self.client.get_run(run.info.run_id)
 
     def history(self, name, key="loss"):

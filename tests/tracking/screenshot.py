@@ -27,14 +27,9 @@ def looped_ui(folder):
 def compare(page, study, metric):
     """From the list of runs to the arms' overlaid curves."""
     page.set_default_timeout(180_000)
-    page.locator('[data-component-id="mlflow.assistant.chat_panel.close"]').click()
-
-    def row(name):
-        return page.get_by_role("row").filter(has=page.get_by_role("link", name=name, exact=True))
-
-    row(study.name).get_by_role("button").first.click()
     for member in study.members:
-        row(member.run.path.name).get_by_role("checkbox").check()
+        link = page.get_by_role("link", name=f"{member.arm}, seed {member.seed}", exact=True)
+        page.get_by_role("row").filter(has=link).get_by_role("checkbox").check()
     page.get_by_role("button", name="Compare", exact=True).click()
     page.get_by_role("link", name=metric, exact=True).click()
     page.locator(".scatterlayer .trace").first.wait_for(state="attached")

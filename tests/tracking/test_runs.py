@@ -9,6 +9,7 @@ from looped_common.files import read_json
 from looped_common.lock import WriterLock
 from pipeline.runs import run_folder
 from pipeline.tracking import sync
+from pipeline.tracking.store import find_store
 from tests.tiny import tiny_model
 from tests.tracking.folders import (
     evaluate_run,
@@ -54,6 +55,7 @@ def test_a_real_score_leads_to_everything_it_came_from(runs, store, data, tmp_pa
     assert profile["tokenizer"] == manifest["tokenizer"]
     assert profile["source"] == {"dataset": "HuggingFaceFW/fineweb-edu", "revision": "87f09149"}
     assert trained.data.tags["mlflow.source.git.commit"] == "c0ffee"
+    assert trained.data.tags["mlflow.note.content"].endswith("/arm/model\n\nCommit: c0ffee")
     assert store.artifact("arm", "attempts/1/uncommitted.diff", tmp_path) == "+é\n"
     assert "\ntorch==" in store.artifact("arm", "attempts/1/packages.txt", tmp_path)
     assert yaml.safe_load(store.artifact("arm", "config.yaml", tmp_path))["optim"]["clip"] == 0.25
@@ -75,17 +77,20 @@ def test_variants_can_be_searched(runs, store, data):
 
 def test_a_crashed_and_resumed_run_is_one_run_with_one_value_a_step(runs, store, data):
     run = start_run(runs / "arm", data, steps=1200)
-    take_steps(run, range(1, 4), save=True)
-    take_steps(run, range(4, 6))
+    take_steps(run, range(1, 6))
     with WriterLock(run.lock):
         sync(runs)
     before = store.run("arm")
     assert (before.info.status, before.data.tags["looped.progress"]) == ("RUNNING", "step 5 of 1,200, loss 0.2000")
+    assert store.history("arm") == losses(range(1, 6))  # there is no checkpoint yet
     sync(runs)
     assert store.run("arm").info.status == "KILLED"
-    assert store.history("arm") == losses(range(1, 4))
 
+    store.client.log_metric(before.info.run_id, "my own", 1, step=5)
     resume(run, 3)
+    sync(runs)
+    assert store.history("arm") == losses(range(1, 4))
+    assert store.run("arm").data.metrics == {"loss": 1 / 3, "lr": 0.001, "my own": 1}
     take_steps(run, range(4, 1201), offset=1)
     finish(run)
     sync(runs)
@@ -110,14 +115,25 @@ def test_falling_back_behind_mirrored_steps_leaves_none_of_them(runs, store, dat
     assert store.run("runs/early").data.tags["mlflow.parentRunId"] == store.run("arm").info.run_id
 
 
-def test_a_host_that_sees_a_checkpoint_late_takes_nothing_back(runs, store, data):
+def test_a_host_that_sees_steps_late_takes_nothing_back(runs, store, data):
     run = start_run(runs / "arm", data)
-    take_steps(run, [1, 2], save=True)
-    with WriterLock(run.lock):
-        sync(runs)
-        run.checkpoint(2).rmdir()
-        assert "nothing had changed" in sync(runs)
+    take_steps(run, [1])
+    seen_late = (run.path / "metrics.jsonl").read_text()
+    take_steps(run, [2])
+    sync(runs)
+    (run.path / "metrics.jsonl").write_text(seen_late)
+    sync(runs)
     assert store.history("arm") == losses([1, 2])
+
+
+def test_a_long_curve_is_written_in_pieces_and_plugins_may_name_metrics_freely(runs, store, data, monkeypatch):
+    monkeypatch.setattr("pipeline.tracking.mirror._POINTS_AT_ONCE", 3)
+    run = start_run(runs / "arm", data)
+    take_steps(run, range(1, 6))
+    run.append_metrics({"step": 6, "loss": 1 / 6, "kl/p(exit)": 2.0})
+    sync(runs)
+    assert store.history("arm") == losses(range(1, 7))
+    assert store.run("arm").data.metrics == {"loss": 1 / 6, "lr": 0.001, "kl/p_exit_": 2.0}
 
 
 def test_a_diverged_run_shows_its_last_steps_and_no_nan(runs, store, data):
@@ -129,7 +145,7 @@ def test_a_diverged_run_shows_its_last_steps_and_no_nan(runs, store, data):
     assert (store.run("arm").info.status, store.history("arm")) == ("FAILED", losses([1, 2]))
 
 
-@pytest.mark.parametrize("write", ["log_batch", "log_outputs", "log_artifacts"])
+@pytest.mark.parametrize("write", ["log_batch", "log_outputs", "finalize_logged_model"])
 def test_a_sync_that_is_cut_short_is_finished_by_the_next(runs, store, data, monkeypatch, write):
     evaluate_run(finished_run(runs / "arm", data), {4: 0.5})
     real = getattr(type(store.client), write)
@@ -173,14 +189,17 @@ def test_syncing_again_changes_nothing_and_a_deleted_store_comes_back_whole(runs
     assert store.content() == content
 
 
-def test_a_moved_folder_gets_its_artifacts_at_the_new_place(runs, data, tmp_path):
-    finished_run(runs / "arm", data)
+def test_a_moved_folder_gets_its_artifacts_at_the_new_place_and_keeps_what_was_typed(runs, store, data, tmp_path):
+    write_study(runs, "s", {"a": finished_run(runs / "arm", data)})
     sync(runs)
-    moved = runs.rename(tmp_path / "it's moved #1")
+    for name in ("s", "a, seed 42"):
+        store.client.set_tag(store.run(name).info.run_id, "mlflow.note.content", "mine")
+    moved = runs.rename(tmp_path / """it's "moved" #1?é%20""")
     sync(moved)
-    store = Reader(moved / "mlflow.db")
-    assert store.run("arm").data.tags["looped.folder"] == str(moved / "arm")
-    assert "optim" in store.artifact("arm", "config.yaml", tmp_path)
+    store = Reader(find_store(moved).uri)
+    assert [run.data.tags["mlflow.note.content"] for run in store.runs()] == ["mine", "mine"]
+    assert store.run("a, seed 42").data.tags["looped.folder"] == str(moved / "arm")
+    assert "optim" in store.artifact("a, seed 42", "config.yaml", tmp_path)
     assert not runs.exists()
 
 
@@ -214,6 +233,15 @@ def test_doubles_and_deletions_in_the_ui_are_mended(runs, store, data):
     store.client.restore_run(first.info.run_id)
     sync(runs)
     assert store.history("arm") == losses(range(1, 7))
+
+
+def test_a_new_store_may_lie_in_a_folder_of_any_name(data, tmp_path, monkeypatch):
+    run = finished_run(tmp_path / """it's "odd" %d?""" / """a'b"c""", data)
+    evaluate_run(run, {4: 0.5})
+    monkeypatch.chdir(run.path)
+    sync(run.path)
+    assert Reader(find_store(run.path).uri).history(run.path.name, "eval/overall") == [(10, 0.5)]
+    assert {path.name for path in tmp_path.iterdir()} == {run.path.parent.name}
 
 
 def test_a_damaged_store_says_how_to_rebuild_it(data, tmp_path):

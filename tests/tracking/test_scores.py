@@ -1,8 +1,11 @@
 import shutil
+from dataclasses import asdict, replace
 
 import pytest
 
 from looped_common.files import write_json
+from looped_common.tables import write_csv
+from pipeline.runs.scores import read_scores, write_scores
 from pipeline.tracking import sync
 from tests.tracking.folders import evaluate_run, evaluated, finished_run, lineage
 from tests.tracking.reading import losses
@@ -26,6 +29,16 @@ def test_scores_are_on_the_arm_with_executed_depth_as_the_step(run, store):
         "eval_at_K/sciq": 0.75,
         "eval_detail/bbh.a_b_c.acc": 0.5,
     }
+
+
+def test_few_shot_and_checkpoint_scores_have_names_of_their_own(run, store):
+    overall = read_scores(run.evaluation)[4]
+    write_scores(run.evaluation, [replace(overall, shots=5)])
+    rows = [asdict(overall) | {"step": step, "tokens": step, "value": step / 8} for step in (3, 6)]
+    write_csv(run.evaluation / "checkpoints.csv", rows)
+    sync(run.path)
+    assert (store.history("arm", "eval/overall_5shot"), store.history("arm", "eval/overall")) == ([(10, 0.5)], [])
+    assert store.history("arm", "eval_by_step/overall_r4") == [(3, 0.375), (6, 0.75)]
 
 
 def test_more_loop_counts_extend_the_same_run(run, store):
@@ -72,7 +85,10 @@ def test_an_evaluation_anywhere_else_is_a_child_in_its_runs_store(run, store, tm
     for limit in (5, None):
         evaluated(out, run.checkpoint(3), lineage(run, 3), {4: 0.125}, limit)
         sync(out)
+        if limit:
+            store.client.set_tag(store.run("far/away").info.run_id, "verdict", "mine")
     child = store.run("far/away")
+    assert (child.data.tags["verdict"], store.history("far/away", "eval_partial/overall")) == ("mine", [])
     assert child.data.tags["mlflow.parentRunId"] == store.run("arm").info.run_id
     assert store.history("far/away", "eval/overall") == [(10, 0.125)]
     [link] = child.inputs.model_inputs

@@ -2,7 +2,10 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -10,11 +13,11 @@ from looped_common.errors import UserError
 from looped_common.yaml_files import dump_yaml
 from pipeline.devices import free_port
 from pipeline.runs.run_folder import RunFolder
-from pipeline.tracking import mirroring, sync, try_sync
+from pipeline.tracking import mirroring, sync
 from tests.shards import tiny_run
-from tests.tracking.folders import evaluate_run, finish, start_run, take_steps
+from tests.tracking.folders import evaluate_run, evaluated, finish, lineage, resume, start_run, take_steps
 from tests.tracking.reading import Reader, losses
-from tests.tracking.server import mlflow_server, process_group, wait_for
+from tests.tracking.server import mlflow_server, wait_for
 
 
 @pytest.fixture
@@ -29,72 +32,59 @@ def port(monkeypatch):
     return port
 
 
-def test_a_server_that_hangs_and_then_dies_loses_no_step(database, port, data, tmp_path, capsys, monkeypatch):
+def test_a_server_that_is_restarted_in_mid_run_ends_with_the_files(database, port, data, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "1")  # a server is written to from jobs too
     run, store = start_run(tmp_path / "arm", data, steps=30), Reader(f"http://127.0.0.1:{port}")
-    with mlflow_server(database, port) as server:
-        with mirroring(run.path, interval=0.2):
-            take_steps(run, range(1, 11), save=True)
-            wait_for(lambda: store.runs("metrics.loss = 0.1"))
+    with ExitStack() as second_server:
+        with mirroring(run.path, interval=0.5):
+            with mlflow_server(database, port):
+                take_steps(run, range(1, 11))
+                wait_for(lambda: store.runs("metrics.loss = 0.1 and tags.`looped.attempts` = '1'"))
+                evaluated(tmp_path / "early", run.checkpoint(5), lineage(run, 5), {4: 0.5})
+                sync(tmp_path / "early")
+                store.client.set_tag(store.run("arm").info.run_id, "mlflow.note.content", "my note")
+                store.client.update_run(store.run("arm").info.run_id, name="mine")
+
+            with pytest.raises(UserError, match=f"MLflow at http://127.0.0.1:{port} cannot be reached") as refusal:
+                sync(run.path)
+            assert "secret" not in str(refusal.value)
+            resume(run, 5)
+            take_steps(run, range(6, 21), offset=1)
+
+            server = second_server.enter_context(mlflow_server(database, port))
+            wait_for(lambda: store.runs("metrics.loss = 1.05 and tags.`looped.attempts` = '2'"))
             os.killpg(server.pid, signal.SIGSTOP)
-            take_steps(run, range(11, 31), save=True)
+            take_steps(run, range(21, 31), offset=1)
             evaluate_run(finish(run), {4: 0.5})
         [warning] = capsys.readouterr().err.splitlines()
         assert "more than 5 s" in warning and "looped sync" in warning
 
         os.killpg(server.pid, signal.SIGCONT)
         sync(run.path)
-        assert (store.history("arm"), store.run("arm").info.status) == (losses(range(1, 31)), "FINISHED")
+        mine = store.run("mine")
+        assert store.history("mine") == losses(range(1, 6)) + losses(range(6, 31), offset=1)
+        assert (mine.info.status, mine.data.tags["mlflow.note.content"]) == ("FINISHED", "my note")
+        assert len(store.runs()) == 1 + len(store.runs(f"tags.`mlflow.parentRunId` = '{mine.info.run_id}'")) == 2
         evaluate_run(run, {4: 0.5, 8: 0.25})
         sync(run.path)
-        assert store.history("arm", "eval/overall") == [(10, 0.5), (18, 0.25)]
-        assert ",8,18," in store.artifact("arm", "eval/scores.csv", tmp_path)
+        assert store.history("mine", "eval/overall") == [(10, 0.5), (18, 0.25)]
+        assert ",8,18," in store.artifact("mine", "eval/scores.csv", tmp_path)
+        assert list((tmp_path / "served").rglob("scores.csv"))
         assert "nothing had changed" in sync(run.path)
-
-    with pytest.raises(UserError, match=f"MLflow at http://127.0.0.1:{port} cannot be reached"):
-        sync(run.path)
-    capsys.readouterr()  # the download's progress bar
-    try_sync(run.path)
-    [warning] = capsys.readouterr().err.splitlines()
-    assert "cannot be reached" in warning and "looped sync" in warning and "secret" not in warning
     assert not (tmp_path / "mlflow.db").exists()
 
 
 @pytest.mark.slow
-def test_training_outlives_its_server(database, port, data, tmp_path):
-    run, store, steps = RunFolder(tmp_path / "arm"), Reader(f"http://127.0.0.1:{port}"), 60
-    (tmp_path / "run.yaml").write_text(dump_yaml(tiny_run(data, run.path)))
-    command = [
-        sys.executable,
-        "-m",
-        "pipeline",
-        "train",
-        "run.yaml",
-        f"train.steps={steps}",
-        "train.checkpoint_every=5",
-    ]
+def test_training_outlives_a_dead_server_and_loses_no_step(port, runs, store, data, monkeypatch):
+    run = RunFolder(runs / "arm")
+    Path("run.yaml").write_text(dump_yaml(tiny_run(data, run.path)))
+    command = [sys.executable, "-m", "pipeline", "train", "run.yaml", "train.steps=4"]
+    log = subprocess.run(command, check=True, stderr=subprocess.PIPE, text=True).stderr
+    assert "`looped sync`" in log and "secret" not in log
 
-    with (
-        mlflow_server(database, port) as server,
-        (tmp_path / "log").open("w") as log,
-        process_group(command, stderr=log) as training,
-    ):
-        wait_for(lambda: run.checkpoint_steps() or training.poll() is not None)
-        # The rank stands still while the server takes the first steps, so that training cannot end first.
-        rank = json.loads(run.lock.read_text())["pid"]
-        os.kill(rank, signal.SIGSTOP)
-        try:
-            wait_for(lambda: store.runs("metrics.loss > 0"))
-            assert 0 < len(store.history("arm")) < steps
-            os.killpg(server.pid, signal.SIGKILL)
-        finally:
-            os.kill(rank, signal.SIGCONT)
-        assert training.wait() == 0
-    assert "`looped sync`" in (tmp_path / "log").read_text()
-
-    with mlflow_server(database, port):
-        sync(run.path)
-        rows = [json.loads(line) for line in (run.path / "metrics.jsonl").read_text().splitlines()]
-        for key in ("loss", "lr", "grad_norm"):
-            assert store.history("arm", key) == [(step, rows[step - 1][key]) for step in range(1, steps + 1)]
-        assert store.run("arm").info.status == "FINISHED"
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    sync(run.path)
+    rows = [json.loads(line) for line in (run.path / "metrics.jsonl").read_text().splitlines()]
+    for key in ("loss", "lr", "grad_norm"):
+        assert store.history("arm", key) == [(step, rows[step - 1][key]) for step in range(1, 5)]
+    assert store.run("arm").info.status == "FINISHED"

@@ -2,8 +2,18 @@ from dataclasses import replace
 
 from looped_common.files import write_text
 from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.study_folder import Trial
 from pipeline.tracking import sync
-from tests.tracking.folders import evaluate_run, finished_run, write_study
+from tests.tracking.folders import (
+    evaluate_run,
+    evaluated,
+    finish,
+    finished_run,
+    lineage,
+    start_run,
+    take_steps,
+    write_study,
+)
 
 
 def test_a_study_is_a_parent_run_with_its_report(runs, store, data, tmp_path):
@@ -25,18 +35,18 @@ def test_a_study_is_a_parent_run_with_its_report(runs, store, data, tmp_path):
     assert store.artifact("it's `odd`", "report/figures/index.html", tmp_path) == "<p>new"
     note = parent.data.tags["mlflow.note.content"]
     assert "| late | 42 | base | c | not started |" in note
-    assert not set("<[(") & set(note)
+    assert r"| \<b\>\|\[x\](y) | 42 |" in note
 
 
 def test_studies_of_one_name_keep_their_own_arms_and_no_other_experiment(runs, store, data):
     studies = [write_study(runs / name, "demo", {name: finished_run(runs / name / name, data)}) for name in "ab"]
     sync(runs)
     assert "nothing had changed" in sync(runs)
-    assert [store.run(name).data.tags["arm"] for name in "ab"] == ["a", "b"]
+    assert [store.run(f"{name}, seed 42").data.tags["arm"] for name in "ab"] == ["a", "b"]
     studies[0].members[0] = replace(studies[0].members[0], is_other_run=True)
     studies[0].write()
     sync(runs)
-    assert [store.run(name).data.tags.get("arm") for name in "ab"] == [None, "b"]
+    assert [store.run(name).data.tags.get("arm") for name in ("a", "b, seed 42")] == [None, "b"]
 
 
 def test_an_arm_may_belong_to_two_studies(runs, store, data):
@@ -47,14 +57,52 @@ def test_an_arm_may_belong_to_two_studies(runs, store, data):
     evaluate_run(shared, {4: 0.25})
     sync(shared.path)
 
-    def ties():
-        tags = store.run("shared").data.tags
+    def ties(name):
+        tags = store.run(name).data.tags
         parent = store.client.get_run(tags["mlflow.parentRunId"]).info.run_name
         return parent, {key: value for key, value in tags.items() if not key.startswith(("mlflow.", "looped."))}
 
     in_x = {"study.x": "in x", "baseline.x": "one", "study_id.x": store.run("x").data.tags["looped.id"]}
     in_y = {"study.y": "in y", "baseline.y": "two", "study_id.y": store.run("y").data.tags["looped.id"]}
-    assert ties() == ("x", {"arm": "in x", "baseline": "one", **in_x, **in_y})
+    assert ties("in x, seed 42") == ("x", {"arm": "in x", "baseline": "one", **in_x, **in_y})
     write_study(runs, "x", {"one": one})
     sync(runs)
-    assert ties() == ("y", {"arm": "in y", "baseline": "two", **in_y})
+    assert ties("in y, seed 42") == ("y", {"arm": "in y", "baseline": "two", **in_y})
+
+
+def test_what_a_user_types_stays(runs, store, data):
+    run = start_run(runs / "a", data)
+    write_study(runs, "s", {"base": run})
+    sync(run.path)  # as training does: the run's study comes along, and names it
+    arm, study = (store.run(name).info.run_id for name in ("base, seed 42", "s"))
+    edited_table = "| arm | seed | baseline | run | state |\n| mine |"
+    typed = {
+        arm: {"mlflow.runName": "my arm", "baseline": "yes!", "mlflow.note.content": "Why"},
+        study: {"mlflow.runName": "my study", "mlflow.note.content": edited_table},
+    }
+    for run_id, tags in typed.items():
+        for key, value in tags.items():
+            store.client.set_tag(run_id, key, value)
+
+    take_steps(run, range(1, 7))
+    write_study(runs, "s", {"renamed": finish(run)})
+    for score in (0.5, 0.25):
+        evaluate_run(run, {4: score})
+        sync(runs)
+    assert (store.history("my arm", "eval/overall"), store.run("my study").info.status) == ([(10, 0.25)], "FINISHED")
+    assert store.run("my arm").data.tags["arm"] == "renamed"
+    for run_id, tags in typed.items():
+        assert tags.items() <= store.client.get_run(run_id).data.tags.items()
+
+
+def test_a_study_holds_its_trials_and_its_own_scores_of_a_shared_run(runs, store, data):
+    shared, tried = finished_run(runs / "shared", data), finished_run(runs / "tried", data)
+    evaluate_run(shared, {4: 0.5})
+    evaluated(shared.path / "eval-1234", shared.model, lineage(shared), {4: 0.25, 8: 0.25})
+    study = write_study(runs, "s", {"base": shared})
+    members = [replace(study.members[0], evaluation_name="eval-1234")]
+    replace(study, members=members, trials=[Trial("base", None, 42, tried, settings={"optim.lr": 0.01})]).write()
+    sync(study.path)
+
+    scores = {run.info.run_name: run.data.metrics.get("eval/overall") for run in store.runs("tags.`study.s` != ''")}
+    assert scores == {"base, seed 42": 0.5, "base, seed 42, scored for s": 0.25, "base lr=0.01, seed 42": None}

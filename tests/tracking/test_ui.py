@@ -35,12 +35,14 @@ def test_compare_overlays_two_arms_by_depth(runs, store, data):
         finished_run(runs / "late", data)
         server = urlsplit(address)
         with open_tab(address) as tab:
+            tab.page.get_by_text("2 matching runs").wait_for(timeout=180_000)
+            assert not tab.page.locator('[data-component-id="mlflow.assistant.chat_panel.close"]').count()
             compare(tab.page, study, "eval/overall")
             curves = "document.querySelector('.js-plotly-plot').data.map(curve => [curve.name, curve.x, curve.y])"
             tab.page.wait_for_function(f"new Set({curves}.filter(c => c[1].length).map(c => c[0])).size == 2")
             assert {name: (x, y) for name, x, y in tab.page.evaluate(curves)} == {
-                "base": ([4, 10, 18], [0.25, 0.5, 0.125]),
-                "gated": ([4, 10, 18], [0.25, 0.625, 0.75]),
+                "base, seed 42": ([4, 10, 18], [0.25, 0.5, 0.125]),
+                "gated, seed 42": ([4, 10, 18], [0.25, 0.625, 0.75]),
             }
             assistant = f"http://{server.netloc}/ajax-api/3.0/mlflow/assistant/sessions/none/stream"
             assert "turns the assistant off" in tab.page.request.get(assistant).text()

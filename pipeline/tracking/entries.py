@@ -1,0 +1,294 @@
+"""What MLflow should hold for a run, an evaluation or a study, read from its folder as plain data."""
+
+import json
+import math
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from looped_common.errors import UserError
+from looped_common.files import read_json, sha256_json
+from looped_common.settings import flatten
+from looped_common.tables import markdown_table, markdown_text
+from pipeline.runs import scores
+from pipeline.runs.finder import MARKS, Kind, kind_of
+from pipeline.runs.freshness import is_of_weights
+from pipeline.runs.run_folder import Attempt, RunFolder
+from pipeline.runs.scores import RECORD, CheckpointScore, Score, read_record
+from pipeline.runs.study_folder import Member, StudyFolder, Trial
+
+Source = tuple[Kind, Path]
+NOTE = "mlflow.note.content"
+SCORE_KEY = re.compile(r"eval(_partial)?(_at_K|_detail|_by_step)?/")
+_STATUS = {"not started": "SCHEDULED", "stopped": "KILLED", "diverged": "FAILED"}  # the others keep their names
+_EVALUATION_TAGS = ("weights_sha256", "data_fingerprint", "partial", "limit", "sequences", "precision", "headline")
+
+
+class Dataset(NamedTuple):
+    name: str
+    digest: str  # MLflow takes 36 characters; the profile has the whole hash
+    context: str
+    source: str
+    profile: dict[str, Any]
+
+
+class Point(NamedTuple):
+    key: str
+    step: int
+    value: float
+    time: int  # milliseconds
+    dataset: Dataset | None = None
+
+
+@dataclass
+class Entry:
+    kind: Kind
+    id: str
+    name: str
+    folder: Path
+    status: str
+    started: float
+    ended: float | None = None
+    launched: float = 0  # when the last attempt began
+    model: tuple[str, int] | None = None  # its folder and its step
+    params: dict[str, Any] = field(default_factory=dict)
+    tags: dict[str, Any] = field(default_factory=dict)
+    scores: list[Point] = field(default_factory=list)
+    datasets: list[Dataset] = field(default_factory=list)
+    artifacts: dict[str, bytes] = field(default_factory=dict)
+    members: dict[Source, tuple[str, str]] = field(default_factory=dict)  # a study's, with their arms and baselines
+
+    def curves(self, first_step: int = 0) -> Iterator[Point]:
+        """Read as they are asked for. Each step's loss comes last, so that it vouches for all the points before it."""
+        with reading(self.folder):
+            for row in RunFolder(self.folder).metrics():
+                if (step := row.pop("step")) >= first_step:
+                    time, row["loss"] = milliseconds(row.pop("time", self.started)), row.pop("loss")
+                    yield from (Point(_key(k), step, float(v), time) for k, v in row.items() if v is not None)
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Whatever a damaged or foreign file raises becomes a UserError."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
+        raise UserError(f"{folder}: cannot be read ({error!r})") from error
+
+
+def describe(kind: Kind, folder: Path) -> Entry:
+    with reading(folder):
+        return {"run": _describe_run, "evaluation": _describe_evaluation, "study": _describe_study}[kind](folder)
+
+
+def _describe_run(folder: Path) -> Entry:
+    run = RunFolder(folder)
+    info, state, attempts, saved = run.info(), run.state(), run.attempts(), run.checkpoint_steps()
+    last = next(iter(deque(run.metrics(), maxlen=1)), {})
+    data = _training_data(run)
+    entry = Entry("run", info["id"], folder.name, folder, _STATUS.get(state, state.upper()), info["created"])
+    entry.params, entry.datasets = _searchable(info["recipe"]), [data]
+    entry.artifacts = _read_files(folder, ["config.yaml", "data_manifest.json", "deepspeed.json"])
+    entry.tags = {
+        "looped.state": state,
+        "looped.checkpoint": run.checkpoint(saved[-1]) if saved else None,
+        "looped.data.fingerprint": data.profile["fingerprint"],
+        "looped.data.source": data.profile["source"]["dataset"],
+        "looped.data.revision": data.profile["source"]["revision"],
+        "looped.tokenizer": data.profile["tokenizer"]["name"],
+        "looped.tokenizer.hash": data.profile["tokenizer"]["hash"],
+        **{f"looped.parent.{key}": value for key, value in (info["parent"] or {}).items()},
+    }
+    if last:
+        loss = "not finite" if last["loss"] is None else f"{last['loss']:.4f}"
+        entry.tags["looped.progress"] = f"step {last['step']:,} of {info['steps']:,}, loss {loss}"
+    for attempt in attempts:
+        _add_attempt(entry, attempt)
+    if state != "running" and attempts:
+        entry.ended = attempts[-1].ended or last.get("time")
+    if state == "finished":
+        entry.model, entry.tags["looped.model"] = (str(run.model), info["steps"]), run.model
+    # The UI hides the commit's tag, and cuts paths short.
+    origin = {"Weights": entry.tags.get("looped.model") or entry.tags["looped.checkpoint"] or "none yet"}
+    origin["Commit"] = entry.tags.get("mlflow.source.git.commit") or "unknown"
+    entry.tags[NOTE] = "\n\n".join(f"{name}: {markdown_text(value)}" for name, value in origin.items())
+    if is_own_evaluation(run.evaluation, run):
+        _add_scores(entry, run.evaluation)
+    return entry
+
+
+def _training_data(run: RunFolder) -> Dataset:
+    manifest, path = read_json(run.path / "data_manifest.json"), run.config()["data"]["path"]
+    profile = {key: manifest[key] for key in ("fingerprint", "seq_len", "tokenizer")}
+    profile["source"] = {key: manifest["source"][key] for key in ("dataset", "revision")}
+    profile["sequences"] = {split: manifest[split]["sequences"] for split in ("train", "val")}
+    return Dataset(Path(path).name, manifest["fingerprint"][:32], "training", path, profile)
+
+
+def _add_attempt(entry: Entry, attempt: Attempt) -> None:
+    """Each attempt keeps its own files, since code and packages may change between them. The last sets the tags."""
+    commit, diff = attempt.code["commit"], attempt.code["diff"]
+    facts = {key: value for key, value in asdict(attempt).items() if key not in ("code", "packages")}
+    files = {
+        "attempt.json": json.dumps(facts | {"commit": commit}, indent=2),
+        "packages.txt": "".join(f"{name}=={version}\n" for name, version in attempt.packages.items()),
+        "uncommitted.diff": diff,
+    }
+    entry.artifacts |= {f"attempts/{attempt.number}/{name}": text.encode() for name, text in files.items() if text}
+    entry.launched = attempt.started
+    entry.tags |= {
+        "mlflow.source.git.commit": commit,
+        "looped.uncommitted_changes": None if diff is None else bool(diff),
+        "looped.attempts": attempt.number,
+        "looped.reason": attempt.reason,
+        "looped.host": attempt.host,
+        "looped.slurm_job": attempt.slurm_job,
+        "looped.devices": f"{attempt.ranks} x {attempt.device}",
+    }
+
+
+def _searchable(recipe: dict[str, Any]) -> dict[str, Any]:
+    """The recipe's dotted keys, and before them the short ones that tell arms apart."""
+    names = {"optimizer": "optim.name", "seed": "train.seed"}
+    names |= {name: f"model.{name}" for name in ("family", "layout", "variant")}
+    short = {name: recipe[key] for name, key in names.items() if key in recipe}
+    # pipeline.model reads layouts too, but cannot be imported without torch.
+    if layout := re.fullmatch(r"(\d+)\+(\d+)x(\d+)\+(\d+)", recipe.get("model.layout", "")):
+        p, s, loops, c = map(int, layout.groups())
+        short |= {"p": p, "s": s, "K": loops, "c": c, "physical_depth": p + s + c, "executed_depth": p + s * loops + c}
+    if "model.time" in recipe:
+        schemes = (f"{part}:{recipe[f'model.{part}']}" for part in ("initial", "history", "time"))
+        short["conditioning"] = "+".join(each for each in schemes if not each.endswith(":none")) or "none"
+    return short | recipe
+
+
+def trainer_of(evaluation: Path) -> RunFolder | None:
+    """The run that trained the evaluated model, if it is still at hand."""
+    record = read_record(evaluation)
+    places = [evaluation.parent, *Path(record["model"]).parents[:2], Path(record["lineage"].get("run_dir", "/"))]
+    runs = (RunFolder(place.resolve()) for place in places)
+    return next((run for run in runs if run.exists() and run.info()["id"] == record["lineage"].get("run_id")), None)
+
+
+def is_own_evaluation(evaluation: Path, run: RunFolder) -> bool:
+    """Whether this is `run`'s eval/, and of its final model. Such scores go on the run itself."""
+    if evaluation.resolve() != run.evaluation.resolve() or not (evaluation / RECORD).is_file():
+        return False
+    record, info = read_record(evaluation), run.info()
+    is_final = (record["lineage"].get("run_id"), record["lineage"].get("step")) == (info["id"], info["steps"])
+    return is_final and is_of_weights(record, run.model / "model.safetensors", info["id"])
+
+
+def _describe_evaluation(folder: Path) -> Entry:
+    record, finished = read_record(folder), (folder / RECORD).stat().st_mtime
+    lineage, config = record["lineage"], Path(record["model"], "config.json")
+    if (recipe := lineage.get("recipe")) is None:  # an imported model
+        settings = read_json(config) if config.is_file() else {"layout": record["layout"]}
+        recipe = flatten({"model": {key: settings[key] for key in settings.keys() - {"lineage", "format_version"}}})
+    identity = sha256_json([lineage.get("run_id"), record["weights_sha256"], record["inputs_sha256"]])[:32]
+    entry = Entry("evaluation", identity, f"{folder.parent.name}/{folder.name}", folder, "FINISHED", finished, finished)
+    entry.params, entry.model = _searchable(recipe), (record["model"], lineage.get("step", 0))
+    entry.tags = {
+        "looped.model": record["model"],
+        "looped.model.run": lineage.get("run_id"),
+        "looped.tokenizer.hash": record["tokenizer_hash"],
+        **{f"looped.model.{key}": lineage.get(key) for key in ("step", "git_commit", "imported_from", "revision")},
+    }
+    _add_scores(entry, folder)
+    return entry
+
+
+def _add_scores(entry: Entry, folder: Path) -> None:
+    record, time = read_record(folder), milliseconds((folder / RECORD).stat().st_mtime)
+    # MLflow keeps one data set for each name and digest, so its source must hold for every run that is scored on it.
+    validation = tasks = None
+    if digest := record["data_fingerprint"]:
+        profile = {"fingerprint": digest, "tokenizer_hash": record["tokenizer_hash"]}
+        validation = Dataset("validation", digest[:32], "validation", f"sha256:{digest}", profile)
+    if record["task_hashes"]:
+        digest = sha256_json(profile := {"sha256": record["task_hashes"], "limit": record["limit"]})
+        tasks = Dataset("tasks", digest[:32], "tasks", f"sha256:{digest}", profile)
+    entry.datasets += filter(None, (validation, tasks))
+    entry.tags |= {f"looped.eval.{key}": record[key] for key in _EVALUATION_TAGS}
+    entry.tags["looped.eval.missing_tasks"] = ", ".join(record["missing_tasks"])
+    files = [RECORD, scores.SCORES, scores.CURVES, scores.CHECKPOINT_SCORES, scores.CHECKPOINT_CURVES]
+    entry.artifacts |= _read_files(folder, files, "eval/")
+    for score in [*scores.read_scores(folder), *scores.read_checkpoint_scores(folder)]:
+        if math.isfinite(score.value):
+            dataset = validation if score.kind == "validation" else tasks
+            entry.scores += (Point(key, step, score.value, time, dataset) for key, step in _places(score).items())
+
+
+def _places(score: Score) -> dict[str, int]:
+    """Its keys and steps. Partial and few-shot scores have names of their own, so that no chart mixes them in."""
+    section = "eval_partial" if score.partial else "eval"
+    task = "validation_loss" if score.kind == "validation" else safe_name(score.task)
+    task += f"_{score.shots}shot" if score.shots else ""
+    is_detail = not score.headline or score.kind in ("subtask", "difficulty")
+    if isinstance(score, CheckpointScore):
+        return {} if is_detail else {f"{section}_by_step/{task}_r{score.loops}": score.step}
+    if is_detail:
+        return {f"{section}_detail/{task}.{safe_name(score.metric)}": score.depth}
+    # MLflow's tables show a curve's last point, which is the deepest.
+    return {f"{section}{part}/{task}": score.depth for part in (("", "_at_K") if score.regime == "horizon" else ("",))}
+
+
+def _describe_study(folder: Path) -> Entry:
+    study = StudyFolder.open(folder)
+    states = {"failed" if member.error else member.run.state() for member in study.everyone}
+    status = "FAILED" if states & {"failed", "diverged"} else "FINISHED" if states <= {"finished"} else "SCHEDULED"
+    runs = [member.run for member in study.everyone if member.run.exists()]
+    started = min((run.info()["created"] for run in runs), default=(folder / MARKS["study"]).stat().st_mtime)
+    entry = Entry("study", study_id(folder), study.name, folder, "RUNNING" if "running" in states else status, started)
+    if "running" not in states:
+        entry.ended = max((each.ended or each.started for run in runs for each in run.attempts()), default=None)
+    rows = [(_arm(m), m.seed, m.baseline or "", m.run.path.name, m.error or m.run.state()) for m in study.everyone]
+    entry.tags[NOTE] = markdown_table(["arm", "seed", "baseline", "run", "state"], rows)
+    report = sorted(path.relative_to(study.report).as_posix() for path in study.report.rglob("[!.]*"))
+    entry.artifacts = _read_files(study.report, report, "report/")
+    entry.members = {source: (_arm(each), each.baseline or "") for source, each in parts_of(study).items()}
+    return entry
+
+
+def parts_of(study: StudyFolder) -> dict[Source, Member]:
+    """Its runs so far, and its own evaluations of those whose eval/ another study took."""
+    parts: dict[Source, Member] = {}
+    for member in (each for each in study.everyone if each.run.exists() and not each.is_other_run):
+        parts.setdefault(("run", member.run.path), member)
+        if member in study.members and member.evaluation != member.run.evaluation and kind_of(member.evaluation):
+            parts.setdefault(("evaluation", member.evaluation), member)
+    return parts
+
+
+def _arm(member: Member) -> str:
+    settings = member.settings if isinstance(member, Trial) else {}
+    return " ".join([member.arm, *(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items())])
+
+
+def study_id(folder: Path) -> str:
+    return sha256_json(str(folder))[:32]
+
+
+def safe_name(text: str) -> str:
+    """`text` as one part of an MLflow key."""
+    return re.sub(r"[^\w\-. ]", "_", text.replace("/", ".")).strip(". ")[:200] or "_"
+
+
+@cache
+def _key(text: str) -> str:
+    return "/".join(map(safe_name, text.split("/")))
+
+
+def milliseconds(seconds: float) -> int:
+    return round(1000 * seconds)
+
+
+def _read_files(folder: Path, names: list[str], prefix: str = "") -> dict[str, bytes]:
+    return {prefix + name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}

@@ -7,4 +7,4 @@ address=${MAIN_HOST:-$(sinfo --all --noheader --nodes="$SLURMD_NODENAME" --forma
 export MASTER_ADDR=${address:-$SLURMD_NODENAME} MASTER_PORT=$((10000 + SLURM_JOB_ID % 20000))
 # In single quotes, so that each rank expands its own numbers.
 as_rank='RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID exec "$@"'
-exec srun --kill-on-bad-exit bash -c "$as_rank" rank {{command}}
+exec srun --export=ALL --kill-on-bad-exit bash -c "$as_rank" rank {{command}}

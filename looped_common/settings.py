@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
+from looped_common import limits
 from looped_common.errors import UserError, suggest
 from looped_common.yaml_files import Spelled, blank_keys, parse_yaml, read_yaml
 
@@ -91,6 +92,7 @@ def read_layers(path: Path, _children: tuple[Path, ...] = ()) -> list[Tree]:
     """The configs that a YAML file `extends`, the most basic first, and then its own content."""
     if path.resolve() in _children:
         raise UserError(f"{path}: 'extends' leads back to this file")
+    limits.check_limit(f"{path}, in files that 'extends' leads through", len(_children), limits.CONFIG_DEPTH)
     tree = read_yaml(path)
     parent = tree.pop("extends", None)
     if parent is None:
@@ -105,14 +107,15 @@ def read_layers(path: Path, _children: tuple[Path, ...] = ()) -> list[Tree]:
     return [*layers, tree]
 
 
-def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any], _depth: int = 1) -> Tree:
     """`base` with `changes` laid over it. A dotted key reaches into a section."""
     merged = dict(base)
     for dotted, value in changes.items():
         key, _, rest = str(dotted).partition(".")
+        limits.check_limit(f"{key}, in levels of nesting", _depth, limits.CONFIG_DEPTH)
         change = {rest: value} if rest else value
         if isinstance(change, Mapping):
-            change = merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, change)
+            change = merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, change, _depth + 1)
         merged[key] = change
     return merged
 
@@ -132,7 +135,7 @@ def parse_overrides(overrides: Iterable[str]) -> Tree:
         if not equals or not key:
             raise UserError(f"'{override}' is not an override; write key=value, such as train.seed=1")
         parsed.pop(key, None)  # the last one wins, over a whole section given in between too
-        parsed[key] = _parse_value(text, override)
+        parsed[key] = _parse_value(text, override if len(override) < 100 else key)
     return parsed
 
 
@@ -223,6 +226,7 @@ def parse_numbers(text: str, option: str = "", lowest: int = 0, highest: int = 9
         if first < lowest or last > highest:
             raise UserError(f"{prefix}must be from {lowest} to {highest}, not {first if first < lowest else last}")
         numbers += range(first, last + 1)
+        limits.check_limit(f"{prefix}the count of numbers", len(numbers), limits.NUMBERS_IN_A_LIST)
     return numbers
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import yaml
 
+from looped_common import limits
 from looped_common.errors import UserError
 from looped_common.files import read_text
 
@@ -41,14 +42,40 @@ class _Loader(yaml.SafeLoader):
         None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
     }
 
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        _refuse_duplicates((str(key.value), key) for key, _ in node.value)
-        _refuse_duplicates(_dotted_keys(node))  # `train.seed` beside `train: {seed: ...}`
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = 0
+        self._extents: dict[yaml.Node, tuple[int, int]] = {}  # each whole node's values and depth, aliases expanded
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        _refuse_beyond(self._depth, limits.CONFIG_DEPTH, "levels of nesting", mark)
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias:
+            if node not in self._extents:
+                raise yaml.MarkedYAMLError(problem="an alias stands inside the value that it names", problem_mark=mark)
+            return node
+        self._measure(node)
+        if isinstance(node, yaml.MappingNode):
+            _refuse_duplicates((str(key.value), key) for key, _ in node.value)
+            _refuse_duplicates(_dotted_keys(node))  # `train.seed` beside `train: {seed: ...}`
         return node
+
+    def _measure(self, node: yaml.Node) -> None:
+        children = node.value if isinstance(node, yaml.CollectionNode) else []
+        if isinstance(node, yaml.MappingNode):
+            children = [part for pair in children for part in pair]
+        values = 1 + sum(self._extents[child][0] for child in children)
+        depth = 1 + max((self._extents[child][1] for child in children), default=0)
+        _refuse_beyond(values, limits.CONFIG_VALUES, "values, with aliases expanded", node.start_mark)
+        _refuse_beyond(depth, limits.CONFIG_DEPTH, "levels of nesting", node.start_mark)
+        self._extents[node] = values, depth
 
     def construct_number(self, node: yaml.ScalarNode) -> int | float:
         is_int = node.tag.endswith(":int")
+        _refuse_beyond(len(node.value), limits.NUMBER_DIGITS, "digits in a number", node.start_mark)
         number = self.construct_yaml_int(node) if is_int else self.construct_yaml_float(node)
         if str(number) == node.value:
             return number
@@ -59,6 +86,11 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+
+
+def _refuse_beyond(count: int, limit: int, what: str, mark: Any) -> None:
+    if count > limit:
+        raise yaml.MarkedYAMLError(problem=f"is over the limit of {limit:,} {what}", problem_mark=mark)
 
 
 def _dotted_keys(node: yaml.Node, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:
@@ -93,6 +125,8 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    if path.is_file():
+        limits.check_limit(f"{path}, in bytes", path.stat().st_size, limits.CONFIG_BYTES)
     content = parse_yaml(read_text(path), str(path))
     if not isinstance(content, dict):
         raise UserError(f"{path}: expected lines of the form 'key: value'")

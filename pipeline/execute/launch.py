@@ -14,6 +14,7 @@ import torch
 
 from looped_common.errors import UserError
 from looped_common.files import write_text
+from looped_common.limits import PROCESSES, check_limit
 from looped_common.lock import WriterLock
 from looped_common.processes import die_with_parent
 from looped_common.progress import note, warn
@@ -39,6 +40,7 @@ class Placement:
 
     @classmethod
     def from_options(cls, nproc: int | None, nodes: int | None) -> "Placement":
+        check_limit("--nproc", nproc or 1, PROCESSES)
         if nodes is None:
             return cls(process_count(nproc))
         first_node_address()
@@ -53,8 +55,9 @@ class Placement:
 
     def command(self, arguments: Sequence[str]) -> list[str]:
         nodes = self.srun_nodes
-        srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit"]
-        return [*(srun if nodes else []), "bash", str(LAUNCH / "accelerate.sh"), *arguments]
+        # A site's SBATCH_EXPORT=NONE would otherwise pass down to srun, and the ranks would lose the environment.
+        srun = ["srun", "--export=ALL", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+        return [*([*srun, "--kill-on-bad-exit"] if nodes else []), "bash", str(LAUNCH / "accelerate.sh"), *arguments]
 
     def environment(self) -> dict[str, str]:
         """The variables that launch/accelerate.sh reads."""

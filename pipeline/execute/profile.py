@@ -3,13 +3,15 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt, StrictBool, field_validator, model_validator
 
 from looped_common.settings import LAUNCH, Settings, find_config, read_tree, validate
 
 Kind = Literal["train", "evaluate", "cpu"]
 # Jobs would not be found again, requeued or ordered if a profile changed these.
 _OURS = {"array", "chdir", "dependency", "job-name", "no-requeue", "nodes", "ntasks", "ntasks-per-node", "signal"}
+# Each rank picks its GPU by its number on the node, so every task must see all of the node's.
+_BINDING_GPUS = {"gpu-bind", "gpus-per-socket", "gpus-per-task", "ntasks-per-gpu", "tres-bind", "tres-per-task"}
 
 
 def _seconds(time: str) -> int:
@@ -37,7 +39,7 @@ class Resources(Settings):
     cpus_per_node: PositiveInt | None = None
     memory: str | None = None
     time: Annotated[str, AfterValidator(_checked_time)] | None = None
-    options: dict[str, bool | str] = {}  # noqa: RUF012 (pydantic copies it)
+    options: dict[str, StrictBool | str] = {}  # noqa: RUF012 (pydantic copies it)
 
     @field_validator("options")
     @classmethod
@@ -47,6 +49,8 @@ class Resources(Settings):
                 raise ValueError(f"'{name}' is not an sbatch option; give its long name without the leading dashes")
             if name in _OURS:
                 raise ValueError(f"Looped sets '{name}' itself; leave it out")
+            if name in _BINDING_GPUS:
+                raise ValueError(f"'{name}' would hide some of a node's GPUs from its ranks; use gpus_per_node")
         return options
 
     @property

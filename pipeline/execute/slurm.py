@@ -100,7 +100,9 @@ def render(template: Template, options: Options, setup: Sequence[str], code: Pat
         f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}} # the code as it was submitted",
         "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
     ]
-    directives = [_directive(name, value) for name, value in options.items() if value not in (None, False)]
+    directives = [
+        _directive(name, value) for name, value in options.items() if value is not None and value is not False
+    ]
     parts = {"directives": "\n".join(directives), "environment": "\n".join(environment), "command": command}
     return re.sub(r"\{\{(\w+)\}\}", lambda field: parts[field[1]], (LAUNCH / f"{template}.sbatch").read_text())
 

@@ -2,22 +2,27 @@
 
 from typing import TYPE_CHECKING, Any
 
-from data_prep.manifest import Manifest, read_manifest
+from data_prep.manifest import IGNORE, Manifest, read_manifest
 from data_prep.recipe import Recipe
 
 if TYPE_CHECKING:
     from data_prep.documents import read_texts
-    from data_prep.reader import ShardReader, verify
+    from data_prep.reader import Samples, ShardReader, verify
+    from data_prep.remote import is_url, local_folder
     from data_prep.steps import fetch, finish, prepare, prepare_part
     from data_prep.tokenizer import load_tokenizer, tokenizer_hash
 
 __all__ = [
+    "IGNORE",
     "Manifest",
     "Recipe",
+    "Samples",
     "ShardReader",
     "fetch",
     "finish",
+    "is_url",
     "load_tokenizer",
+    "local_folder",
     "prepare",
     "prepare_part",
     "read_manifest",
@@ -28,10 +33,13 @@ __all__ = [
 
 # These bring in NumPy, Arrow or tokenizers, so they load on first use.
 _HOMES = {
+    "Samples": "reader",
     "ShardReader": "reader",
     "fetch": "steps",
     "finish": "steps",
+    "is_url": "remote",
     "load_tokenizer": "tokenizer",
+    "local_folder": "remote",
     "prepare": "steps",
     "prepare_part": "steps",
     "read_texts": "documents",

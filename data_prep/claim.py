@@ -34,8 +34,7 @@ class Claim:
         manifest = self._manifest()
         if manifest is None or not is_visible(self.folder / TOKENIZER):
             return None
-        shards = (shard for split in SPLITS for shard in manifest.split(split).shards)
-        return None if any(size_problem(self.folder, shard) for shard in shards) else manifest
+        return None if any(size_problem(self.folder, shard) for shard in manifest.shards) else manifest
 
     def saved_plan(self) -> Plan | None:
         """The folder's plan, unless it has none or the input files have changed under it."""
@@ -125,6 +124,8 @@ class Claim:
         )
         if not is_pinned and self._resolve()[1].hash != tokenizer.hash:
             self._refuse(f"another tokenizer ({tokenizer.name}, as it was then)")
+        if not is_pinned and self._resolve()[1].chat != tokenizer.chat:
+            self._refuse("another chat template")
         eos_token = (recipe.eos_token or tokenizer.eos_token) if is_pinned else self._resolve()[1].eos_token
         if eos_token != tokenizer.eos_token:
             self._refuse(f"eos_token {tokenizer.eos_token}, not {eos_token}")

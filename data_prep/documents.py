@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from data_prep.inputs import find_files, format_of
 from data_prep.recipe import Reading
-from data_prep.text_files import choose_columns, compression_of, line_starts, read_text_file, too_long
+from data_prep.text_files import as_document, choose_columns, compression_of, line_starts, read_text_file, too_long
 from looped_common.errors import UserError
 
 _BATCH_BYTES = 2 << 20
@@ -39,7 +39,10 @@ class Piece(NamedTuple):
 
 
 class Batch:
-    """Documents in Arrow's layout: valid UTF-8 end to end, and the offsets between them. A null one is empty."""
+    """Documents in Arrow's layout: valid UTF-8 end to end, and the offsets between them. A null one is empty.
+
+    A document that is more than a text, such as a conversation, is held as JSON.
+    """
 
     def __init__(self, content: np.ndarray, offsets: np.ndarray, repaired: Iterable[int] = ()) -> None:
         self.content, self.offsets, self.repaired = content, offsets, list(repaired)
@@ -110,7 +113,8 @@ def read_piece(path: Path, piece: Piece, reading: Reading) -> Iterator[Batch]:
     if format_of(path) in ("parquet", "arrow"):
         with _opening(path):
             for row, table in (_read_parquet if format_of(path) == "parquet" else _read_arrow)(path, piece, reading):
-                batch = _checked(table.column(0), path, row)
+                is_text = reading.kind == "text"
+                batch = _checked(table.column(0), path, row) if is_text else _by_rows(table, reading, path, row)
                 if batch.sizes.max(initial=0) > reading.max_document_bytes:
                     raise UserError(f"{path}, row {row + batch.sizes.argmax()}: {too_long(reading)}")
                 yield batch
@@ -141,7 +145,8 @@ def _table_columns(schema: pa.Schema, reading: Reading, path: Path) -> list[str]
     except LookupError as error:
         raise UserError(f"{path}: {error}") from error
     kind = schema.field(names[0]).type
-    if getattr(kind, "storage_type", kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
+    stored = kind.value_type if pa.types.is_dictionary(kind) else getattr(kind, "storage_type", kind)
+    if reading.kind == "text" and stored not in _TEXT_TYPES:
         raise UserError(f"{path}: column '{names[0]}' holds {kind}, not text; choose another with text_column=NAME")
     return names
 
@@ -186,6 +191,16 @@ def _read_arrow(path: Path, piece: Piece, reading: Reading) -> Iterator[tuple[in
     batches = _arrow_batches(path, reading)
     rows = itertools.accumulate(map(len, batches), initial=1)
     return itertools.islice(zip(rows, batches, strict=False), piece.start, piece.stop)
+
+
+def _by_rows(table: pa.RecordBatch, reading: Reading, path: Path, first_row: int) -> Batch:
+    documents: list[str | None] = []
+    try:
+        for values in zip(*table.columns, strict=True):
+            documents.append(as_document([value.as_py() for value in values], reading))
+    except ValueError as error:
+        raise UserError(f"{path}, row {first_row + len(documents)}: {error}") from error
+    return Batch.of(documents)
 
 
 def _checked(column: pa.Array, path: Path, first_row: int) -> Batch:

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -81,23 +82,23 @@ def _refusal(repository: str, is_dataset: bool, error: BaseException, response: 
     return UserError(f"{repository}: the Hub refused (HTTP {response.status_code}); if it is gated, {access}")
 
 
-def download_tokenizer(name: str, revision: str, with_config: bool) -> tuple[Path, str]:
-    """The repository's tokenizer.json in the Hub's cache, and its commit."""
+def download_tokenizer(name: str, revision: str, extras: list[str]) -> tuple[Path, str]:
+    """The repository's tokenizer.json in the Hub's cache, with those of `extras` that exist, and its commit."""
     path = Path(
         with_retries(name, lambda: hf_hub_download(name, "tokenizer.json", revision=revision), is_dataset=False)
     )
     commit = path.parent.name
 
-    def download_config() -> None:
+    def download_extra(extra: str) -> None:
         try:
-            hf_hub_download(name, "tokenizer_config.json", revision=commit)
+            hf_hub_download(name, extra, revision=commit)
         except errors.EntryNotFoundError as error:
             # Passing over a file that exists but failed to arrive could change the separator.
             if not isinstance(error, errors.RemoteEntryNotFoundError) and not constants.HF_HUB_OFFLINE:
                 raise
 
-    if with_config:
-        with_retries(name, download_config, is_dataset=False)
+    for extra in extras:
+        with_retries(name, partial(download_extra, extra), is_dataset=False)
     return path, commit
 
 

@@ -3,16 +3,24 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from looped_common.errors import UserError, suggest
-from looped_common.files import is_visible, read_json, sha256_json
+from looped_common.files import is_visible, read_json, sha256_json, sync_to_disk, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+PLAIN_VERSION = 1  # of folders of plain text, which every release reads
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
+TASK = "task.json"
 WORK = "unfinished"
 SPLITS = ("train", "val")
+IGNORE = -100  # the label of a position that takes no loss
+
+
+def _if_set(default: Any) -> Any:
+    """A field that is left out at its default, so that a plain folder's manifest stays as version 1 has it."""
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 class SourceFile(BaseModel):
@@ -33,6 +41,11 @@ def id_type(vocab_size: int) -> Literal["<u2", "<u4"]:
     return "<u2" if vocab_size <= 2**16 else "<u4"
 
 
+class ChatTemplate(BaseModel):
+    template: str
+    tokens: dict[str, str]  # bos_token and its like
+
+
 class TokenizerRecord(BaseModel):
     name: str
     requested_revision: str | None = None
@@ -41,6 +54,7 @@ class TokenizerRecord(BaseModel):
     vocab_size: int
     eos_token: str
     eos_id: int
+    chat: ChatTemplate | None = _if_set(None)
 
     @property
     def dtype(self) -> Literal["<u2", "<u4"]:
@@ -58,7 +72,7 @@ class Counts(BaseModel):
 
 
 class DocumentCounts(Counts):
-    """read = kept + empty, and kept = train + val. Repaired documents are among the kept."""
+    """read = kept + empty + too_long, and kept = train + val. Repaired documents are among the kept."""
 
     read: int = 0
     kept: int = 0
@@ -66,6 +80,7 @@ class DocumentCounts(Counts):
     repaired: int = 0
     train: int = 0
     val: int = 0
+    too_long: int = _if_set(0)  # examples that no sequence can hold
 
 
 class Shard(BaseModel):
@@ -74,10 +89,11 @@ class Shard(BaseModel):
     bytes: int
     sha256: str
     seal: str  # a hash of its tokens, which keys each sample's checksum
+    targets: int | None = _if_set(None)  # positions with a label, where labels are stored
 
 
 class Split(BaseModel):
-    """tokens (one separator a document included) = sequences * seq_len + dropped_tokens."""
+    """tokens (one separator a document included) = sequences * seq_len + dropped_tokens, less any padding."""
 
     tokens: int
     sequences: int
@@ -85,8 +101,15 @@ class Split(BaseModel):
     shards: list[Shard]
 
 
+class TaskRecord(BaseModel):
+    """The held-out task of a generated folder."""
+
+    name: str
+    sha256: str
+
+
 class Manifest(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = PLAIN_VERSION
     fingerprint: str
     seq_len: int
     settings: dict[str, Any]
@@ -96,6 +119,8 @@ class Manifest(BaseModel):
     source: Source
     train: Split
     val: Split
+    has_labels: bool = _if_set(False)
+    task: TaskRecord | None = _if_set(None)
 
     @property
     def vocab_size(self) -> int:
@@ -119,6 +144,10 @@ class Manifest(BaseModel):
         """The Hub commit that the text came from; None for local files."""
         return self.source.revision
 
+    @property
+    def shards(self) -> list[Shard]:
+        return [*self.train.shards, *self.val.shards]
+
     def split(self, name: str) -> Split:
         if name not in SPLITS:
             raise UserError(f"there is no split '{name}'; {suggest(name, SPLITS)}")
@@ -130,7 +159,16 @@ class Manifest(BaseModel):
     def content_hash(self) -> str:
         """What `fingerprint` must be: a hash of all that training sees, and of no path or date."""
         splits = self.model_dump(include=set(SPLITS))
-        return sha256_json([self.seq_len, self.tokenizer_hash, self.vocab_size, self.eos_token, self.eos_id, splits])
+        content = [self.seq_len, self.tokenizer_hash, self.vocab_size, self.eos_token, self.eos_id, splits]
+        return sha256_json([*content, self.task.sha256] if self.task else content)
+
+    def write(self, folder: Path) -> None:
+        """Complete a folder whose shards are written."""
+        self.fingerprint = self.content_hash()
+        for split in SPLITS:
+            sync_to_disk(folder / split)
+        write_json(folder / MANIFEST, self.model_dump(mode="json"))
+        sync_to_disk(folder)
 
 
 def read_manifest(folder: str | Path) -> Manifest:

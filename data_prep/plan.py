@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from tokenizers import Tokenizer
 
-from data_prep.documents import Piece, cut_into_pieces, read_piece
-from data_prep.encoders import reference_ids
+from data_prep.documents import Batch, Piece, cut_into_pieces, read_piece
+from data_prep.encoders import ReferenceEncoder
+from data_prep.examples import DocumentEncoder
 from data_prep.inputs import describe_file, warn_of_odd_files
-from data_prep.manifest import FORMAT_VERSION, SPLITS, WORK, Source, SourceFile, TokenizerRecord
+from data_prep.manifest import PLAIN_VERSION, SPLITS, WORK, Source, SourceFile, TokenizerRecord
 from data_prep.recipe import Recipe
 from looped_common.errors import UserError
 from looped_common.files import is_visible, read_json, read_text, sha256_json, write_json, write_text
@@ -49,7 +50,8 @@ class Plan(BaseModel):
         """A name for the task's output that changes with all that decides it, so no stale output is ever taken."""
         files, tokenizer = self.source.files, self.tokenizer
         pieces = [(index, files[index].sha256 or files[index].name, piece) for index, piece in task.pieces]
-        return sha256_json([self.settings, tokenizer.hash, tokenizer.eos_id, self.source.revision, pieces])[:24]
+        content = [self.settings, tokenizer.hash, tokenizer.eos_id, self.source.revision, pieces]
+        return sha256_json([*content, tokenizer.chat.model_dump()] if tokenizer.chat else content)[:24]
 
     def local_path(self, recipe: Recipe, name: str) -> Path:
         return self.download_folder(recipe, name) / name if self.source.dataset else Path(name)
@@ -58,7 +60,7 @@ class Plan(BaseModel):
         whole = recipe.download_folder / str(self.source.dataset).replace("/", "--") / str(self.source.revision)
         # The first release fetched one column, with holes for the others.
         sparse = whole.with_name(f"{whole.name}-{sha256_json(recipe.text_column)[:8]}")
-        return sparse if list(recipe.columns) == ["text_column"] and (sparse / name).exists() else whole
+        return sparse if recipe.kind == "text" and (sparse / name).exists() else whole
 
     def download(self, recipe: Recipe, name: str) -> SourceFile:
         from data_prep.hub import download_file
@@ -76,7 +78,7 @@ def choose_task_bytes(recipe: Recipe, source_bytes: int | None) -> int:
 
 def take_files(plan: Plan, recipe: Recipe, tokenizer: Tokenizer, tokens: int | None) -> None:
     """Add files, downloading them if need be, until they should hold `tokens` more training tokens, or none is left."""
-    estimator = _Estimator(recipe, tokenizer)
+    estimator = _Estimator(recipe, tokenizer, plan.tokenizer)
     task, expected = None, 0.0
     for file in _next_files(plan, recipe, one_by_one=tokens is not None):
         path = plan.local_path(recipe, file.name)
@@ -111,8 +113,9 @@ def _next_files(plan: Plan, recipe: Recipe, one_by_one: bool) -> Iterator[Source
 class _Estimator:
     """Measures the text in each file's first piece, and tokenizes a little of it."""
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
-        self._recipe, self._tokenizer = recipe, tokenizer
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, record: TokenizerRecord) -> None:
+        self._recipe, self._encoder = recipe, ReferenceEncoder(tokenizer)
+        self._documents = DocumentEncoder(recipe, tokenizer, record)
         self._allowance = 200_000.0  # bytes that may be tokenized; it grows by a little of what is read
         self._sampled_bytes = self._sampled_tokens = 0
 
@@ -126,18 +129,18 @@ class _Estimator:
             for row in rows:
                 if self._allowance <= 0:
                     break
-                self._sample(batch.text(row)[:20_000])
+                self._sample(batch.text(row)[: 20_000 if self._recipe.kind == "text" else None], path)
             tokens = documents + text_bytes * self._sampled_tokens / max(self._sampled_bytes, 1)
             tokens *= (1 - self._recipe.val_fraction) / _MARGIN
             if tokens > enough:
                 break
         return tokens / max(piece.weight, 1)
 
-    def _sample(self, text: str) -> None:
+    def _sample(self, text: str, path: Path) -> None:
         size = len(text.encode())
         self._allowance -= size
         self._sampled_bytes += size
-        self._sampled_tokens += len(reference_ids(self._tokenizer, text))
+        self._sampled_tokens += max(len(self._documents.encode(Batch.of([text]), self._encoder, path).ids) - 1, 0)
 
 
 RecordT = TypeVar("RecordT", bound=BaseModel)
@@ -153,7 +156,7 @@ class Workspace:
     def load(self, name: str, kind: type[RecordT]) -> RecordT | None:
         path = self.root / f"{name}.json"
         try:
-            return kind.model_validate(read_json(path, FORMAT_VERSION)) if path.exists() else None
+            return kind.model_validate(read_json(path, PLAIN_VERSION)) if path.exists() else None
         except ValidationError as error:
             raise UserError(f"{path}: damaged; delete it and run the command again") from error
 
@@ -161,7 +164,7 @@ class Workspace:
         return self.load("plan", Plan) if is_visible(self.root / "plan.json") else None
 
     def save(self, name: str, record: BaseModel) -> None:
-        write_json(self.root / f"{name}.json", {"format_version": FORMAT_VERSION} | record.model_dump(mode="json"))
+        write_json(self.root / f"{name}.json", {"format_version": PLAIN_VERSION} | record.model_dump(mode="json"))
 
     @property
     def fallback_reason(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, Manifest, Shard, read_manifest
+from data_prep.manifest import IGNORE, MANIFEST, SPLITS, TOKENIZER, Manifest, Shard, read_manifest
 from data_prep.shards import RecordFormat, size_problem
 from data_prep.tokenizer import load_tokenizer, tokenizer_hash
 from data_prep.workers import default_workers, in_workers
@@ -19,6 +19,18 @@ from looped_common.progress import Progress, format_bytes
 REMEDY = "restore it, or delete it and run the same `looped data prepare` again"
 
 
+class Samples(NamedTuple):
+    """Arrays of int64, each of shape (sequences, seq_len)."""
+
+    inputs: np.ndarray
+    labels: np.ndarray  # what each position must predict, or IGNORE
+    documents: np.ndarray  # numbered from 0 in each sequence; padding counts as one more
+
+
+def _record_format(manifest: Manifest) -> RecordFormat:
+    return RecordFormat(manifest.seq_len, manifest.tokenizer.dtype, manifest.has_labels)
+
+
 class ShardReader:
     """The sequences of one split, in packing order. It holds no file open, so threads and processes can share it."""
 
@@ -26,7 +38,7 @@ class ShardReader:
         self.folder = Path(folder).expanduser().absolute()
         self.manifest = read_manifest(folder)
         self._shards = self.manifest.split(split).shards
-        self._record = RecordFormat(self.manifest.seq_len, self.manifest.tokenizer.dtype)
+        self._record = _record_format(self.manifest)
         self._starts = np.cumsum([0, *(shard.sequences for shard in self._shards)])
         problems = [f"{shard.path} {found}" for shard in self._shards if (found := size_problem(self.folder, shard))]
         if problems:
@@ -38,11 +50,25 @@ class ShardReader:
 
     def read(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """The sequences at `indices`, as int64 of shape (len(indices), seq_len). Each is checked as it is read."""
+        stored = self._stored(indices)
+        return stored[:, 0] if self.manifest.has_labels else stored
+
+    def samples(self, indices: Sequence[int] | np.ndarray) -> Samples:
+        """The same sequences with their labels and documents, for every kind of folder."""
+        stored = self._stored(indices)
+        if self.manifest.has_labels:
+            return Samples(*np.ascontiguousarray(stored.swapaxes(0, 1)))
+        labels, documents = np.full_like(stored, IGNORE), np.zeros_like(stored)
+        labels[:, :-1] = stored[:, 1:]
+        documents[:, 1:] = np.cumsum(stored[:, :-1] == self.manifest.eos_id, axis=1)
+        return Samples(stored, labels, documents)
+
+    def _stored(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         wanted = np.asarray(indices, dtype=np.int64).reshape(-1)
         outside = wanted[(wanted < 0) | (wanted >= len(self))]
         if len(outside):
             raise IndexError(f"sequence {outside[0]} is outside a split of {len(self)}")
-        sequences = np.empty((len(wanted), self._record.seq_len), np.int64)
+        sequences = np.empty((len(wanted), *self._record.shape), np.int64)
         owners = np.searchsorted(self._starts, wanted, side="right") - 1
         for owner in np.unique(owners):
             rows = np.flatnonzero(owners == owner)
@@ -80,19 +106,19 @@ def verify(folder: str | Path, workers: int | None = None) -> Verified:
     _check_accounts(folder, manifest)
     if not (folder / TOKENIZER).exists() or tokenizer_hash(folder / TOKENIZER) != manifest.tokenizer_hash:
         raise UserError(f"{folder / TOKENIZER}: missing, or not the tokenizer that made the shards; {REMEDY}")
-    shards = [shard for split in SPLITS for shard in manifest.split(split).shards]
+    shards = manifest.shards
     listed = {folder / shard.path for shard in shards}
     if strays := sorted(path for split in SPLITS for path in folder.glob(f"{split}/*.tar") if path not in listed):
         raise UserError(f"{strays[0]}: not in the manifest, yet a reader of *.tar would take it; move it away")
 
-    problems, separators, size = [], dict.fromkeys(SPLITS, 0), 0
+    problems, endings, size = [], dict.fromkeys(SPLITS, 0), 0
     with (
         in_workers(partial(_check_shard, folder, manifest), shards, workers or default_workers()) as results,
         Progress("verifying", len(shards)) as progress,
     ):
         for shard, (problem, count) in results:
             problems += [f"{shard.path} {problem}"] if problem else []
-            separators[Path(shard.path).parent.name] += count
+            endings[Path(shard.path).parent.name] += count
             size += shard.bytes
             progress.advance(1, f"{format_bytes(size / progress.elapsed)}/s")
     if problems:
@@ -102,13 +128,16 @@ def verify(folder: str | Path, workers: int | None = None) -> Verified:
     tokenizer = load_tokenizer(folder / TOKENIZER)
     # A separator that is also a plain word of the vocabulary, or stands for unknown text, can occur inside documents.
     only_separates = (
-        manifest.eos_id in tokenizer.get_added_tokens_decoder()
+        "ids_column" not in manifest.settings
+        and manifest.eos_id in tokenizer.get_added_tokens_decoder()
         and manifest.eos_id not in tokenizer.encode(manifest.eos_token).ids
         and manifest.eos_token != getattr(tokenizer.model, "unk_token", None)
     )
-    for split, found in separators.items():
+    for split, found in endings.items():
         documents, dropped = getattr(manifest.documents, split), manifest.split(split).dropped_tokens
-        if found < documents - dropped or (only_separates and found > documents - bool(dropped)):
+        if found < documents - dropped or (
+            (only_separates or manifest.has_labels) and found > documents - bool(dropped)
+        ):
             raise UserError(f"{folder / MANIFEST}: counts {documents:,} {split} documents, but {found:,} end in shards")
     ids = ShardReader(folder, "train").read([0])[0, :_SAMPLE_TOKENS].tolist()
     return Verified(manifest, tokenizer.decode(ids, skip_special_tokens=False))
@@ -117,24 +146,25 @@ def verify(folder: str | Path, workers: int | None = None) -> Verified:
 def _check_accounts(folder: Path, manifest: Manifest) -> None:
     documents = manifest.documents
     sums = {
-        "documents read": documents.read == documents.kept + documents.empty,
+        "documents read": documents.read == documents.kept + documents.empty + documents.too_long,
         "documents kept": documents.kept == documents.train + documents.val,
         "documents repaired": 0 <= documents.repaired <= documents.kept,
     }
     for name in SPLITS:
         split = manifest.split(name)
         sums[f"{name} sequences"] = split.sequences == sum(shard.sequences for shard in split.shards)
-        sums[f"{name} tokens"] = divmod(split.tokens, manifest.seq_len) == (split.sequences, split.dropped_tokens)
+        padding = split.sequences * manifest.seq_len + split.dropped_tokens - split.tokens
+        sums[f"{name} tokens"] = padding >= 0 if manifest.has_labels else padding == 0
     for name, holds in sums.items():
         if not holds:
             raise UserError(f"{folder / MANIFEST}: the {name} do not add up; restore it or prepare the data again")
 
 
 def _check_shard(folder: Path, manifest: Manifest, shard: Shard) -> tuple[str | None, int]:
-    """What is wrong with a shard, and how many separators it holds."""
+    """What is wrong with a shard, and how many documents end in it."""
     if problem := size_problem(folder, shard):
         return problem, 0
-    record, digest, separators = RecordFormat(manifest.seq_len, manifest.tokenizer.dtype), hashlib.sha256(), 0
+    record, digest, endings = _record_format(manifest), hashlib.sha256(), 0
     with (folder / shard.path).open("rb", buffering=1 << 20) as file:
         for position in range(shard.sequences):
             content = file.read(record.size)
@@ -142,8 +172,11 @@ def _check_shard(folder: Path, manifest: Manifest, shard: Shard) -> tuple[str | 
             tokens = record.unpack(content, shard.seal, position)
             if tokens is None:
                 return f"fails its checksum at sample {position}", 0
-            if tokens.max() >= manifest.vocab_size:
+            if (tokens[:2] if manifest.has_labels else tokens).max() >= manifest.vocab_size:
                 return f"has an id beyond the vocabulary in sample {position}", 0
-            separators += int(np.count_nonzero(tokens == manifest.eos_id))
+            if manifest.has_labels:  # padding has no label, and every example has one
+                endings += len(np.unique(tokens[2, tokens[1] != IGNORE]))
+            else:
+                endings += int(np.count_nonzero(tokens == manifest.eos_id))
         digest.update(file.read())
-    return None if digest.hexdigest() == shard.sha256 else "does not match its SHA-256", separators
+    return None if digest.hexdigest() == shard.sha256 else "does not match its SHA-256", endings

@@ -9,13 +9,17 @@ from pydantic import Field, field_validator, model_validator
 
 from looped_common.settings import Settings
 
-LATER_SETTINGS = ("encoding",)  # recorded only if set, as the first release's folders have none
+# Recorded only if set, as the first release's folders have none of them.
+LATER_SETTINGS = ("encoding", "prompt_column", "messages_column", "ids_column")
 
 
 class Reading(Settings):
     """How a file becomes documents."""
 
     text_column: str = "text"
+    prompt_column: str | None = None
+    messages_column: str | None = None
+    ids_column: str | None = None
     text_unit: Literal["file", "paragraph", "line"] = "file"
     max_document_bytes: int = Field(default=64_000_000, gt=0, le=1_000_000_000)
     encoding: str | None = None
@@ -29,10 +33,29 @@ class Reading(Settings):
             raise ValueError(f"'{name}' is not a known encoding; try utf-8, windows-1252 or utf-16-le") from error
         return codecs.lookup(name).name if name else None
 
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(map(bool, (self.prompt_column, self.messages_column, self.ids_column))) > 1:
+            raise ValueError("give at most one of prompt_column, messages_column and ids_column")
+        if self.prompt_column == self.text_column:
+            raise ValueError("prompt_column is text_column too; text_column names the answer")
+        return self
+
+    @property
+    def kind(self) -> Literal["text", "answers", "messages", "ids"]:
+        if self.prompt_column:
+            return "answers"
+        return "messages" if self.messages_column else "ids" if self.ids_column else "text"
+
+    @property
+    def has_labels(self) -> bool:
+        return self.kind in ("answers", "messages")
+
     @property
     def columns(self) -> dict[str, str]:
         """The columns that are read, under the keys that name them."""
-        return {"text_column": self.text_column}
+        keys = ["prompt_column", "text_column"] if self.kind == "answers" else [f"{self.kind}_column"]
+        return {key: getattr(self, key) for key in keys}
 
 
 class Recipe(Reading):

@@ -7,13 +7,21 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from data_prep.claim import Claim
 from data_prep.inputs import OutageError, refuse_changed
-from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, DocumentCounts, EncoderRecord, Manifest
+from data_prep.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    PLAIN_VERSION,
+    TOKENIZER,
+    DocumentCounts,
+    EncoderRecord,
+    Manifest,
+)
 from data_prep.plan import Plan, Task, take_files
 from data_prep.recipe import Recipe
 from data_prep.tasks import Packer, Receipt, TaskRunner
 from data_prep.workers import default_workers
 from looped_common.errors import UserError
-from looped_common.files import NFS_DELAY, is_visible, sync_to_disk, write_json, write_text
+from looped_common.files import NFS_DELAY, is_visible, write_text
 from looped_common.progress import note, warn
 
 _FEW_SEQUENCES = 8
@@ -205,7 +213,11 @@ def _make(runner: TaskRunner, workers: int, alone: bool) -> Manifest:
         if not recipe.dataset:
             refuse_changed(files)
         tokens, wanted = sum(receipt.tokens["train"] for receipt in receipts), recipe.train_tokens_wanted
-        if tokens < recipe.seq_len:
+        if recipe.has_labels and not tokens:
+            counts = _count_documents(receipts)
+            problem = f"{counts.too_long:,} are longer than {recipe.seq_len} tokens and {counts.empty:,} have no answer"
+            raise _TooLittleTextError(f"the input gives no training example: {problem}; add some, or raise --seq-len")
+        if tokens < recipe.seq_len and not recipe.has_labels:
             problem = f"the input gives {tokens:,} training tokens, too few for one sequence of {recipe.seq_len}"
             raise _TooLittleTextError(f"{problem}; add text, or lower --seq-len")
         if wanted and tokens >= wanted:
@@ -219,27 +231,32 @@ def _make(runner: TaskRunner, workers: int, alone: bool) -> Manifest:
     reason = runner.workspace.fallback_reason
     splits = packer.run(workers)
     manifest = Manifest(
+        format_version=PLAIN_VERSION if recipe.kind == "text" else FORMAT_VERSION,
         fingerprint="",
         seq_len=recipe.seq_len,
         settings=plan.settings,
         tokenizer=plan.tokenizer,
         encoder=EncoderRecord(name="tokenizers" if reason else "gigatoken", reason=reason),
-        documents=sum((receipt.documents for receipt in receipts), DocumentCounts()),
+        documents=_count_documents(receipts),
         source=plan.source.model_copy(update={"files": files}),
         train=splits["train"],
         val=splits["val"],
+        has_labels=recipe.has_labels,
     )
-    manifest.fingerprint = manifest.content_hash()
-    for split in SPLITS:
-        sync_to_disk(recipe.out / split)
-    write_json(recipe.out / MANIFEST, manifest.model_dump(mode="json"))
-    sync_to_disk(recipe.out)
+    manifest.write(recipe.out)
     _warn_of_shortages(recipe, manifest)
     return manifest
 
 
+def _count_documents(receipts: list[Receipt]) -> DocumentCounts:
+    return sum((receipt.documents for receipt in receipts), DocumentCounts())
+
+
 def _warn_of_shortages(recipe: Recipe, manifest: Manifest) -> None:
-    tokens = manifest.train.sequences * manifest.seq_len
+    tokens, documents = manifest.train.tokens - manifest.train.dropped_tokens, manifest.documents
+    if documents.too_long:
+        left_out = f"{documents.too_long:,} of {documents.read:,} examples are left out"
+        warn(f"{left_out}, as they are longer than {recipe.seq_len} tokens; to keep them, raise --seq-len")
     if recipe.tokens and tokens < recipe.tokens:
         warn(f"the input ran out at {tokens:,} training tokens, short of the budget of {recipe.tokens:,}")
     if recipe.val_fraction and manifest.val.sequences < _FEW_SEQUENCES:

@@ -8,11 +8,11 @@ dropped tail a split.
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import xxhash
@@ -21,11 +21,12 @@ from tokenizers import Tokenizer
 
 from data_prep.documents import Batch, read_piece
 from data_prep.encoders import Encoded, FastEncoder, FastPathError, ReferenceEncoder
+from data_prep.examples import DocumentEncoder
 from data_prep.inputs import refuse_changed
 from data_prep.manifest import SPLITS, DocumentCounts, Shard, Split
 from data_prep.plan import Plan, Task, Workspace
 from data_prep.recipe import Recipe
-from data_prep.shards import RecordFormat, size_problem, write_shard
+from data_prep.shards import RecordFormat, Slot, lay_out_shards, pad_examples, size_problem, write_shard
 from data_prep.workers import in_workers
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_json
@@ -33,6 +34,7 @@ from looped_common.progress import Progress, format_count, note
 
 # One row a document, so that a budget can stop at the same one however the tasks were cut. An empty one has 0 tokens.
 _LEDGER = np.dtype([("file", "<u4"), ("tokens", "<u4"), ("is_val", "?"), ("is_repaired", "?")])
+_BLOCK_BYTES = 4 << 20
 
 
 class Receipt(BaseModel):
@@ -46,6 +48,7 @@ class Receipt(BaseModel):
 class TaskRunner:
     def __init__(self, recipe: Recipe, plan: Plan, workspace: Workspace, tokenizer: Tokenizer) -> None:
         self.recipe, self.plan, self.workspace, self.tokenizer = recipe, plan, workspace, tokenizer
+        self._documents = DocumentEncoder(recipe, tokenizer, plan.tokenizer)
 
     def receipt(self, task: Task) -> Receipt | None:
         key = self.plan.key(task)
@@ -61,15 +64,20 @@ class TaskRunner:
 
     def cut_at(self, receipt: Receipt, train_tokens: int) -> Receipt:
         """The receipt as if the task had stopped at the document that brought it to `train_tokens`."""
-        ledger = np.fromfile(self.output(receipt.key, "ledger"), _LEDGER)
-        last = np.searchsorted(np.cumsum(ledger["tokens"] * ~ledger["is_val"], dtype=np.int64), train_tokens)
-        return _summarize(ledger[: last + 1], receipt.key, receipt.encoder)
+        ledger = self._ledger(receipt)
+        last = np.searchsorted(np.cumsum(ledger["tokens"] * self._is_in(ledger, "train"), dtype=np.int64), train_tokens)
+        return self._summarize(ledger[: last + 1], receipt.key, receipt.encoder)
+
+    def lengths(self, receipt: Receipt, split: str) -> np.ndarray:
+        """The tokens of each of a task's documents in a split."""
+        ledger = self._ledger(receipt)
+        return ledger["tokens"][self._is_in(ledger, split)]
 
     def run(self, tasks: list[Task], workers: int) -> None:
         if not tasks:
             return
         is_fast = not self.workspace.fallback_reason and self._fast is not None
-        if not is_fast:
+        if not is_fast and self.recipe.kind != "ids":
             note(f"using the slower tokenizers library: {self.workspace.fallback_reason}")
         weight_left, weight_done, tokens = sum(task.weight for task in tasks), 1, 0
         with in_workers(self._run_one, tasks, workers) as results, Progress("tokenizing", len(tasks)) as progress:
@@ -86,6 +94,8 @@ class TaskRunner:
         try:
             if self.recipe.encoder == "tokenizers":
                 raise FastPathError("the recipe sets encoder: tokenizers")
+            if self.recipe.kind in ("messages", "ids"):
+                raise FastPathError(f"gigatoken is not used with {self.recipe.kind}_column")
             return FastEncoder(self.tokenizer)
         except FastPathError as error:
             self.workspace.fall_back(str(error))
@@ -103,15 +113,15 @@ class TaskRunner:
     def _encode(self, task: Task, encoder: FastEncoder | ReferenceEncoder) -> Receipt:
         key, ledgers, train_tokens = self.plan.key(task), [np.empty(0, _LEDGER)], 0
         batches = (
-            (index, batch)
+            (index, self._path(index), batch)
             for index, piece in task.pieces
-            for batch in read_piece(self.plan.local_path(self.recipe, self.plan.candidates[index]), piece, self.recipe)
+            for batch in read_piece(self._path(index), piece, self.recipe)
         )
         with ExitStack() as stack:
             paths = {kind: stack.enter_context(atomic_file(self.output(key, kind))) for kind in (*SPLITS, "ledger")}
             files = {kind: stack.enter_context(path.open("wb")) for kind, path in paths.items()}
-            for index, batch in batches:
-                train, val, ledger = self._divide(batch, encoder.encode(batch))
+            for index, path, batch in batches:
+                train, val, ledger = self._divide(batch, self._documents.encode(batch, encoder, path))
                 ledger["file"] = index
                 for kind, content in (("train", train), ("val", val), ("ledger", ledger)):
                     files[kind].write(content.data)
@@ -122,21 +132,45 @@ class TaskRunner:
             if not self.recipe.dataset:  # the key names the files' content, which may come back after this was read
                 refuse_changed(self.plan.source.files[index] for index, _ in task.pieces)
         name: Literal["gigatoken", "tokenizers"] = "gigatoken" if isinstance(encoder, FastEncoder) else "tokenizers"
-        receipt = _summarize(np.concatenate(ledgers), key, name)
+        receipt = self._summarize(np.concatenate(ledgers), key, name)
         self.workspace.save(f"tasks/{key}", receipt)
         return receipt
 
     def _divide(self, batch: Batch, encoded: Encoded) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A batch's training tokens and validation tokens, with a separator after each document, and its ledger."""
-        is_kept = batch.sizes > 0
+        """A batch's training tokens, its validation tokens and its ledger."""
         ledger = np.zeros(len(batch), _LEDGER)
-        ledger["tokens"] = encoded.lengths + is_kept
-        ledger["is_val"] = is_kept & _is_held_out(batch, self.recipe.val_fraction)
+        ledger["tokens"] = encoded.lengths
+        ledger["is_val"] = (encoded.lengths > 0) & _is_held_out(batch, self.recipe.val_fraction)
         ledger["is_repaired"][batch.repaired] = True
-        ends = np.cumsum(encoded.lengths)[is_kept]
-        tokens = np.insert(encoded.ids.astype(self.plan.tokenizer.dtype), ends, self.plan.tokenizer.eos_id)
-        is_val = np.repeat(ledger["is_val"], ledger["tokens"])
-        return tokens[~is_val], tokens[is_val], ledger
+        train, val = (encoded.ids[np.repeat(self._is_in(ledger, split), encoded.lengths)] for split in SPLITS)
+        return train, val, ledger
+
+    def _is_in(self, ledger: np.ndarray, split: str) -> np.ndarray:
+        """An example with labels is packed whole, or not at all."""
+        longest = self.recipe.seq_len if self.recipe.has_labels else np.inf
+        return (ledger["tokens"] > 0) & (ledger["tokens"] <= longest) & (ledger["is_val"] == (split == "val"))
+
+    def _summarize(self, ledger: np.ndarray, key: str, encoder: Literal["gigatoken", "tokenizers"]) -> Receipt:
+        train, val = (ledger[self._is_in(ledger, split)] for split in SPLITS)
+        kept, empty = len(train) + len(val), int(np.count_nonzero(ledger["tokens"] == 0))
+        documents = DocumentCounts(
+            read=len(ledger),
+            kept=kept,
+            empty=empty,
+            too_long=len(ledger) - kept - empty,
+            repaired=int(train["is_repaired"].sum() + val["is_repaired"].sum()),
+            train=len(train),
+            val=len(val),
+        )
+        totals = {"train": int(train["tokens"].sum()), "val": int(val["tokens"].sum())}
+        last_file = int(ledger["file"].max(initial=0))
+        return Receipt(key=key, encoder=encoder, documents=documents, tokens=totals, last_file=last_file)
+
+    def _ledger(self, receipt: Receipt) -> np.ndarray:
+        return np.fromfile(self.output(receipt.key, "ledger"), _LEDGER, receipt.documents.read)
+
+    def _path(self, index: int) -> Path:
+        return self.plan.local_path(self.recipe, self.plan.candidates[index])
 
 
 def _is_held_out(batch: Batch, fraction: float) -> np.ndarray:
@@ -145,46 +179,24 @@ def _is_held_out(batch: Batch, fraction: float) -> np.ndarray:
     return np.array([value < threshold for value in map(xxhash.xxh3_64_intdigest, batch.views())], bool)
 
 
-def _summarize(ledger: np.ndarray, key: str, encoder: Literal["gigatoken", "tokenizers"]) -> Receipt:
-    tokens, is_val = ledger["tokens"], ledger["is_val"]
-    kept, val = int(np.count_nonzero(tokens)), int(is_val.sum())
-    documents = DocumentCounts(
-        read=len(ledger),
-        kept=kept,
-        empty=len(ledger) - kept,
-        repaired=int(ledger["is_repaired"].sum()),
-        train=kept - val,
-        val=val,
-    )
-    totals = {"train": int(tokens[~is_val].sum()), "val": int(tokens[is_val].sum())}
-    last_file = int(ledger["file"].max(initial=0))
-    return Receipt(key=key, encoder=encoder, documents=documents, tokens=totals, last_file=last_file)
-
-
-_BLOCK_BYTES = 4 << 20
-
-
-class _Slot(NamedTuple):
-    """A shard to be: sequences `start` to `stop` of a split."""
-
-    name: str
-    split: str
-    start: int
-    stop: int
-
-
 class Packer:
     def __init__(self, runner: TaskRunner, receipts: list[Receipt]) -> None:
         self._runner, self._receipts, self._workspace = runner, receipts, runner.workspace
         self._seq_len = runner.recipe.seq_len
-        self._record = RecordFormat(self._seq_len, runner.plan.tokenizer.dtype)
+        self._record = RecordFormat(self._seq_len, runner.plan.tokenizer.dtype, runner.recipe.has_labels)
+        self._token = np.dtype((self._record.dtype, self._record.shape[:-1]))
         self._starts = {
             split: list(itertools.accumulate((receipt.tokens[split] for receipt in receipts), initial=0))
             for split in SPLITS
         }
         # Shards that were cut from other tokens, before an input was mended, do not count as done.
         self._version = sha256_json([receipt.model_dump() for receipt in receipts])[:16]
-        self._slots = [slot for split in SPLITS for slot in self._lay_out(split)]
+        self._cuts = {split: self._cut(split) for split in SPLITS}
+        self._slots = [
+            slot
+            for split, cuts in self._cuts.items()
+            for slot in lay_out_shards(split, len(cuts) - 1, self._record, runner.recipe.shard_bytes)
+        ]
 
     def tasks_to_redo(self) -> list[int]:
         """Those whose tokens are gone, although a shard still needs them."""
@@ -207,49 +219,56 @@ class Packer:
                 progress.advance(1, f"{format_count(tokens / progress.elapsed)} tokens/s")
         return {split: self._close(split) for split in SPLITS}
 
-    def _lay_out(self, split: str) -> Iterator[_Slot]:
-        sequences = self._starts[split][-1] // self._seq_len
-        per_shard = max(self._runner.recipe.shard_bytes // self._record.size, 1)
-        for number, start in enumerate(range(0, sequences, per_shard)):
-            yield _Slot(f"{split}/{split}-{number:06}.tar", split, start, min(start + per_shard, sequences))
+    def _cut(self, split: str) -> Sequence[int]:
+        """Where each sequence starts among the split's tokens, and where the last one ends."""
+        if not self._record.has_labels:
+            return range(0, self._starts[split][-1] + 1, self._seq_len)
+        lengths = [self._runner.lengths(receipt, split) for receipt in self._receipts]
+        ends, cuts = np.cumsum(np.concatenate(lengths), dtype=np.int64), [0]
+        while cuts[-1] < self._starts[split][-1]:  # as many whole examples as fit
+            cuts.append(int(ends[np.searchsorted(ends, cuts[-1] + self._seq_len, side="right") - 1]))
+        return cuts
 
-    def _receipt_name(self, slot: _Slot) -> str:
+    def _receipt_name(self, slot: Slot) -> str:
         return f"shards/{self._version}-{slot.split}-{slot.start}"
 
-    def _written(self, slot: _Slot) -> Shard | None:
+    def _written(self, slot: Slot) -> Shard | None:
         shard = self._workspace.load(self._receipt_name(slot), Shard)
         return shard if shard and not size_problem(self._workspace.folder, shard) else None
 
-    def _unwritten(self) -> list[_Slot]:
+    def _unwritten(self) -> list[Slot]:
         return [slot for slot in self._slots if not self._written(slot)]
 
-    def _tasks_in(self, slot: _Slot) -> range:
-        starts = self._starts[slot.split]
-        first = bisect.bisect_right(starts, slot.start * self._seq_len) - 1
-        return range(first, bisect.bisect_left(starts, slot.stop * self._seq_len))
+    def _tasks_in(self, slot: Slot) -> range:
+        starts, cuts = self._starts[slot.split], self._cuts[slot.split]
+        return range(bisect.bisect_right(starts, cuts[slot.start]) - 1, bisect.bisect_left(starts, cuts[slot.stop]))
 
     def _has_tokens(self, task: int, split: str) -> bool:
         receipt = self._receipts[task]
         path = self._runner.output(receipt.key, split)
-        return path.exists() and path.stat().st_size >= receipt.tokens[split] * self._record.dtype.itemsize
+        return path.exists() and path.stat().st_size >= receipt.tokens[split] * self._token.itemsize
 
-    def _write(self, slot: _Slot) -> None:
+    def _write(self, slot: Slot) -> None:
         shard = write_shard(self._workspace.folder, slot.name, self._record, slot.start, lambda: self._blocks(slot))
         self._workspace.save(self._receipt_name(slot), shard)
 
-    def _blocks(self, slot: _Slot) -> Iterator[np.ndarray]:
-        starts, dtype = self._starts[slot.split], self._record.dtype
+    def _blocks(self, slot: Slot) -> Iterator[np.ndarray]:
+        starts, cuts = self._starts[slot.split], self._cuts[slot.split]
         rows = max(_BLOCK_BYTES // self._record.size, 1)
         for row in range(slot.start, slot.stop, rows):
             block, runs = slot._replace(start=row, stop=min(row + rows, slot.stop)), []
             for task in self._tasks_in(block):
-                first = max(block.start * self._seq_len, starts[task])
-                count = min(block.stop * self._seq_len, starts[task + 1]) - first
+                first = max(cuts[block.start], starts[task])
+                count = min(cuts[block.stop], starts[task + 1]) - first
                 path = self._runner.output(self._receipts[task].key, slot.split)
-                runs.append(np.fromfile(path, dtype, count, offset=(first - starts[task]) * dtype.itemsize))
+                runs.append(np.fromfile(path, self._token, count, offset=(first - starts[task]) * self._token.itemsize))
                 if len(runs[-1]) != count:
                     raise UserError(f"{path}: was cut short while in use; run the command again")
-            yield np.concatenate(runs).reshape(-1, self._seq_len)
+            if self._record.has_labels:
+                lengths = np.diff(cuts[block.start : block.stop + 1])
+                yield pad_examples(np.concatenate(runs), lengths, self._seq_len, self._runner.plan.tokenizer.eos_id)
+            else:
+                yield np.concatenate(runs).reshape(-1, self._seq_len)
 
     def _close(self, split: str) -> Split:
         slots = [slot for slot in self._slots if slot.split == split]
@@ -260,5 +279,5 @@ class Packer:
         folder.mkdir(exist_ok=True)
         for stale in set(folder.glob(f"{split}-*.tar")) - {self._workspace.folder / slot.name for slot in slots}:
             stale.unlink()
-        sequences, dropped = divmod(self._starts[split][-1], self._seq_len)
-        return Split(tokens=self._starts[split][-1], sequences=sequences, dropped_tokens=dropped, shards=shards)
+        tokens, cuts = self._starts[split][-1], self._cuts[split]
+        return Split(tokens=tokens, sequences=len(cuts) - 1, dropped_tokens=tokens - cuts[-1], shards=shards)

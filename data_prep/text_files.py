@@ -8,7 +8,7 @@ import json
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,6 +65,39 @@ def choose_columns(columns: Iterable[str], reading: Reading) -> list[str]:
     return chosen
 
 
+def as_document(values: list[Any], reading: Reading) -> str | None:
+    """A record's wanted values as one text: itself if that is all, or else JSON. Raises ValueError."""
+    content = values[-1]
+    if reading.kind in ("text", "answers"):
+        for column, value in zip(reading.columns.values(), values, strict=True):
+            if not isinstance(value, str | None):
+                raise _misfit(column, value, "a string")
+        return content and (json.dumps(values, ensure_ascii=False) if reading.prompt_column else content)
+    if isinstance(content, str):  # as a CSV cell has it
+        with suppress(ValueError, RecursionError):
+            content = json.loads(content or "null")
+    if content is None or content == []:
+        return None
+    if reading.ids_column:
+        if not isinstance(content, list) or set(map(type, content)) != {int}:
+            raise _misfit(reading.ids_column, content, "a list of token ids")
+        return json.dumps(content)
+    if not isinstance(content, list) or not all(map(_is_message, content)):
+        raise _misfit(reading.messages_column, content, 'a list of {"role": "...", "content": "..."}')
+    # Parquet gives each message the keys of all the others.
+    messages = [{"content": ""} | {key: item for key, item in each.items() if item is not None} for each in content]
+    return json.dumps(messages, ensure_ascii=False, default=str)
+
+
+def _is_message(value: Any) -> bool:
+    has_role = isinstance(value, dict) and isinstance(value.get("role"), str)
+    return has_role and isinstance(value.get("content", None if "tool_calls" in value else 0), str | None)
+
+
+def _misfit(column: str | None, value: Any, expected: str) -> ValueError:
+    return ValueError(f"'{column}' holds {json.dumps(value, default=str)[:40]}, which is not {expected}")
+
+
 def compression_of(path: Path) -> str | None:
     with path.open("rb") as file:
         head = file.read(10)
@@ -94,6 +127,8 @@ def read_text_file(path: Path, reading: Reading, start: int, stop: int | None) -
     try:
         with _open(path, reading, start, stop) as (stream, head):
             if format_of(path) == "text":
+                if reading.kind != "text":
+                    raise UserError(f"{path}: plain text has no columns for {next(iter(reading.columns))} to name")
                 documents = _plain_documents(_lines(stream, reading), reading)
             elif format_of(path) == "csv":
                 documents = _documents(_table_rows(_lines(stream, reading), reading, path), reading)
@@ -206,11 +241,9 @@ def _documents(records: Records, reading: Reading) -> Iterator[tuple[int, str | 
             raise BadLineError(line, f'expected a JSON object such as {{"{wanted[0]}": "..."}}')
         try:
             names = wanted if all(name in record for name in wanted) else choose_columns(record, reading)
-        except LookupError as error:
+            text = as_document([record[name] for name in names], reading)
+        except (LookupError, ValueError) as error:
             raise BadLineError(line, str(error)) from error
-        text = record[names[0]]
-        if not isinstance(text, str | None):
-            raise BadLineError(line, f"'{wanted[0]}' holds {json.dumps(text)[:40]}, which is not a string")
         yield line, text
 
 

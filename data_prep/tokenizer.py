@@ -4,18 +4,18 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tokenizers.models import BPE
 
-from data_prep.manifest import TOKENIZER, TokenizerRecord
+from data_prep.manifest import TOKENIZER, ChatTemplate, TokenizerRecord
 from data_prep.recipe import Recipe
 from looped_common.errors import UserError
 from looped_common.files import read_json, read_text, write_text
 from looped_common.progress import warn
 
 CONFIG = "tokenizer_config.json"
+_CHAT_TEMPLATE = "chat_template.jinja"
 _WELL_KNOWN_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>")
 
 
@@ -56,7 +56,8 @@ def resolve_tokenizer(recipe: Recipe) -> tuple[Tokenizer, TokenizerRecord]:
         from data_prep.hub import download_tokenizer
 
         requested = recipe.tokenizer_revision
-        path, revision = download_tokenizer(name, requested, with_config=not recipe.eos_token)
+        extras = [CONFIG, _CHAT_TEMPLATE] if recipe.messages_column else [] if recipe.eos_token else [CONFIG]
+        path, revision = download_tokenizer(name, requested, extras)
     else:
         path = _file(name)
     tokenizer = load_tokenizer(path)
@@ -77,6 +78,7 @@ def resolve_tokenizer(recipe: Recipe) -> tuple[Tokenizer, TokenizerRecord]:
         vocab_size=max(tokenizer.get_vocab().values()) + 1,
         eos_token=eos_token,
         eos_id=eos_id,
+        chat=_chat_template(path.parent, name) if recipe.messages_column else None,
     )
     return tokenizer, record
 
@@ -94,25 +96,40 @@ def _meaning(tokenizer: Tokenizer) -> str:
     return hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
 
 
+def _declared_tokens(config: Path) -> dict[str, str]:
+    content = read_json(config) if config.is_file() else {}
+    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in content.items()}
+    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
+
+
+def _chat_template(folder: Path, name: str) -> ChatTemplate:
+    config, file = folder / CONFIG, folder / _CHAT_TEMPLATE
+    template = read_text(file) if file.is_file() else config.is_file() and read_json(config).get("chat_template")
+    if isinstance(template, list):
+        template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+    if not isinstance(template, str):
+        advice = f"choose a tokenizer that has one, or put a {_CHAT_TEMPLATE} beside its {TOKENIZER}"
+        raise UserError(f"{name}: has no chat template, which messages_column needs; {advice}")
+    return ChatTemplate(template=template, tokens=_declared_tokens(config))
+
+
 def _infer_eos(tokenizer: Tokenizer, config: Path, name: str) -> str:
-    declared: Any = read_json(config).get("eos_token") if config.is_file() else None
-    declared = declared.get("content") if isinstance(declared, dict) else declared
-    if isinstance(declared, str):
+    if declared := _declared_tokens(config).get("eos_token"):
         return declared
     found = [spelling for spelling in _WELL_KNOWN_EOS if tokenizer.token_to_id(spelling) is not None]
     # Qwen's vocabulary has "</s>" as plain text; a special token outranks it.
-    found = [spelling for spelling in found if spelling in _special_tokens(tokenizer)] or found
+    found = [spelling for spelling in found if spelling in special_tokens(tokenizer)] or found
     if len(found) != 1:
         raise UserError(f"{name}: cannot tell which token separates documents; {_eos_advice(tokenizer)}")
     return found[0]
 
 
-def _special_tokens(tokenizer: Tokenizer) -> list[str]:
+def special_tokens(tokenizer: Tokenizer) -> list[str]:
     return [token.content for _, token in sorted(tokenizer.get_added_tokens_decoder().items()) if token.special]
 
 
 def _eos_advice(tokenizer: Tokenizer) -> str:
-    special = _special_tokens(tokenizer)
+    special = special_tokens(tokenizer)
     listed = ", ".join(special[:8]) + (", ..." if len(special) > 8 else "")
     return f"name one with --eos-token (special tokens: {listed or 'none'})"
 

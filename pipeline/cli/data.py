@@ -23,9 +23,7 @@ Arguments = Annotated[
 ]
 Input = Annotated[
     list[str] | None,
-    typer.Option(
-        "--input", metavar="GLOB", help="A Parquet, JSONL or text file, a folder or a quoted glob. Repeatable."
-    ),
+    typer.Option("--input", metavar="GLOB", help="A data or text file, a folder or a quoted glob. Repeatable."),
 ]
 Tokenizer = Annotated[
     str | None, typer.Option(metavar="NAME_OR_PATH", help="A Hub name, a tokenizer.json or a folder that holds one.")
@@ -97,11 +95,11 @@ def fetch(
 
 
 @app.command()
-def verify(folder: Annotated[Path, typer.Argument(metavar="DIR")], workers: Workers = None) -> None:
+def verify(folder: Annotated[str, typer.Argument(metavar="DIR_OR_URL")], workers: Workers = None) -> None:
     """Check every byte of a data folder, and show a decoded sample."""
     import data_prep
 
-    manifest, sample = data_prep.verify(folder, workers)
+    manifest, sample = data_prep.verify(data_prep.local_folder(folder), workers)
     print(_summary(folder, manifest))
     print(f"  sample       {sample!r}\nAll checks passed.")
 
@@ -142,15 +140,19 @@ def _recipe(arguments: list[str] | None, inputs: list[str] | None, **options: An
     return validate(Recipe, tree, name or "the command line")
 
 
-def _summary(folder: Path, manifest: "Manifest") -> str:
+def _summary(folder: str | Path, manifest: "Manifest") -> str:
     documents, encoder = manifest.documents, manifest.encoder
     lines = {"documents": f"{documents.kept:,} kept ({documents.repaired:,} repaired), {documents.empty:,} empty"}
+    lines["documents"] += f", {documents.too_long:,} too long" if documents.too_long else ""
     for name in ("train", "val"):
         split = manifest.split(name)
-        lines[name] = (
-            f"{split.sequences:,} sequences of {manifest.seq_len} = {split.sequences * manifest.seq_len:,} tokens"
-            f" in {len(split.shards):,} shard(s); {split.dropped_tokens:,} dropped at the tail"
-        )
+        tokens, targets = split.sequences * manifest.seq_len, sum(shard.targets or 0 for shard in split.shards)
+        size = f"{split.sequences:,} sequences of {manifest.seq_len} = {tokens:,} tokens"
+        if manifest.has_labels:
+            rest = f"{targets:,} are targets and {tokens - split.tokens:,} padding"
+        else:
+            rest = f"{split.dropped_tokens:,} dropped at the tail"
+        lines[name] = f"{size} in {len(split.shards):,} shard(s); {rest}"
     if manifest.revision:
         lines["source"] = f"{len(manifest.source.files)} file(s) of {manifest.source.dataset} at {manifest.revision}"
     lines["tokenizer"] = f"{manifest.vocab_size:,} ids, separator {manifest.eos_token}, run by {encoder.name}"

@@ -2,18 +2,23 @@
 
 from typing import TYPE_CHECKING, Any
 
+from data_prep.generators import GENERATORS, DataGenerator
 from data_prep.manifest import IGNORE, Manifest, read_manifest
 from data_prep.recipe import Recipe
 
 if TYPE_CHECKING:
     from data_prep.documents import read_texts
+    from data_prep.generated import Level, read_task
     from data_prep.reader import Samples, ShardReader, verify
     from data_prep.remote import is_url, local_folder
     from data_prep.steps import fetch, finish, prepare, prepare_part
     from data_prep.tokenizer import load_tokenizer, tokenizer_hash
 
 __all__ = [
+    "GENERATORS",
     "IGNORE",
+    "DataGenerator",
+    "Level",
     "Manifest",
     "Recipe",
     "Samples",
@@ -26,6 +31,7 @@ __all__ = [
     "prepare",
     "prepare_part",
     "read_manifest",
+    "read_task",
     "read_texts",
     "tokenizer_hash",
     "verify",
@@ -33,6 +39,7 @@ __all__ = [
 
 # These bring in NumPy, Arrow or tokenizers, so they load on first use.
 _HOMES = {
+    "Level": "generated",
     "Samples": "reader",
     "ShardReader": "reader",
     "fetch": "steps",
@@ -42,6 +49,7 @@ _HOMES = {
     "local_folder": "remote",
     "prepare": "steps",
     "prepare_part": "steps",
+    "read_task": "generated",
     "read_texts": "documents",
     "tokenizer_hash": "tokenizer",
     "verify": "reader",

@@ -8,7 +8,7 @@ from typing import NoReturn
 from tokenizers import Tokenizer
 
 from data_prep.inputs import find_files, find_files_as_released, has_same_content, is_untouched, seeded_order
-from data_prep.manifest import MANIFEST, SPLITS, TOKENIZER, Manifest, Source, TokenizerRecord, read_manifest
+from data_prep.manifest import MANIFEST, SPLITS, TASK, TOKENIZER, Manifest, Source, TokenizerRecord, read_manifest
 from data_prep.plan import Plan, Workspace, choose_task_bytes
 from data_prep.recipe import LATER_SETTINGS, Recipe
 from data_prep.shards import size_problem
@@ -16,6 +16,7 @@ from data_prep.tokenizer import is_hub_name, load_tokenizer, resolve_tokenizer, 
 from looped_common.errors import UserError
 from looped_common.files import is_visible, write_text
 from looped_common.progress import note
+from looped_common.settings import flatten
 
 
 class Claim:
@@ -32,7 +33,7 @@ class Claim:
     def complete(self) -> Manifest | None:
         """The manifest, if the folder already holds all that the recipe asks for."""
         manifest = self._manifest()
-        if manifest is None or not is_visible(self.folder / TOKENIZER):
+        if manifest is None or not is_visible(self.folder / TOKENIZER) or not manifest.has_its_task(self.folder):
             return None
         return None if any(size_problem(self.folder, shard) for shard in manifest.shards) else manifest
 
@@ -112,9 +113,11 @@ class Claim:
 
     def _check(self, made: Plan | Manifest) -> None:
         recipe, tokenizer = self.recipe, made.tokenizer
-        for key, value in (dict.fromkeys(LATER_SETTINGS) | recipe.defining_settings()).items():
-            if made.settings.get(key) != value:
-                self._refuse(f"{key} {made.settings.get(key)}, not {value}")
+        settings = flatten(made.settings)
+        wanted = dict.fromkeys(key for key in settings if key.partition(".")[0] in LATER_SETTINGS)
+        for key, value in (wanted | flatten(recipe.defining_settings())).items():
+            if settings.get(key) != value:
+                self._refuse(f"{key} {settings.get(key)}, not {value}")
         if recipe.dataset and recipe.revision not in (made.source.requested_revision, made.source.revision):
             self._refuse(f"revision {made.source.revision}, not {recipe.revision}")
         is_pinned = (
@@ -141,6 +144,7 @@ class Claim:
 
     def _check_vacant(self) -> None:
         taken = [split for split in SPLITS if any((self.folder / split).glob("*"))]
+        taken += [TASK] if self.recipe.generator and (self.folder / TASK).exists() else []
         tokenizer = self.folder / TOKENIZER
         if tokenizer.exists() and tokenizer_hash(tokenizer) != self._resolve()[1].hash:
             taken.append(TOKENIZER)

@@ -14,6 +14,7 @@ from data_prep.inputs import find_files, format_of
 from data_prep.recipe import Reading
 from data_prep.text_files import as_document, choose_columns, compression_of, line_starts, read_text_file, too_long
 from looped_common.errors import UserError
+from looped_common.settings import validate
 
 _BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 4096
@@ -83,10 +84,13 @@ class Batch:
         return np.roll(np.flatnonzero(self.sizes), len(self.content)).tolist()
 
 
-def read_texts(inputs: Iterable[str | Path] | str | Path, text_column: str = "text") -> Iterator[str]:
+def read_texts(
+    inputs: Iterable[str | Path] | str | Path, text_column: str = "text", encoding: str | None = None
+) -> Iterator[str]:
     """The documents in local files, folders and globs, as `prepare` sees them: repaired, and without empty ones."""
+    reading = validate(Reading, {"text_column": text_column, "encoding": encoding}, "the text")
     for name in find_files([inputs] if isinstance(inputs, str | Path) else inputs):
-        for batch in read_piece(Path(name), Piece(), Reading(text_column=text_column)):
+        for batch in read_piece(Path(name), Piece(), reading):
             yield from filter(None, map(batch.text, range(len(batch))))
 
 

@@ -19,6 +19,11 @@ _EXCERPT_CHARACTERS = 1 << 16
 _CACHE_LIFE_BYTES = 1 << 29
 _CACHED_WORDS = 200_000  # `tokenizers` keeps only the first 10,000 that it meets, which costs it a tenth of its speed
 
+_STRETCH = 1 << 18  # characters
+_CONTEXT = 1024
+_WORD_END = re.compile(r"(?<=\w)(?=[^\w'’])|(?<=\n)(?=\S)|(?<=\S)(?= \S)")
+_TRIES = 32
+
 _PROBES = (
     "",
     "The quick brown fox's friends can't, WON'T and wouldn't've; they'Re 'tis I'M o’clock.",
@@ -136,12 +141,6 @@ def _rows_with_recent_characters(batch: Batch) -> set[int]:
 def _is_recent(character: str) -> bool:
     """Newer than Unicode 3.2. Symbols such as emoji are exempt: any edition treats them like unknown characters."""
     return unicodedata.ucd_3_2_0.category(character) == "Cn" and unicodedata.category(character)[0] not in "SP"
-
-
-_STRETCH = 1 << 18  # characters
-_CONTEXT = 1024
-_WORD_END = re.compile(r"(?<=\w)(?=[^\w'’])|(?<=\n)(?=\S)|(?<=\S)(?= \S)")
-_TRIES = 32
 
 
 def reference_ids(tokenizer: Tokenizer, text: str) -> np.ndarray:

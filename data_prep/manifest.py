@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from looped_common.errors import UserError, suggest
-from looped_common.files import is_visible, read_json, sha256_json, sync_to_disk, write_json
+from looped_common.files import is_visible, read_json, sha256_file, sha256_json, sync_to_disk, write_json
 
 FORMAT_VERSION = 2
 PLAIN_VERSION = 1  # of folders of plain text, which every release reads
@@ -162,6 +162,9 @@ class Manifest(BaseModel):
         content = [self.seq_len, self.tokenizer_hash, self.vocab_size, self.eos_token, self.eos_id, splits]
         return sha256_json([*content, self.task.sha256] if self.task else content)
 
+    def has_its_task(self, folder: Path) -> bool:
+        return self.task is None or (is_visible(folder / TASK) and sha256_file(folder / TASK) == self.task.sha256)
+
     def write(self, folder: Path) -> None:
         """Complete a folder whose shards are written."""
         self.fingerprint = self.content_hash()
@@ -175,7 +178,7 @@ def read_manifest(folder: str | Path) -> Manifest:
     folder = Path(folder).expanduser()
     path = folder / MANIFEST
     if not is_visible(path):
-        if (folder / WORK).is_dir():
+        if is_visible(folder / WORK):
             raise UserError(f"{folder}: the data is incomplete; run the same `looped data prepare` again to finish it")
         problem = f"has no {MANIFEST}" if folder.is_dir() else "no such data folder"
         raise UserError(f"{folder}: {problem}; make it with `looped data prepare`")

@@ -24,6 +24,9 @@ from looped_common.files import is_visible, read_json, read_text, sha256_json, w
 from looped_common.lock import WriterLock, is_held
 
 _MARGIN = 1.03  # an estimate that falls short costs a cluster user another trip through the queue
+RecordT = TypeVar("RecordT", bound=BaseModel)
+
+_OURS = ("lock", "plan.lock", "plan.json", "fallback.txt", "tasks", "shards")
 
 
 class Task(BaseModel):
@@ -141,11 +144,6 @@ class _Estimator:
         self._allowance -= size
         self._sampled_bytes += size
         self._sampled_tokens += max(len(self._documents.encode(Batch.of([text]), self._encoder, path).ids) - 1, 0)
-
-
-RecordT = TypeVar("RecordT", bound=BaseModel)
-
-_OURS = ("lock", "plan.lock", "plan.json", "fallback.txt", "tasks", "shards")
 
 
 class Workspace:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.manifest import IGNORE, MANIFEST, SPLITS, TOKENIZER, Manifest, Shard, read_manifest
+from data_prep.manifest import IGNORE, MANIFEST, SPLITS, TASK, TOKENIZER, Manifest, Shard, read_manifest
 from data_prep.shards import RecordFormat, size_problem
 from data_prep.tokenizer import load_tokenizer, tokenizer_hash
 from data_prep.workers import default_workers, in_workers
@@ -17,6 +17,7 @@ from looped_common.errors import UserError
 from looped_common.progress import Progress, format_bytes
 
 REMEDY = "restore it, or delete it and run the same `looped data prepare` again"
+_SAMPLE_TOKENS = 128
 
 
 class Samples(NamedTuple):
@@ -91,9 +92,6 @@ class ShardReader:
         return sequences
 
 
-_SAMPLE_TOKENS = 128
-
-
 class Verified(NamedTuple):
     manifest: Manifest
     sample: str  # the start of the first training sequence, decoded
@@ -106,6 +104,8 @@ def verify(folder: str | Path, workers: int | None = None) -> Verified:
     _check_accounts(folder, manifest)
     if not (folder / TOKENIZER).exists() or tokenizer_hash(folder / TOKENIZER) != manifest.tokenizer_hash:
         raise UserError(f"{folder / TOKENIZER}: missing, or not the tokenizer that made the shards; {REMEDY}")
+    if not manifest.has_its_task(folder):
+        raise UserError(f"{folder / TASK}: is missing or altered; {REMEDY}")
     shards = manifest.shards
     listed = {folder / shard.path for shard in shards}
     if strays := sorted(path for split in SPLITS for path in folder.glob(f"{split}/*.tar") if path not in listed):

@@ -2,15 +2,19 @@
 
 import codecs
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from data_prep.generators import DataGenerator, build_generator
+from looped_common import limits
 from looped_common.settings import Settings
 
 # Recorded only if set, as the first release's folders have none of them.
-LATER_SETTINGS = ("encoding", "prompt_column", "messages_column", "ids_column")
+LATER_SETTINGS = ("encoding", "prompt_column", "messages_column", "ids_column", "generator")
+_GENERATED = "generated"  # the name of a generator's own tokenizer
 
 
 class Reading(Settings):
@@ -66,6 +70,7 @@ class Recipe(Reading):
     subset: str | None = None
     split: str = "train"
     revision: str = "main"
+    generator: dict[str, Any] | None = None
 
     tokenizer: str
     tokenizer_revision: str = "main"
@@ -73,7 +78,7 @@ class Recipe(Reading):
 
     out: Path
     downloads: Path | None = None
-    seq_len: int = Field(default=2048, ge=2)
+    seq_len: int = Field(default=2048, ge=2, le=limits.SEQUENCE_LENGTH)
     val_fraction: float = Field(default=0.02, ge=0, lt=1)
     tokens: int | None = Field(default=None, gt=0)
     seed: int = 0
@@ -95,11 +100,27 @@ class Recipe(Reading):
             raise ValueError("is empty; give it a value")
         return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111 (keeps ./)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_generator(cls, keys: Any) -> Any:
+        if not isinstance(keys, Mapping) or not isinstance(keys.get("generator"), Mapping):
+            return keys
+        length = build_generator(keys["generator"], keys.get("seed", 0)).longest_item()
+        return {"tokenizer": _GENERATED, "seq_len": max(length, 2), **keys}
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if bool(self.input) == bool(self.dataset):
-            raise ValueError("give either input (local files) or dataset (a Hub name), and not both")
+        if self.generator:
+            given = [key for key in ("input", "dataset", "eos_token", "tokens") if getattr(self, key)]
+            given += [*self.columns] * (self.kind != "text") + ["tokenizer"] * (self.tokenizer != _GENERATED)
+            if given:
+                raise ValueError(f"a generator makes generator.items items and its own tokenizer; leave out {given[0]}")
+        elif bool(self.input) == bool(self.dataset):
+            raise ValueError("give a generator, or either input (local files) or dataset (a Hub name) and not both")
         return self
+
+    def build_generator(self) -> DataGenerator:
+        return build_generator(self.generator or {}, self.seed)
 
     @property
     def download_folder(self) -> Path:
@@ -117,4 +138,10 @@ class Recipe(Reading):
         keys |= {"subset", "split"} if self.dataset else set()
         keys |= {"seed"} if self.tokens else set()
         keys |= {key for key in LATER_SETTINGS if getattr(self, key)}
-        return self.model_dump(include=keys)
+        settings = self.model_dump(include=keys)
+        if self.generator:
+            generator = self.build_generator()
+            # With its defaults, and the hash of a user's file, so that edited code never passes for the old.
+            identity = {"name": self.generator["name"], "plugin_code": getattr(type(generator), "plugin_code", None)}
+            settings["generator"] = identity | generator.model_dump(mode="json")
+        return settings

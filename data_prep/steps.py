@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from data_prep.claim import Claim
+from data_prep.generated import generate
 from data_prep.inputs import OutageError, refuse_changed
 from data_prep.manifest import (
     FORMAT_VERSION,
@@ -99,7 +100,8 @@ def _working(claim: Claim) -> Iterator[None]:
             yield
         except UserError as error:
             # A first attempt that made nothing must not reserve the folder against the corrected recipe.
-            has_work = any(workspace.root.glob("tasks/*.json")) or isinstance(error, OutageError)
+            has_shards = bool(claim.recipe.generator) and any(claim.folder.glob("train/*.tar"))
+            has_work = has_shards or any(workspace.root.glob("tasks/*.json")) or isinstance(error, OutageError)
             if not was_begun and (not has_work or isinstance(error, _TooLittleTextError)):
                 if not had_tokenizer:
                     tokenizer.unlink(missing_ok=True)
@@ -208,6 +210,8 @@ def _tokenize(runner: TaskRunner, workers: int, alone: bool) -> list[Receipt]:
 def _make(runner: TaskRunner, workers: int, alone: bool) -> Manifest:
     """Tokenize, cut at the budget, pack, and write the manifest. `alone` means that no parts ran before."""
     recipe, plan = runner.recipe, runner.plan
+    if recipe.generator:
+        return generate(recipe, plan.tokenizer)
     while True:
         receipts, files = _tokenize(runner, workers, alone), plan.source.files
         if not recipe.dataset:

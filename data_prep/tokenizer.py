@@ -11,11 +11,14 @@ from tokenizers.models import BPE
 from data_prep.manifest import TOKENIZER, ChatTemplate, TokenizerRecord
 from data_prep.recipe import Recipe
 from looped_common.errors import UserError
-from looped_common.files import read_json, read_text, write_text
+from looped_common.files import is_visible, read_json, read_text, write_text
+from looped_common.lock import WriterLock
 from looped_common.progress import warn
 
 CONFIG = "tokenizer_config.json"
 _CHAT_TEMPLATE = "chat_template.jinja"
+_SEPARATOR = "<|endoftext|>"  # of the tokenizers that Looped makes
+_SAMPLE_CHARACTERS = 8_000_000
 _WELL_KNOWN_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>")
 
 
@@ -51,6 +54,8 @@ def is_hub_name(name: str) -> bool:
 
 def resolve_tokenizer(recipe: Recipe) -> tuple[Tokenizer, TokenizerRecord]:
     """The recipe's tokenizer, downloaded if need be, with its separator settled."""
+    if recipe.generator:
+        return _word_tokenizer(recipe.tokenizer, recipe.build_generator().vocabulary())
     name, requested, revision = recipe.tokenizer, None, None
     if is_hub_name(name):
         from data_prep.hub import download_tokenizer
@@ -79,6 +84,20 @@ def resolve_tokenizer(recipe: Recipe) -> tuple[Tokenizer, TokenizerRecord]:
         eos_token=eos_token,
         eos_id=eos_id,
         chat=_chat_template(path.parent, name) if recipe.messages_column else None,
+    )
+    return tokenizer, record
+
+
+def _word_tokenizer(name: str, words: list[str]) -> tuple[Tokenizer, TokenizerRecord]:
+    """A generator's words in their order, and then the separator, which also pads and stands for unknown words."""
+    ids = {word: id_ for id_, word in enumerate([*words, _SEPARATOR])}
+    if len(ids) <= len(words) or any(not isinstance(word, str) or word.split() != [word] for word in words):
+        raise UserError("the generator's vocabulary must be different strings, without spaces")
+    tokenizer = Tokenizer(models.WordLevel(ids, unk_token=_SEPARATOR))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens([_SEPARATOR])
+    record = TokenizerRecord(
+        name=name, hash=_meaning(tokenizer), vocab_size=len(ids), eos_token=_SEPARATOR, eos_id=len(words)
     )
     return tokenizer, record
 
@@ -134,10 +153,6 @@ def _eos_advice(tokenizer: Tokenizer) -> str:
     return f"name one with --eos-token (special tokens: {listed or 'none'})"
 
 
-_SEPARATOR = "<|endoftext|>"
-_SAMPLE_CHARACTERS = 8_000_000
-
-
 def train_tokenizer(inputs: Iterable[str | Path], vocab_size: int, out: Path) -> None:
     """A byte-level BPE, learnt from the start of the input, for models whose compute a real head would swallow."""
     from data_prep.documents import read_texts
@@ -145,8 +160,7 @@ def train_tokenizer(inputs: Iterable[str | Path], vocab_size: int, out: Path) ->
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if vocab_size <= len(alphabet):
         raise UserError(f"--vocab-size: must be above {len(alphabet)}, to hold every byte and the separator")
-    if out.exists():
-        raise UserError(f"{out}: exists, and shards may depend on it; choose another --out")
+    _refuse_to_replace(out)
     sample = list(_first(read_texts(inputs), _SAMPLE_CHARACTERS))
     if not sample:
         raise UserError("--input: holds no text")
@@ -156,7 +170,15 @@ def train_tokenizer(inputs: Iterable[str | Path], vocab_size: int, out: Path) ->
         vocab_size=vocab_size, special_tokens=[_SEPARATOR], initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(sample, trainer)
-    write_text(out, tokenizer.to_str())
+    with WriterLock(lock := out.with_name(f".{out.name}.lock"), wait=True):
+        _refuse_to_replace(out)  # another command may have finished meanwhile
+        write_text(out, tokenizer.to_str())
+        lock.unlink()
+
+
+def _refuse_to_replace(out: Path) -> None:
+    if is_visible(out):
+        raise UserError(f"{out}: exists, and shards may depend on it; choose another --out")
 
 
 def _first(texts: Iterable[str], characters: int) -> Iterator[str]:

@@ -19,6 +19,7 @@ NFS_DELAY = 65.0  # NFS remembers for up to a minute that a file was missing
 
 def read_text(path: Path) -> str:
     """UTF-8, unless a byte-order mark says UTF-16."""
+    is_visible(path)
     try:
         text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
     except OSError as error:

@@ -10,6 +10,9 @@ NUMBERS_IN_A_LIST = 100_000  # as in --loops 1-7,14
 ARMS = 10_000  # the runs of one study: arms times seeds, and tuning's trials
 GLOBAL_BATCH = 10_000_000
 SEQUENCE_LENGTH = 10_000_000
+GENERATED_ITEMS = 1_000_000_000
+GENERATED_TEST_ITEMS = 100_000  # of one difficulty
+GENERATED_DIFFICULTY = 1_000  # steps, nodes or digits
 PROCESSES = 1_024  # on one node
 
 

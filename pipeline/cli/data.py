@@ -135,6 +135,7 @@ def _recipe(arguments: list[str] | None, inputs: list[str] | None, **options: An
     tree = merge(read_tree(find_config(name)) if name else {}, changes)
     if name is None:
         needed = {"--input": tree.get("input") or tree.get("dataset"), "--tokenizer": tree.get("tokenizer")}
+        needed = {} if tree.get("generator") else needed
         if missing := [option for option, value in (needed | {"--out": tree.get("out")}).items() if not value]:
             raise UserError(f"give a recipe, such as data/fineweb-edu-qwen, or else {' and '.join(missing)}")
     return validate(Recipe, tree, name or "the command line")
@@ -155,6 +156,8 @@ def _summary(folder: str | Path, manifest: "Manifest") -> str:
         lines[name] = f"{size} in {len(split.shards):,} shard(s); {rest}"
     if manifest.revision:
         lines["source"] = f"{len(manifest.source.files)} file(s) of {manifest.source.dataset} at {manifest.revision}"
+    if manifest.task:
+        lines["task"] = f"{manifest.task.name}, with held-out items in task.json"
     lines["tokenizer"] = f"{manifest.vocab_size:,} ids, separator {manifest.eos_token}, run by {encoder.name}"
     lines["fingerprint"] = manifest.fingerprint
     return "\n".join([str(folder), *(f"  {label:<12} {text}" for label, text in lines.items())])

@@ -2,7 +2,9 @@
 
     python -m benchmarks.prepare_data --corpus FOLDER_OF_PARQUET
 
-Prints a Markdown table. docs/data.md describes the method.
+Prints a Markdown table. Both read the same files and tokenizer.json, and must count the same tokens. datatrove runs
+without shuffling or metadata, in the fastest of three settings. Looped's time with GPT-2 is the median of three runs,
+from starting Python to the manifest. Memory is the peak resident size of the largest process.
 """
 
 import argparse

@@ -94,7 +94,9 @@ def download_tokenizer(name: str, revision: str, extras: list[str]) -> tuple[Pat
             hf_hub_download(name, extra, revision=commit)
         except errors.EntryNotFoundError as error:
             # Passing over a file that exists but failed to arrive could change the separator.
-            if not isinstance(error, errors.RemoteEntryNotFoundError) and not constants.HF_HUB_OFFLINE:
+            response = getattr(error.__cause__, "response", None)  # a mirror's 404 does not say what is missing
+            is_absent = isinstance(error, errors.RemoteEntryNotFoundError) or getattr(response, "status_code", 0) == 404
+            if not is_absent and not constants.HF_HUB_OFFLINE:
                 raise
 
     for extra in extras:

@@ -127,7 +127,7 @@ def _saved_to_disk(folder: Path, split: str) -> list[str]:
         saved = datasets.load_from_disk(str(folder.absolute()))
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"{folder}: cannot be read as a saved data set ({error}); is it damaged?") from error
-    splits = saved.cache_files if isinstance(saved, dict) else {split: saved.cache_files}
+    splits = saved.cache_files if isinstance(saved, datasets.DatasetDict) else {split: saved.cache_files}
     return [os.path.normpath(file["filename"]) for file in choose_split(folder, splits, split)]
 
 

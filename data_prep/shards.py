@@ -40,7 +40,8 @@ class RecordFormat:
 
     def __init__(self, seq_len: int, dtype: str, has_labels: bool = False) -> None:
         self.has_labels = has_labels
-        self.shape, self.dtype = ((3, seq_len), np.dtype("<i4")) if has_labels else ((seq_len,), np.dtype(dtype))
+        self.shape: tuple[int, ...] = (3, seq_len) if has_labels else (seq_len,)
+        self.dtype: np.dtype = np.dtype("<i4" if has_labels else dtype)
         token_bytes = math.prod(self.shape) * self.dtype.itemsize
         npy_header = _npy_header(self.shape, self.dtype.str, 128)
         if -(len(npy_header) + token_bytes) % _BLOCK < _CHECKSUM_BYTES:

@@ -39,3 +39,9 @@ def recipe(tmp_path, corpus, bpe):
         return Recipe(**{"tokenizer": bpe, "out": tmp_path / out} | defaults | source | keys)
 
     return make
+
+
+@pytest.fixture(autouse=True)
+def _spare_the_disk(monkeypatch):
+    """No test here can cut the power, and waiting for the disk would be much of their time."""
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)

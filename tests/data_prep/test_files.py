@@ -82,12 +82,12 @@ VARIANTS = {
 
 
 def test_every_variant_gives_the_same_shards(recipe, tmp_path, bpe):
-    clean = recipe("clean", input=[write_jsonl(tmp_path / "clean.jsonl", TEXTS)])
+    clean = recipe("clean", input=[write_jsonl(tmp_path / "clean.jsonl", TEXTS)], shard_bytes=10**6)
     prepare(clean)
     assert_holds(clean.out, bpe, TEXTS)
     for name, content in VARIANTS.items():
         (tmp_path / name).write_bytes(content)
-        made = recipe(f"out {name}", input=[tmp_path / name])
+        made = recipe(f"out {name}", input=[tmp_path / name], shard_bytes=clean.shard_bytes)
         prepare(made, workers=1)
         assert shard_bytes(made.out) == shard_bytes(clean.out), name
 

@@ -160,6 +160,17 @@ def test_mended_input_keeps_the_pinned_tokenizer(recipe, hub, bpe, corpus, texts
     assert_holds(made.out, bpe, texts)
 
 
+@pytest.mark.parametrize("status", [None, 404], ids=["the Hub", "a mirror"])
+def test_a_chat_template_is_fetched_with_the_tokenizer(recipe, hub, bpe, tmp_path, status):
+    config = {"eos_token": EOS, "chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}"}
+    hub.publish("lab/chat", {"tokenizer.json": bpe.read_bytes(), "tokenizer_config.json": json.dumps(config).encode()})
+    hub.fault = lambda method, path: status if path.endswith(".jinja") else None
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": " again"}]
+    (tmp_path / "chats.jsonl").write_text(jsonl([chat], "messages"))
+    made = recipe(input=tmp_path / "chats.jsonl", messages_column="messages", tokenizer="lab/chat", val_fraction=0)
+    assert prepare(made, workers=1).tokenizer.chat.template == config["chat_template"]
+
+
 def test_storage_gets_no_token(web, hub):
     hub.storage = storage = Hub()
     try:

@@ -10,17 +10,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from data_prep import ShardReader, prepare, read_manifest, verify
+from data_prep import Recipe, ShardReader, prepare, read_manifest, verify
 from looped_common.errors import UserError
 from tests.data_prep.helpers import SEQ_LEN, read_with_tarfile, write_jsonl
 
 SECOND = "train/train-000001.tar"
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory, texts, bpe):
+    root = tmp_path_factory.mktemp("original")
+    keys = {"seq_len": SEQ_LEN, "val_fraction": 0.2, "shard_bytes": 64_000}
+    prepare(Recipe(input=write_jsonl(root / "corpus.jsonl", texts), tokenizer=bpe, out=root / "out", **keys), workers=1)
+    return root / "out"
+
+
 @pytest.fixture
-def folder(recipe):
-    prepare(recipe())
-    return recipe().out
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "out")
 
 
 def read_all(folder):

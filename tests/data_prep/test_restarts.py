@@ -23,7 +23,7 @@ FORK = multiprocessing.get_context("fork")
 
 @pytest.fixture
 def undisturbed(recipe):
-    prepare(recipe("undisturbed"))
+    prepare(recipe("undisturbed"), workers=1)
     return all_bytes(recipe("undisturbed").out)
 
 

@@ -1,12 +1,13 @@
-"""`looped train`, `looped status` and `looped doctor`."""
+"""`looped train`, `status`, `cancel`, `prune` and `doctor`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from looped_common.errors import UserError
-from looped_common.progress import note
+from looped_common.progress import format_bytes, note
 from pipeline.cli.shared import Cluster, DryRun, Nodes, Nproc, Overrides, submission_for
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from pipeline.train.job import Job
 
 app = typer.Typer()
+Folder = Annotated[Path, typer.Argument(help="A run, a study or a folder of runs.")]
 
 EXIT_STOPPED = 75  # EX_TEMPFAIL: nothing is wrong, but the run is not done
 
@@ -76,19 +78,64 @@ def _train_here(job: "Job", placement: "Placement") -> None:
 
 
 @app.command()
-def status(folder: Annotated[Path, typer.Argument(help="A run, a study or a folder of runs.")] = Path("runs")) -> None:
+def status(folder: Folder = Path("runs")) -> None:
     """Show each run's progress, and why each of its attempts ended."""
     from looped_common.tables import print_table
-    from pipeline.runs.status import describe_attempts, runs_under, summarise
+    from pipeline.runs.status import statuses
 
-    runs = runs_under(folder)
-    if not runs:
+    if not (runs := statuses(folder)):
         print(f"{folder} holds no runs yet. A queued job makes its run when it starts; `squeue --me` lists those.")
         return
-    print_table(summarise(name, run) for name, run in runs.items())
-    for name, run in runs.items():
-        if lines := describe_attempts(run):
-            print(f"\n{name}", *lines, sep="\n  ")
+    print_table(run.row for run in runs)
+    for run in runs:
+        if run.history:
+            print(f"\n{run.row['run']}", *run.history, sep="\n  ")
+
+
+@app.command()
+def cancel(
+    which: Annotated[Path, typer.Argument(metavar="STUDY_OR_RUN", help="Its folder, or its name in runs/.")],
+) -> None:
+    """Cancel the Slurm jobs of a study or a run, and no others. Training saves first; submit again to go on."""
+    from pipeline.execute import cleanup
+    from pipeline.runs.finder import kind_of
+
+    named = [which.expanduser(), Path("runs/studies", which.name.removesuffix(".yaml")), "runs" / which]
+    # A run that is still queued has no folder.
+    folders = [folder for folder in named if kind_of(folder)][:1] or [named[0], named[2]]
+    cancelled = {job: name for folder in folders for job, name in cleanup.cancel(folder.absolute()).items()}
+    for job, name in cancelled.items():
+        print(f"Cancelled job {job}, {name}")
+    if cancelled:
+        return
+    if not any(folder.is_dir() for folder in folders):
+        raise UserError(f"{which}: is no study or run, and no job is queued for it; `looped status` lists the runs")
+    print(f"{folders[0]} has no jobs to cancel. What runs outside Slurm stops with Ctrl-C.")
+
+
+@app.command()
+def prune(
+    folder: Folder = Path("runs"),
+    yes: Annotated[bool, typer.Option("--yes", help="Delete what is listed.")] = False,
+) -> None:
+    """List the checkpoints and orphaned runs that could go. Final models, milestones, parents and live runs stay."""
+    from looped_common.tables import print_table
+    from pipeline.execute.cleanup import find_spare
+
+    if not (sizes := {spare: spare.size() for spare in find_spare(folder.expanduser())}):
+        print(f"Nothing in {folder} can go.")
+        return
+    print_table(
+        {"folder": os.path.relpath(spare.path), "size": format_bytes(size), "what it is": spare.reason}
+        for spare, size in sizes.items()
+    )
+    total = format_bytes(sum(sizes.values()))
+    if not yes:
+        print(f"\nNothing was deleted. --yes deletes these, and frees {total}.")
+        return
+    for spare in sizes:
+        spare.delete()
+    print(f"\nDeleted, which freed {total}.")
 
 
 @app.command()

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from data_prep import read_manifest
+from looped_common.files import NFS_DELAY, is_visible
 from looped_common.progress import format_bytes
 from looped_common.settings import Tree
 from pipeline.devices import Ranks
@@ -27,7 +28,6 @@ from pipeline.train.reference import train_plainly
 
 Verdict = tuple[bool, str]
 _STEPS = 4
-_VISIBLE_WITHIN_SECONDS = 90  # NFS may remember for a minute that a file was missing
 _WIDTHS = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 
@@ -51,15 +51,14 @@ def check_collectives(ranks: Ranks) -> Verdict:
 
 def check_storage(ranks: Ranks, folder: Path) -> Verdict:
     """Every rank reads what every other wrote."""
-    if missing := [host for host, seen in ranks.gather((socket.gethostname(), folder.is_dir())) if not seen]:
+    seen = ranks.gather((socket.gethostname(), is_visible(folder, NFS_DELAY)))
+    if missing := [host for host, is_seen in seen if not is_seen]:
         return False, f"{folder.parent} is not shared with {', '.join(sorted(set(missing)))}"
-    (folder / f"rank-{ranks.rank}").write_text(str(ranks.rank))
+    files = [folder / f"rank-{rank}" for rank in range(ranks.size)]
+    files[ranks.rank].write_text(str(ranks.rank))
     ranks.gather(None)
-    deadline, files = time.monotonic() + _VISIBLE_WITHIN_SECONDS, [folder / f"rank-{n}" for n in range(ranks.size)]
-    while not all(file.is_file() and file.read_text() == str(rank) for rank, file in enumerate(files)):
-        if time.monotonic() > deadline:
-            return False, f"{socket.gethostname()} does not see what other ranks wrote in {folder.parent}"
-        time.sleep(1)
+    if not all(is_visible(file, NFS_DELAY) and file.read_text() == str(rank) for rank, file in enumerate(files)):
+        return False, f"{socket.gethostname()} does not see what other ranks wrote in {folder.parent}"
     return True, f"{folder.parent} is shared by all ranks, with {format_bytes(shutil.disk_usage(folder).free)} free"
 
 

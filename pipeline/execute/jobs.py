@@ -13,6 +13,7 @@ from data_prep import Recipe
 from data_prep.claim import Claim
 from looped_common.errors import UserError
 from looped_common.files import sha256_json, write_json, write_text
+from looped_common.lock import WriterLock
 from looped_common.progress import note
 from looped_common.settings import LAUNCH, Tree, find_config, merge, read_tree, validate
 from looped_common.yaml_files import dump_yaml
@@ -26,6 +27,7 @@ if TYPE_CHECKING:  # it would bring torch into `looped data prepare --cluster`
     from pipeline.train.config import RunConfig
 
 TASK_DATA = "task-data"  # among the runs
+_STAGES = ("data", "finish", "train", "tune", "report", "doctor")
 
 
 class Submission:
@@ -62,11 +64,6 @@ class Submission:
         `settings` are frozen in a file that becomes the last argument. If such a job is queued, it stands for this one.
         """
         name = _job_name(stage, target)
-        # A job that waits for others whatever their fate must wait for these ones, so an older one cannot stand for it.
-        if not even_if_failed and (queued := self.queued(stage, target)):
-            note(f"{name}: is already job {queued}, with the code and settings that it was submitted with")
-            return queued
-
         resources, earlier = self.profile.resources(kind), [job for job in after if job]
         directives = {
             "job-name": name,
@@ -85,11 +82,17 @@ class Submission:
             print(script)
             return name
 
-        self._freeze_code()
-        if settings:
-            write_text(config, dump_yaml(settings))
-        write_text(path, script)
-        job = slurm.submit(path)
+        # Or two commands in the same second would each find the queue empty.
+        with WriterLock(self.folder.with_name(".submitting.lock"), wait=True):
+            # One that waits for others whatever their fate must wait for these, so an older one cannot stand for it.
+            if not even_if_failed and (queued := self.queued(stage, target)):
+                note(f"{name}: is already job {queued}, with the code and settings that it was submitted with")
+                return queued
+            self._freeze_code()
+            if settings:
+                write_text(config, dump_yaml(settings))
+            write_text(path, script)
+            job = slurm.submit(path)
         print(f"Submitted job {job}, {name}; logs are in {self.folder}")
         return job
 
@@ -106,6 +109,20 @@ def _job_name(stage: str, target: Path) -> str:
     """The queue is the only record of what is submitted, so a name tells its folder from all others."""
     readable = re.sub(r"[^\w.+-]", "_", f"{stage}-{target.name}", flags=re.ASCII)[:100]
     return f"{readable}.{sha256_json(str(target.resolve()))[:6]}"
+
+
+def _stage_writing(command: str, out: Path) -> str:
+    """Every run has a folder called eval, so the job's name needs the run's too."""
+    return f"{command}-{out.absolute().parent.name}"
+
+
+def job_names(*targets: Path) -> set[str]:
+    """Every name that a job which works on one of these folders can have."""
+    return {
+        _job_name(stage, target)
+        for target in targets
+        for stage in (*_STAGES, _stage_writing("eval", target), _stage_writing("analyze", target))
+    }
 
 
 def submit_data(submission: Submission, recipe: data_prep.Recipe) -> str | None:
@@ -155,8 +172,7 @@ def submit_on_ranks(
     submission: Submission, arguments: Sequence[str], out: Path, after: Iterable[str | None] = ()
 ) -> str:
     """`looped eval` or `looped analyze`, writing to `out`."""
-    stage = f"{arguments[0]}-{out.absolute().parent.name}"
-    return submission.job(stage, out, arguments, "evaluate", "ranks", after=after)
+    return submission.job(_stage_writing(arguments[0], out), out, arguments, "evaluate", "ranks", after=after)
 
 
 def data_recipe(config: "RunConfig") -> Recipe | None:

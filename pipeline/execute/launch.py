@@ -80,18 +80,27 @@ class Placement:
 
 
 def check_job(config: RunConfig, ranks: int) -> Job:
-    """Refuse bad input, and a run that something else is writing."""
+    """Refuse bad input before any rank starts."""
     job = preflight(config, ranks)
-    if job.run.lock.exists() and not job.run.is_finished():
-        with WriterLock(job.run.lock):
-            pass
     for caution in job.config.cautions():
         warn(caution)
     return job
 
 
 def launch(job: Job, placement: Placement) -> Attempt:
-    """Make one attempt at the run, and return how it ended."""
+    """Make one attempt at the run, and return how it ended. If another command has the run, say so and leave it."""
+    with WriterLock(job.run.launch_lock):
+        _check_no_rank_writes(job.run)
+        return _launch(job, placement)
+
+
+def _check_no_rank_writes(run: RunFolder) -> None:
+    """Ranks that launch/accelerate.sh started by hand hold only this lock."""
+    with WriterLock(run.lock):
+        pass
+
+
+def _launch(job: Job, placement: Placement) -> Attempt:
     earlier_attempts = len(job.run.attempts())
     # In the run's folder, since every node must see them; the name is this launch's own.
     stem = job.run.path / f".launch-{uuid.uuid4().hex[:8]}"
@@ -130,14 +139,18 @@ def _stopping_on_signals(stop_file: Path, launcher: subprocess.Popen[bytes]) -> 
 
 
 def _conclude(run: RunFolder, earlier_attempts: int, code: int, asked_to_stop: bool) -> Attempt:
-    if len(run.attempts()) == earlier_attempts:
+    attempts = run.attempts()
+    if len(attempts) == earlier_attempts and not run.is_finished():
         if asked_to_stop:
             raise KeyboardInterrupt
         raise UserError(f"{run.path}: the workers ended before training began (exit code {code}); see above")
-    # These apply only if no rank lived to give its own reason.
+    if attempts[-1].outcome:
+        return attempts[-1]
+    # No rank lived to give its own reason.
     if asked_to_stop:
-        run.end_attempt(earlier_attempts + 1, "stopped", "asked to stop, and killed before it could save")
+        run.end_attempt(len(attempts), "stopped", "asked to stop, and killed before it could save")
     else:
+        _check_no_rank_writes(run)  # or the attempt is theirs, and ours never began
         reason = f"a rank was killed or hung (exit code {code}); if memory ran out, lower train.micro_batch"
-        run.end_attempt(earlier_attempts + 1, "failed", reason)
-    return run.attempts()[earlier_attempts]
+        run.end_attempt(len(attempts), "failed", reason)
+    return run.attempts()[-1]

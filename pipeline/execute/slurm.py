@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -23,7 +23,7 @@ def _slurm(*command: str) -> str:
     try:
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     except FileNotFoundError as error:
-        raise UserError(f"{command[0]} was not found; run this on a Slurm login node, or try --dry-run") from error
+        raise UserError(f"{command[0]} was not found; run this on a Slurm login node") from error
     if result.returncode:
         raise UserError(f"{command[0]} failed: {' '.join(result.stderr.split())}")
     return result.stdout.strip()
@@ -44,6 +44,16 @@ def queued_job(name: str) -> str | None:
             note(f"Waiting for job {words[0]} to end")
         time.sleep(1)
     raise UserError(f"job {words[0]} is still ending; try again once `squeue` no longer lists it")
+
+
+def queue() -> dict[str, str]:
+    """The name of each of this user's jobs, by its id. An array counts as one."""
+    lines = _slurm("squeue", "--noheader", "--all", f"--user={getpass.getuser()}", "--format=%F %j").splitlines()
+    return {job: name for job, _, name in (line.partition(" ") for line in lines)}
+
+
+def cancel(jobs: Iterable[str]) -> None:
+    _slurm("scancel", "--quiet", *jobs)  # quiet: one may have ended by now
 
 
 def first_node_address() -> str:
@@ -100,9 +110,8 @@ def render(template: Template, options: Options, setup: Sequence[str], code: Pat
         f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}} # the code as it was submitted",
         "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
     ]
-    directives = [
-        _directive(name, value) for name, value in options.items() if value is not None and value is not False
-    ]
+    given = {name: value for name, value in options.items() if value is not None and value is not False}
+    directives = [_directive(name, value) for name, value in given.items()]
     parts = {"directives": "\n".join(directives), "environment": "\n".join(environment), "command": command}
     return re.sub(r"\{\{(\w+)\}\}", lambda field: parts[field[1]], (LAUNCH / f"{template}.sbatch").read_text())
 

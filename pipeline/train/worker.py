@@ -10,6 +10,7 @@ from threading import Event
 from typing import TYPE_CHECKING, Any
 
 from looped_common.errors import UserError
+from looped_common.files import NFS_DELAY, is_visible
 from looped_common.processes import collect_garbage_rarely, die_with_parent, exit_at_once
 from looped_common.progress import note
 from looped_common.settings import Tree, find_config, parse_overrides, read_layers
@@ -52,9 +53,11 @@ def main(load_config: Callable[[str, Tree], "RunConfig"] = _read_config) -> int:
     from pipeline.train.loop import run_attempt
 
     def should_stop() -> bool:
-        return signalled.is_set() or bool(ranks.is_main and stop_file and Path(stop_file).exists())
+        return signalled.is_set() or bool(ranks.is_main and stop_file and is_visible(Path(stop_file)))
 
     try:
+        if stop_file:  # `looped train` has just written the config, perhaps on another node
+            is_visible(Path(sys.argv[1]), NFS_DELAY)
         config = load_config(sys.argv[1], parse_overrides(sys.argv[2:]))
         ranks = connect(config.train.timeout_minutes)
         outcome, reason = run_attempt(config, ranks, should_stop)

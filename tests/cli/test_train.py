@@ -6,12 +6,14 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
 
 from looped_common.lock import WriterLock
 from pipeline.devices import free_port
+from pipeline.execute import launch
 from pipeline.runs.run_folder import RunFolder
 from tests.commands import LOOPED, looped, refusal
 from tests.shards import make_data, tiny_run
@@ -60,6 +62,21 @@ def test_a_second_writer_is_refused(capsys, config, tmp_path):
         assert f"in use by process {os.getpid()}" in refusal(capsys, "train", config)
 
 
+def test_a_launch_that_loses_to_ranks_started_by_hand_leaves_their_attempt_alone(capsys, config, tmp_path, monkeypatch):
+    run = RunFolder(tmp_path / "run")
+    with ExitStack() as by_hand:
+
+        def lose_the_race(*_):
+            by_hand.enter_context(WriterLock(run.lock))
+            run.begin_attempt(1, "cpu")
+            return nullcontext()
+
+        monkeypatch.setattr(launch.Placement, "command", lambda *_: ["false"])
+        monkeypatch.setattr(launch, "mirroring", lose_the_race)  # which is called while the launcher starts
+        assert looped("train", config) == 1
+        assert "is in use by" in capsys.readouterr().err and run.state() == "running"
+
+
 def descendants(pid):
     children = [
         int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
@@ -67,30 +84,36 @@ def descendants(pid):
     return [each for child in children for each in (child, *descendants(child))]
 
 
-def test_a_dead_rank_ends_the_job_and_ctrl_c_saves(capsys, config, tmp_path, monkeypatch):
+def test_of_two_launches_one_wins_a_dead_rank_ends_the_job_and_ctrl_c_saves(capsys, config, tmp_path, monkeypatch):
     monkeypatch.setenv("MAIN_PORT", port := str(free_port()))
     endless = [config, "train.steps=1000000", "train.allow_repeats=true", "train.checkpoint_every=2"]
     run = RunFolder(tmp_path / "run")
 
-    def interrupt(nproc, act):
+    def interrupt(nproc, act, launches=1):
         before = max(run.checkpoint_steps(), default=0)
-        with subprocess.Popen([*LOOPED, "train", *endless, f"--nproc={nproc}"], stderr=subprocess.PIPE) as process:
-            try:
-                while max(run.checkpoint_steps(), default=0) == before:
-                    assert process.poll() is None, process.stderr.read().decode()
-                    time.sleep(0.1)
-                act(process)
-                # Far less than the 20 minutes after which a collective gives up.
-                return process.communicate(timeout=120)[1].decode(), process.returncode
-            finally:
-                process.kill()
+        command = [*LOOPED, "train", *endless, f"--nproc={nproc}"]
+        with ExitStack() as stack:
+            processes = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(launches)]
+            for process in processes:
+                stack.callback(stack.enter_context(process).kill)
+            while max(run.checkpoint_steps(), default=0) == before:
+                assert any(each.poll() is None for each in processes), processes[0].stderr.read()
+                time.sleep(0.1)
+            (winner,) = [each for each in processes if each.poll() is None]
+            for loser in set(processes) - {winner}:
+                (line,) = loser.stderr.read().splitlines()
+                assert loser.returncode == 1 and f"is in use by process {winner.pid} on" in line
+                assert (run.state(), len(run.attempts())) == ("running", 1)
+            act(winner)
+            # Far less than the 20 minutes after which a collective gives up.
+            return winner.communicate(timeout=120)[1], winner.returncode
 
     def kill_rank_1(process):
         (pid,) = [pid for pid in descendants(process.pid) if b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes()]
         assert f"\0MASTER_PORT={port}\0".encode() in Path(f"/proc/{pid}/environ").read_bytes()
         os.kill(pid, signal.SIGKILL)
 
-    log, code = interrupt(2, kill_rank_1)
+    log, code = interrupt(2, kill_rank_1, launches=2)
     assert (code, run.state()) == (1, "failed"), log
     log, code = interrupt(1, lambda process: process.send_signal(signal.SIGINT))
     steps = [record["step"] for record in run.metrics()]

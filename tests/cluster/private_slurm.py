@@ -1,21 +1,24 @@
-"""A real two-node Slurm. Each node is a network namespace, and one veth pair joins them and nothing else."""
+"""A real two-node Slurm. Each node is a network namespace, and one veth pair joins them and nothing else.
+
+Each has its own host name, and sees the folder `shared` through its own cache. The tests see it as a file server would.
+"""
 
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
-PROGRAMS = ("ip", "munged", "slurmctld", "slurmd", "sbatch")
+PROGRAMS = ("ip", "munged", "slurmctld", "slurmd", "sbatch", "fusermount3")
 ADDRESSES = {"n1": "10.213.0.1", "n2": "10.213.0.2"}
 INTERFACE = "eth0"
 
 CONFIG = """\
 ClusterName=test
-SlurmctldHost={host}({n1})
+SlurmctldHost=n1({n1})
 SlurmUser=root
 AuthInfo=socket={root}/munge.socket,cred_expire=10
 StateSaveLocation={root}/state
@@ -40,6 +43,11 @@ NodeName=n2 NodeAddr={n2} CPUs=2
 PartitionName=main Nodes=n1,n2 Default=YES PriorityTier=1
 PartitionName=urgent Nodes=n1,n2 PriorityTier=2 PreemptMode=OFF
 """
+# Each command has its own host name and mounts. The working directory is entered again, through the cache.
+BECOME_NODE = """
+hostname "$0"; mount --bind "$1/hosts" /etc/hosts; mount --bind "$1/view-$0" "$1/shared"
+cd "$PWD"; shift; exec "$@"
+"""
 
 
 def wait_until(condition, seconds=240, explain=str):
@@ -52,12 +60,14 @@ def wait_until(condition, seconds=240, explain=str):
 
 class Slurm:
     def __init__(self, root):
-        self.root = root
+        self.root, self.shared = root, root / "shared"
         self.namespaces = {node: f"looped-{os.getpid()}-{node}" for node in ADDRESSES}
         self.environment = os.environ | {"SLURM_CONF": str(root / "slurm.conf"), "OMP_NUM_THREADS": "1"}
+        self.environment["SBATCH_EXPORT"] = "NONE"  # as some sites have it
 
     def on(self, node, *command):
-        return ["ip", "netns", "exec", self.namespaces[node], *map(str, command)]
+        enter = ["ip", "netns", "exec", self.namespaces[node], "unshare", "-um", "sh", "-ec", BECOME_NODE]
+        return [*enter, node, str(self.root), *map(str, command)]
 
     def run(self, *command, cwd=None, check=True):
         """On the first node, which is also the login node."""
@@ -77,11 +87,16 @@ class Slurm:
 def private_slurm(root):
     """`root` must be a short path: it holds a socket."""
     slurm = Slurm(root)
-    (root / "slurm.conf").write_text(CONFIG.format(root=root, host=socket.gethostname().split(".")[0], **ADDRESSES))
+    (root / "slurm.conf").write_text(CONFIG.format(root=root, **ADDRESSES))
     (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     (root / "munge.key").write_bytes(secrets.token_bytes(128))
     (root / "munge.key").chmod(0o600)
+    names = {"localhost": "127.0.0.1", **ADDRESSES}
+    (root / "hosts").write_text("".join(f"{address} {name}\n" for name, address in names.items()))
+    slurm.shared.mkdir()
     with ExitStack() as cleanup:
+        for node in ADDRESSES:
+            cleanup.enter_context(_cached(slurm.shared, root / f"view-{node}"))
         for namespace in slurm.namespaces.values():
             subprocess.run(["ip", "netns", "add", namespace], check=True)
             cleanup.callback(_remove, namespace)
@@ -105,6 +120,19 @@ def private_slurm(root):
         states = ("sinfo", "--noheader", "--partition=main", "--format=%D %T")
         wait_until(lambda: slurm.run(*states, check=False).strip() == "2 idle", 60, (root / "daemons.log").read_text)
         yield slurm
+
+
+@contextmanager
+def _cached(server, view):
+    view.mkdir()
+    command = [sys.executable, "-m", "tests.cluster.caching_fs", server, view]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as daemon:
+        try:
+            wait_until(view.is_mount, 30)
+            yield
+        finally:
+            subprocess.run(["fusermount3", "-u", "-z", view])
+            daemon.kill()
 
 
 def _remove(namespace):

@@ -48,11 +48,12 @@ def test_arguments_reach_the_command_as_they_are(tmp_path):
 
 def test_a_profile_as_people_save_it(capsys, tmp_path):
     text = "\ufeffaccount: 012345\r\ntime: 24:00:00\r\nsetup: module load cuda\r\n"
-    text += "options: {exclusive: true, mem-per-cpu: 4000}"
+    text += "options: {exclusive: true, mem-per-cpu: 4000, threads-per-core: 1, mem: 0, contiguous: false, comment: on}"
     (tmp_path / "mine.yaml").write_text(text, newline="")
     (script,) = scripts(capsys, "train", "qwen/4x7", "--cluster=mine.yaml")
     wanted = ["#SBATCH --account=012345", "#SBATCH --time=24:00:00", "#SBATCH --exclusive", "module load cuda"]
-    assert {*wanted, "#SBATCH --mem-per-cpu=4000"} <= set(script.splitlines())
+    wanted += [f"#SBATCH --{option}" for option in ("mem-per-cpu=4000", "threads-per-core=1", "mem=0", "comment=on")]
+    assert set(wanted) <= set(script.splitlines()) and "contiguous" not in script
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,8 @@ def test_a_profile_as_people_save_it(capsys, tmp_path):
         ({"nodes": 3}, "cannot be divided among 3 ranks"),
         ({"account": "a\ntouch injected"}, "--account"),
         ({"options": {"dependency": "x"}}, "Looped sets 'dependency'"),
+        ({"options": {"gpus-per-task": 1}}, "would hide some of a node's GPUs"),
+        ({"evaluate": {"options": {"gpu-bind": "closest"}}}, "would hide some of a node's GPUs"),
     ],
 )
 def test_a_bad_profile_names_its_key(capsys, tmp_path, profile, expected):

@@ -1,0 +1,151 @@
+"""`looped cancel` and `looped prune`: stopping jobs, and deleting what nothing needs."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from looped_common.errors import UserError
+from looped_common.lock import WriterLock, is_held
+from looped_common.progress import note
+from looped_common.yaml_files import read_yaml
+from pipeline.execute import slurm
+from pipeline.execute.jobs import job_names
+from pipeline.runs.finder import find_runs, find_studies, kind_of
+from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.study_folder import StudyFolder
+
+
+def cancel(folder: Path) -> dict[str, str]:
+    """Cancel the jobs that work on a study, a run or another folder, and return their names by id."""
+    if kind_of(folder) != "study":
+        return _cancel_named(_jobs_of_run(RunFolder(folder)))
+    # Its own jobs go first: they start when the others end, however they end, and one of them submits more.
+    cancelled = _cancel_named(job_names(folder))
+    study, queued = StudyFolder.open(folder), set(slurm.queue().values())
+    others = [other for other in find_studies(_root_of(folder)) if other.path != folder.resolve()]
+    needed = {name: other for other in others if job_names(other.path) & queued for name in _jobs_of_members(other)}
+    ours = _jobs_of_members(study) & queued
+    for name in sorted(ours & set(needed)):
+        note(f"{name}: goes on, since the study '{needed[name].name}' is waiting for it too")
+    return cancelled | _cancel_named(ours - set(needed))
+
+
+def _cancel_named(names: set[str]) -> dict[str, str]:
+    if jobs := {job: name for job, name in slurm.queue().items() if name in names}:
+        slurm.cancel(jobs)
+    return jobs
+
+
+def _jobs_of_run(run: RunFolder) -> set[str]:
+    made_by_make_eval = run.path.parent / "evals" / run.path.name
+    results = [run.evaluation, run.analysis, made_by_make_eval, *run.path.glob("eval-*"), *run.path.glob("analysis-*")]
+    return job_names(run.path, *results)
+
+
+def _jobs_of_members(study: StudyFolder) -> set[str]:
+    members = [member for member in (*study.members, *study.trials) if not member.is_other_run]
+    return job_names(*(path for each in members for path in (each.run.path, each.evaluation, each.analysis)))
+
+
+def _root_of(folder: Path) -> Path:
+    """The folder of runs that `folder` is, or lies in."""
+    kind = kind_of(folder := folder.resolve())
+    return folder.parent.parent if kind == "study" else folder.parent if kind == "run" else folder
+
+
+@dataclass(frozen=True)
+class Spare:
+    """A folder that can go."""
+
+    path: Path
+    run: RunFolder
+    reason: str
+
+    def size(self) -> int:
+        return sum(Path(place, name).lstat().st_size for place, _, names in os.walk(self.path) for name in names)
+
+    def delete(self) -> None:
+        # Renamed first, so that a crash leaves nothing half-deleted under a checkpoint's or a run's name.
+        doomed = self.path.with_name(f".partial-{self.path.name}")
+        with WriterLock(self.run.launch_lock), WriterLock(self.run.lock):
+            shutil.rmtree(doomed, ignore_errors=True)
+            self.path.rename(doomed)
+        shutil.rmtree(doomed)
+
+
+def find_spare(folder: Path) -> list[Spare]:
+    """What can go from a run, a study's runs or a folder of runs. Their neighbours decide what is still needed."""
+    if not folder.is_dir():
+        raise UserError(f"{folder}: no such folder; name a run, a study or a folder of runs")
+    root = _root_of(folder)
+    neighbours, studies = find_runs(root), find_studies(root)
+    job_folders = [path for place in {root, *(run.path.parent for run in neighbours)} for path in place.glob("jobs/*")]
+    queued = set(slurm.queue().values()) if job_folders and shutil.which("squeue") else set()
+    live_studies = [study for study in studies if is_held(study.lock) or job_names(study.path) & queued]
+    awaited = {member.run for study in live_studies for member in study.everyone}
+    wanted = {member.run for study in studies for member in study.everyone}
+    dropped = {run for study in studies for run in study.dropped} - wanted
+    parents = set(_parents(neighbours, job_folders, queued))
+
+    runs = find_runs(folder)
+    if kind_of(folder) == "study":
+        study = StudyFolder.open(folder)
+        runs = [run for run in (*(member.run for member in study.everyone), *study.dropped) if run.exists()]
+    spare = []
+    for run in dict.fromkeys(runs):
+        if run in awaited or run.is_in_use() or (queued and _jobs_of_run(run) & queued):
+            continue
+        protected = {*_milestones(run), *(path for path in parents if path.is_relative_to(run.path))}
+        orphaned = _why_orphaned(run, run in dropped) if run not in wanted else None
+        if orphaned and not protected and not run.model.exists() and run.holds_only_its_own():
+            spare.append(Spare(run.path, run, orphaned))
+        else:
+            spare += (each for each in _spare_checkpoints(run) if each.path.resolve() not in protected)
+    return spare
+
+
+def _why_orphaned(run: RunFolder, was_dropped: bool) -> str | None:
+    """A run of `looped train` belongs to no study, yet its owner may mean to resume it."""
+    if was_dropped:
+        return "a run that its study has dropped"
+    return "a run in no study, with nothing to resume from" if not any(run.checkpoints.glob("*step-*")) else None
+
+
+def _spare_checkpoints(run: RunFolder) -> Iterator[Spare]:
+    checkpoints = [run.checkpoint(step) for step in run.checkpoint_steps()]
+    if run.is_finished() and (run.model / "model.safetensors").is_file():
+        reason = "a checkpoint of a finished run"
+    elif checkpoints and _is_whole(checkpoints.pop()):
+        reason = "a checkpoint before the newest"
+    else:
+        return
+    yield from (Spare(path, run, reason) for path in checkpoints)
+    yield from (Spare(path, run, "a damaged checkpoint") for path in sorted(run.checkpoints.glob("damaged-*")))
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    from pipeline.train.checkpoints import Checkpoint  # brings torch
+
+    try:
+        Checkpoint.verified(checkpoint)
+    except UserError:
+        return False
+    return True
+
+
+def _milestones(run: RunFolder) -> Iterator[Path]:
+    """A milestone gets its `keep` file just after it is saved, so a kill may have come between."""
+    steps = run.config()["train"].get("milestones", []) if (run.path / "config.yaml").is_file() else []
+    for step in run.checkpoint_steps():
+        if step in steps or (run.checkpoint(step) / "keep").exists():
+            yield run.checkpoint(step).resolve()
+
+
+def _parents(runs: Iterable[RunFolder], job_folders: Iterable[Path], queued: set[str]) -> Iterator[Path]:
+    """What any run, or any job in the queue, was or will be started from."""
+    paths = [parent["path"] for run in runs if (parent := run.info()["parent"])]
+    for frozen in (path for folder in job_folders for path in folder.glob("train-*.yaml") if path.stem in queued):
+        paths += [read_yaml(frozen)["train"].get(key) for key in ("fork_from", "init_from")]
+    yield from (Path(path).resolve() for path in paths if path)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RECIPE ?= data/fineweb-edu-qwen
 CONFIG ?= qwen/4x7
-BENCHMARKS ?= train_model train_whole gradient_precision prepare_data evaluate_sweep analyze_skips generate sync
+BENCHMARKS ?= train_model train_whole gradient_precision prepare_data evaluate_sweep analyze_skips generate sync growth
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 

@@ -34,6 +34,10 @@ class Member:
     def analysis(self) -> Path:
         return self.run.path / self.analysis_name
 
+    @property
+    def label(self) -> str:
+        return f"{self.arm}, seed {self.seed}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial(Member):
@@ -41,6 +45,15 @@ class Trial(Member):
 
     settings: dict[str, Any]
     loss: float | None = None  # on the validation sequences that the report does not score
+
+    @property
+    def label(self) -> str:
+        return f"{self.arm} {spelled(self.settings)}, seed {self.seed}"
+
+
+def spelled(settings: dict[str, Any]) -> str:
+    """As part of a name, such as `lr=0.003`."""
+    return " ".join(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items())
 
 
 @dataclass(frozen=True)
@@ -60,6 +73,7 @@ class StudyFolder:
     trials: list[Trial] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
     measured_with: dict[str, str] = field(default_factory=dict)  # a hash of the `evaluate` and `analyze` settings
+    dropped: list[RunFolder] = field(default_factory=list)  # runs that it had when it was launched before
 
     @property
     def report(self) -> Path:
@@ -84,7 +98,8 @@ class StudyFolder:
         members = [Member(**located(each)) for each in content["members"]]
         trials = [Trial(**located(each)) for each in content.get("trials", [])]
         questions = [Question(**each) for each in content.get("questions", [])]
-        return cls(path, content["name"], members, trials, questions, content.get("measured_with", {}))
+        dropped = [RunFolder((path / each).resolve()) for each in content.get("dropped", [])]
+        return cls(path, content["name"], members, trials, questions, content.get("measured_with", {}), dropped)
 
     def write(self) -> None:
         content = {
@@ -94,6 +109,7 @@ class StudyFolder:
             "trials": [self._entry(trial) for trial in self.trials],
             "questions": [asdict(question) for question in self.questions],
             "measured_with": self.measured_with,
+            "dropped": [self._relative(run) for run in self.dropped],
         }
         write_json(self.path / RECORD, content)
 
@@ -101,5 +117,8 @@ class StudyFolder:
         # A queued job of an earlier release reads this file, and knows no folder names but the usual ones.
         usual = {each.name: each.default for each in fields(member) if each.name.endswith("_name")}
         entry = {key: value for key, value in vars(member).items() if value != usual.get(key, MISSING)}
-        # Runs are named relative to the study, so the folder that holds both can be moved.
-        return entry | {"run": os.path.relpath(member.run.path.resolve(), self.path.resolve())}
+        return entry | {"run": self._relative(member.run)}
+
+    def _relative(self, run: RunFolder) -> str:
+        """So that the folder which holds both can be moved."""
+        return os.path.relpath(run.path.resolve(), self.path.resolve())

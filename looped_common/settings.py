@@ -14,6 +14,7 @@ from looped_common.errors import UserError, suggest
 from looped_common.yaml_files import Spelled, blank_keys, parse_yaml, read_yaml
 
 Tree = dict[str, Any]
+_BY_PATH = "mix"  # a mapping whose keys are paths, dots and all, so it is one value and no section
 
 # An installed wheel keeps these two folders inside this package.
 _PACKAGE = Path(__file__).resolve().parent
@@ -93,7 +94,7 @@ def read_layers(path: Path, _children: tuple[Path, ...] = ()) -> list[Tree]:
     if path.resolve() in _children:
         raise UserError(f"{path}: 'extends' leads back to this file")
     limits.check_limit(f"{path}, in files that 'extends' leads through", len(_children), limits.CONFIG_DEPTH)
-    tree = read_yaml(path)
+    tree = _with_plugins_beside(read_yaml(path), path.parent)
     parent = tree.pop("extends", None)
     if parent is None:
         return [tree]
@@ -107,6 +108,16 @@ def read_layers(path: Path, _children: tuple[Path, ...] = ()) -> list[Tree]:
     return [*layers, tree]
 
 
+def _with_plugins_beside(tree: Any, folder: Path, is_plugin: bool = False) -> Any:
+    """Plugin files are named from the file that lists them, wherever in it they stand."""
+    if isinstance(tree, dict):
+        return {key: _with_plugins_beside(value, folder, key == "plugins") for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [_with_plugins_beside(value, folder, is_plugin) for value in tree]
+    is_file = is_plugin and isinstance(tree, str) and tree.endswith(".py")
+    return str(folder / Path(tree).expanduser()) if is_file else tree
+
+
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any], _depth: int = 1) -> Tree:
     """`base` with `changes` laid over it. A dotted key reaches into a section."""
     merged = dict(base)
@@ -114,7 +125,9 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any], _depth: int = 1) 
         key, _, rest = str(dotted).partition(".")
         limits.check_limit(f"{key}, in levels of nesting", _depth, limits.CONFIG_DEPTH)
         change = {rest: value} if rest else value
-        if isinstance(change, Mapping):
+        if key == _BY_PATH and rest:
+            change = {**(merged.get(key) or {}), **change}
+        elif isinstance(change, Mapping) and key != _BY_PATH:
             change = merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, change, _depth + 1)
         merged[key] = change
     return merged
@@ -124,7 +137,8 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     """The leaves of `tree` under dotted keys."""
     flat: Tree = {}
     for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        is_section = isinstance(value, Mapping) and str(key).rpartition(".")[2] != _BY_PATH
+        flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
     return flat
 
 

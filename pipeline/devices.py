@@ -37,6 +37,7 @@ def autocast(precision: Precision, device: torch.device) -> torch.autocast:
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 # Logits held at once. A CPU is fastest when they stay near its cache, a GPU when the products are large.
 _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**29}
+GPU_RESERVE = 1_500_000_000  # outside torch's allocator, for NCCL and the kernels that load later
 _M_MMAP_THRESHOLD = -3
 
 
@@ -62,6 +63,13 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def usable_memory(device: torch.device) -> int:
+    """What this rank's tensors may take: a GPU's free memory less NCCL's buffers, or its share of half the node's."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - GPU_RESERVE
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:

@@ -18,7 +18,7 @@ LAYERS = [
     {"pipeline.heldout"},
     {"pipeline.generate"},
     {"pipeline.train", "pipeline.evaluate", "pipeline.analyze", "pipeline.convert"},
-    {"pipeline.report", "pipeline.tracking"},
+    {"pipeline.report", "pipeline.tracking", "pipeline.extend"},
     {"pipeline.execute"},
     {"pipeline.study"},
     {"pipeline.cli", "pipeline.runtime"},

@@ -2,4 +2,4 @@
 model: {family: llama, layout: 20x1}
 data: {path: data/fineweb-edu-llama, recipe: data/fineweb-edu-llama}
 train: {tokens: 20.15e9, milestones: [stable]}
-optim: {lr: 1.338e-3}
+optim: {lr: 1.338e-3, final_lr: 0.1}

@@ -1,6 +1,5 @@
 """What to analyse, and whether a folder already holds the answer."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
@@ -61,7 +60,7 @@ def describe(request: AnalysisRequest) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "model": str(model.path.resolve()),
         **identify_weights(model.weights, finished_record(request.out / RECORD, FORMAT_VERSION)),
-        "model_config": asdict(model.config),
+        "model_config": model.config.as_dict(),
         "lineage": model.lineage,
         "data": str(request.data.resolve()),
         "data_fingerprint": manifest.fingerprint,

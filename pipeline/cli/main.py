@@ -27,16 +27,17 @@ def main() -> None:
         os.environ.setdefault(switch, "true")
     try:
         app(prog_name="looped")
-    except (ValueError, OSError) as error:
-        if os.environ.get("LOOPED_DEBUG") or not _is_for_the_user(error):
+    except Exception as error:
+        if os.environ.get("LOOPED_DEBUG") or not (message := _for_the_user(error)):
             raise
-        note(f"error: {error}")
+        note(f"error: {message}")
         sys.exit(1)
 
 
-def _is_for_the_user(error: Exception) -> bool:
+def _for_the_user(error: Exception) -> str | None:
     if isinstance(error, UserError | OSError):
-        return True
+        return str(error)
     from pipeline.model import ModelError  # last, since it brings torch
+    from pipeline.model.registry import blame_plugin
 
-    return isinstance(error, ModelError)
+    return str(error) if isinstance(error, ModelError) else blame_plugin(error)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pipeline.study.plan import Plan
 
 app = typer.Typer()
+_OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW"}
 
 
 @app.command()
@@ -26,6 +27,7 @@ def plan(
     gpus: Annotated[int | None, typer.Option(help="GPUs in each run. Default: 8.")] = None,
     mfu: Annotated[float, typer.Option(help="The share of the peak rate that GPU-hours assume.")] = 0.4,
     peak_tflops: Annotated[float | None, typer.Option(help="One GPU's peak. Default: an H100's 989.")] = None,
+    memory_gb: Annotated[float | None, typer.Option(help="One GPU's memory. Default: an H100's 84.")] = None,
     device: Annotated[str, typer.Option(help="Estimate memory for cuda or cpu.")] = "cuda",
 ) -> None:
     """Show a config's or a study's sizes and costs, without data and without building the model."""
@@ -56,16 +58,21 @@ def _show_run(run: "Plan") -> None:
     rows = {
         "layout": f"{run['layout']}: physical depth {run['physical_depth']}, executed depth {run['executed_depth']}",
         "parameters": "{parameters:,}: trunk {trunk_parameters:,}, adapters {adapter_parameters:,}".format(**run),
-        "trained by": f"Muon {run['muon_parameters']:,}, AdamW {run['adamw_parameters']:,}",
+        "trained by": ", ".join(
+            f"{_OPTIMIZERS.get(name, name)} {count:,}" for name, count in run["trained_by"].items()
+        ),
         "FLOPs a token": f"{run['flops_per_token']:.3g} in training, {run['inference_flops_per_token']:.3g} forward",
         "batch": f"{run['global_batch']:,} sequences of {run['seq_len']:,} tokens = {run['gpus']} GPUs x "
         f"{run['accumulation']} micro-batches x {run['micro_batch']}",
-        "memory a GPU": f"about {format_bytes(run['memory_bytes'])}: {memory}",
+        "memory a GPU": f"about {format_bytes(run['memory_bytes'])} at {run['most_loops']} loops: {memory}",
         "checkpoint": format_bytes(run["checkpoint_bytes"]),
     }
     if run["steps"]:
         rows["length"] = f"{run['steps']:,} steps, {format_count(run['tokens'])} tokens"
         rows["data"] = format_bytes(run["data_bytes"])
+        for number, source in enumerate(run["sources"], 1):
+            epochs = "not prepared yet" if source["epochs"] is None else f"{source['epochs']:.3g} epochs"
+            rows[f"source {number}"] = f"{source['location']}: {format_count(source['tokens'])} tokens, {epochs}"
         rows["GPU-hours"] = f"{run['gpu_hours']:,.1f} {_assumed(run)}"
     print(run["name"])
     for label, text in (rows | {"run folder": run["run_dir"]}).items():

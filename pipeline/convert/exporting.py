@@ -4,7 +4,6 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +85,7 @@ def _wrapper_config(config: ModelConfig, loops: int) -> dict[str, Any]:
         "model_type": "looped",
         "auto_map": {"AutoConfig": f"{WRAPPER}.LoopedConfig", "AutoModelForCausalLM": f"{WRAPPER}.LoopedForCausalLM"},
         "loops": loops,
-        "looped": asdict(config),
+        "looped": config.as_dict(),
         **{key: getattr(config, key) for key in ("hidden_size", "vocab_size", "tie_word_embeddings")},
     }
 

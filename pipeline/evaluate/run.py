@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +83,7 @@ def _run(request: EvalRequest, plan: Plan, ranks: Ranks) -> list[Score]:
     check_unchanged(plan.model.weights, record)
 
     identity = [record[key] for key in ("format_version", "weights_sha256", "tokenizer_hash", "precision")]
-    store = Store(request.out / WORK, sha256_json([identity, asdict(config)]))
+    store = Store(request.out / WORK, sha256_json([identity, config.as_dict()]))
     if plan.tasks and ranks.is_main:
         note(f"Tokenizing {sum(len(task.items) for task in plan.tasks):,} items")
     encoded = [EncodedTask(task, plan.encoder) for task in plan.tasks]

@@ -21,9 +21,9 @@ from looped_common.settings import Tree
 from pipeline.devices import Ranks
 from pipeline.model import ModelFolder
 from pipeline.runs.run_folder import RunFolder
+from pipeline.train.attempt import run_attempt
 from pipeline.train.config import RunConfig, build_config
 from pipeline.train.engine import connect
-from pipeline.train.loop import run_attempt
 from pipeline.train.reference import train_plainly
 
 Verdict = tuple[bool, str]

@@ -142,7 +142,7 @@ def _record(model: ModelFolder, repeats: int) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "model": str(model.path.resolve()),
         **identify_weights(model.weights),
-        "model_config": asdict(model.config),
+        "model_config": model.config.as_dict(),
         "lineage": model.lineage,
         "repeats": repeats,
         "torch": torch.__version__,

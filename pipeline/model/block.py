@@ -74,12 +74,17 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x, x.shape[-1:], None if self.weight is None else self.weight.to(x.dtype), self.eps)
 
 
+# bool [batch, 1, length, keys], True where a token may look; or a kernel for q, k and v that has the mask built in.
+Mask = Tensor | Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
 class AttentionInputs(NamedTuple):
     cos: Tensor
     sin: Tensor
-    mask: Tensor | None
+    mask: Mask | None
     # Takes the new keys and values, and returns them with all the earlier ones.
     remember: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None
+    loop: int = 0  # loops completed so far. A block that reads it is compiled once for each value
 
 
 class Attention(nn.Module):
@@ -99,13 +104,20 @@ class Attention(nn.Module):
         q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.q_proj, self.k_proj, self.v_proj))
         q = rotate(self.q_norm(q), inputs.cos, inputs.sin).to(v.dtype)
         k = rotate(self.k_norm(k), inputs.cos, inputs.sin).to(v.dtype)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if inputs.remember is not None:
-            k, v = inputs.remember(k, v)
-        return self.o_proj(_attend(q, k, v, inputs.mask).transpose(1, 2).flatten(2))
+        return self.o_proj(attend(q, k, v, inputs))
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs) -> Tensor:
+    """From [batch, length, heads, head_dim] to [batch, length, heads × head_dim]."""
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if inputs.remember is not None:
+        k, v = inputs.remember(k, v)
+    return _attend(q, k, v, inputs.mask).transpose(1, 2).flatten(2)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Tensor:
+    if callable(mask):
+        return mask(q, k, v)
     new, seen = q.shape[2], k.shape[2]
     if mask is None and 1 < new < seen:
         # is_causal would align the new tokens with the first keys, not the last.

@@ -1,4 +1,4 @@
-"""Adapters around the core, each of which starts as plain BaseLoop.
+"""Adapters around the core. The paper's all start as plain BaseLoop.
 
 Initial-state injection is I(h, h₀), at every loop. History injection adds Σ B_j(h_{ℓ−j} − h_ℓ), with one map per lag.
 Time conditioning is gates that depend on where a loop lies on the path from t = 0 to 1.
@@ -6,19 +6,22 @@ Time conditioning is gates that depend on where a loop lies on the path from t =
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .block import Modulation, at_least_fp32
+from .block import Modulation, RMSNorm, at_least_fp32
 from .config import ModelConfig
 from .registry import HISTORY, INITIAL, TIME
 
 
 class Scheme(nn.Module):
     """An adapter around the core. The loop calls it outside autocast, with fp32 states."""
+
+    # If true, it is called under training's autocast, and must keep its output in fp32 itself.
+    mixed_precision: ClassVar[bool] = False
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -28,7 +31,12 @@ class Scheme(nn.Module):
         return [parameter for parameter in self.parameters() if parameter.ndim == 2]
 
     def macs_per_token(self) -> int:
+        """The multiply-adds of one loop."""
         return sum(matrix.numel() for matrix in self.hidden_matrices())
+
+    def undecayed(self) -> list[nn.Parameter]:
+        """The parameters that weight decay must leave alone."""
+        return []
 
 
 class InitialScheme(Scheme):
@@ -73,13 +81,52 @@ class ResidualChannelInitial(InitialScheme):
 
 @INITIAL.add("dense")
 class DenseInitial(InitialScheme):
+    mixed_precision = True
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.w_h = nn.Parameter(torch.eye(config.hidden_size))
         self.w_0 = nn.Parameter(torch.zeros(config.hidden_size, config.hidden_size))
 
     def forward(self, hidden: Tensor, anchor: Tensor) -> Tensor:
-        return F.linear(hidden, self.w_h.to(hidden.dtype)) + F.linear(anchor, self.w_0.to(hidden.dtype))
+        w_h, w_0 = self.w_h.to(hidden.dtype), self.w_0.to(hidden.dtype)
+        if not torch.is_autocast_enabled(hidden.device.type):
+            return F.linear(hidden, w_h) + F.linear(anchor, w_0)
+        # Only what differs from the identity is rounded, so the state passes through whole.
+        return hidden + F.linear(hidden, w_h - torch.eye(len(w_h), device=w_h.device)) + F.linear(anchor, w_0)
+
+
+@INITIAL.add("parcae")
+class ParcaeInitial(InitialScheme):
+    """exp(−Δ⊙A)⊙h + Δ⊙B·N(h₀), with Δ = softplus(dt_bias) and A = exp(A_log). It does not start as BaseLoop."""
+
+    mixed_precision = True
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        width = config.hidden_size
+        self.A_log = nn.Parameter(torch.zeros(width))
+        self.dt_bias = nn.Parameter(torch.full((width,), math.log(math.sqrt(5) - 1)))  # a decay of √(1/5)
+        self.B = nn.Parameter(torch.eye(width))
+        self.norm = RMSNorm(width, config.rms_norm_eps)
+
+    @property
+    def decay(self) -> Tensor:
+        """The bounds keep it strictly inside (0, 1) in fp32 too."""
+        rate = F.softplus(at_least_fp32(self.dt_bias)) * at_least_fp32(self.A_log).clamp(max=80).exp()
+        return torch.exp(-rate.clamp(1e-6, 80))
+
+    def forward(self, hidden: Tensor, anchor: Tensor) -> Tensor:
+        return self.decay * hidden + F.softplus(self.dt_bias) * F.linear(self.norm(anchor), self.B.to(hidden.dtype))
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        return []
+
+    def macs_per_token(self) -> int:
+        return self.B.numel()
+
+    def undecayed(self) -> list[nn.Parameter]:
+        return [self.A_log, self.dt_bias, self.B]
 
 
 class HistoryScheme(Scheme):
@@ -115,6 +162,8 @@ class ChannelHistory(HistoryScheme):
 
 @HISTORY.add("dense")
 class DenseHistory(HistoryScheme):
+    mixed_precision = True
+
     def lag_shape(self, width: int) -> tuple[int, ...]:
         return (width, width)
 
@@ -181,3 +230,6 @@ class AdaLN(TimeScheme):
     def forward(self, t: float, delta: float) -> Gates:
         gates, scales = 1 + dot_features(self.gate, t, delta), dot_features(self.scale, t, delta)
         return Gates(blocks=[Modulation(gate, scale) for gate, scale in zip(gates, scales, strict=True)])
+
+
+INITIAL.base, HISTORY.base, TIME.base = InitialScheme, HistoryScheme, TimeScheme

@@ -1,12 +1,14 @@
 """What a model is: a family of widths, a layout, and its conditioning."""
 
+import json
 import math
-from dataclasses import dataclass, fields
+import re
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from .errors import ModelError, check_choice
-from .layout import Layout
-from .registry import HISTORY, INITIAL, TIME, VARIANTS
+from .layout import MAX_LOOPS, Layout
+from .registry import HISTORY, INITIAL, LOADED, TIME, VARIANTS
 
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {
@@ -44,7 +46,19 @@ DEFAULT_CONTEXT_LENGTH = 2048
 LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 _FROM_FAMILY: Any = object()
-_COUNTS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+# Left out of files and hashes while at these values, so that models without them are written as version 1 was.
+OPTIONAL_KEYS = {"loop_norm": False, "residual_scale": 1.0, "options": {}, "plugins": ()}
+_PARTS = {"variant": VARIANTS, "initial": INITIAL, "history": HISTORY, "time": TIME}
+_LARGEST = {
+    "hidden_size": 2**17,
+    "intermediate_size": 2**19,
+    "num_attention_heads": 2**12,
+    "num_key_value_heads": 2**12,
+    "head_dim": 2**12,
+    "vocab_size": 2**24,
+    "history_window": MAX_LOOPS,
+    "max_position_embeddings": 2**27,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +74,11 @@ class ModelConfig:
     history_window: int = 2
     time: str = "none"
     state_noise: float = 0.0
+    loop_norm: bool = False
+    residual_scale: float | str = 1.0
+
+    options: dict[str, Any] = field(default_factory=dict)  # free keys, for a plugin
+    plugins: tuple[str, ...] = ()  # the hashes of the plugins that supply the parts named above
 
     # Points on which the paper is silent.
     injection_order: str = "parallel"
@@ -83,17 +102,32 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         check_choice("model.family", self.family, FAMILIES)
-        check_choice("model.variant", self.variant, VARIANTS)
-        defaults = FAMILIES[self.family] | VARIANTS[self.variant].defaults
-        for field in fields(self):
-            if getattr(self, field.name) is _FROM_FAMILY:
-                object.__setattr__(self, field.name, defaults[field.name])
+        self._keep_needed_plugins()
+        # A stored config is whole, and can be read without running the plugins that it names.
+        is_loaded = all(code in LOADED for code in self.plugins)
+        defaults = FAMILIES[self.family] | (self.part("variant").defaults if is_loaded else {})
+        for key in fields(self):
+            if getattr(self, key.name) is _FROM_FAMILY:
+                object.__setattr__(self, key.name, defaults[key.name])
         object.__setattr__(self, "layout", str(Layout.parse(self.layout)))
         object.__setattr__(self, "rope_scaling", _check_scaling(self.rope_scaling))
         self._check_types()
         self._check_sizes()
         self._check_conditioning()
-        VARIANTS[self.variant]().check(self)
+        if is_loaded:
+            for name in _PARTS:
+                self.part(name)
+            self.part("variant").check(self)
+
+    def part(self, key: str) -> Any:
+        """The class that `variant`, `initial`, `history` or `time` names, or None."""
+        name = getattr(self, key)
+        return None if name == "none" and key != "variant" else _PARTS[key].find(name, self.plugins)
+
+    def as_dict(self) -> dict[str, Any]:
+        """As files and hashes hold it."""
+        content = {key: value for key, value in asdict(self).items() if OPTIONAL_KEYS.get(key, _FROM_FAMILY) != value}
+        return content | ({"plugins": list(self.plugins)} if self.plugins else {})
 
     @property
     def shape(self) -> Layout:
@@ -108,21 +142,36 @@ class ModelConfig:
     def qk_norm(self) -> bool:
         return self.family == "qwen"
 
+    @property
+    def branch_scale(self) -> float:
+        """It follows the training loop count, whatever the count at inference."""
+        return 1 / self.shape.loops if self.residual_scale == "inverse_k" else float(self.residual_scale)
+
+    def _keep_needed_plugins(self) -> None:
+        given = self.plugins
+        if not (isinstance(given, list | tuple) and all(re.fullmatch("[0-9a-f]{16}", str(code)) for code in given)):
+            raise ModelError("model.plugins: takes what load_plugin() returns; a config file has `plugins:` at its top")
+        needed = {registry.provider(getattr(self, key), given) for key, registry in _PARTS.items()}
+        object.__setattr__(self, "plugins", tuple(code for code in given if code in needed or code not in LOADED))
+
     def _check_types(self) -> None:
         """Python and config.json come here unchecked, and the text "false" would count as true."""
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is bool and not isinstance(value, bool):
-                raise ModelError(f"model.{field.name}: must be true or false, not {value!r}")
-            if field.type is float and (isinstance(value, bool) or not isinstance(value, int | float)):
-                raise ModelError(f"model.{field.name}: must be a number, not {value!r}")
+        for key in fields(self):
+            value = getattr(self, key.name)
+            if key.type is bool and not isinstance(value, bool):
+                raise ModelError(f"model.{key.name}: must be true or false, not {value!r}")
+            if key.type is float and (isinstance(value, bool) or not isinstance(value, int | float)):
+                raise ModelError(f"model.{key.name}: must be a number, not {value!r}")
+        try:
+            object.__setattr__(self, "options", json.loads(json.dumps({**self.options}, allow_nan=False)))
+        except (TypeError, ValueError) as error:
+            raise ModelError(f"model.options: takes keys with values that JSON can hold ({error})") from error
 
     def _check_sizes(self) -> None:
-        optional = () if self.max_position_embeddings is None else ("max_position_embeddings",)
-        for key in (*_COUNTS, "history_window", *optional):
-            value = getattr(self, key)
-            if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-                raise ModelError(f"model.{key}: must be a whole number of at least 1, not {value!r}")
+        for key, largest in _LARGEST.items():
+            value = self.context_length if key.startswith("max_") and getattr(self, key) is None else getattr(self, key)
+            if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= largest:
+                raise ModelError(f"model.{key}: must be a whole number from 1 to {largest:,}, not {value!r}")
         for key in ("rms_norm_eps", "rope_theta", "initializer_range"):
             if not 0 < getattr(self, key) < math.inf:
                 raise ModelError(f"model.{key}: must be a positive number, not {getattr(self, key)!r}")
@@ -135,9 +184,11 @@ class ModelConfig:
             )
 
     def _check_conditioning(self) -> None:
-        check_choice("model.initial", self.initial, ["none", *INITIAL])
-        check_choice("model.history", self.history, ["none", *HISTORY])
-        check_choice("model.time", self.time, ["none", *TIME])
+        scale = self.residual_scale
+        if scale != "inverse_k" and (
+            isinstance(scale, bool) or not (isinstance(scale, int | float) and 0 < scale < math.inf)
+        ):
+            raise ModelError(f"model.residual_scale: must be inverse_k or a positive number, not {scale!r}")
         check_choice("model.injection_order", self.injection_order, ["parallel", "history_first"])
         check_choice("model.loop_gate_base", self.loop_gate_base, ["state", "input"])
         if not 0 <= self.state_noise < math.inf:

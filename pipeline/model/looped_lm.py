@@ -16,7 +16,7 @@ from .config import ModelConfig
 from .errors import ModelError
 from .folder import ModelFolder, write_model
 from .layout import check_loops, check_path
-from .registry import HISTORY, VARIANTS
+from .probe import Probe, find_change, take_probe
 from .state import Context, LoopState, Noise, Part, Site
 from .variants import Variant
 
@@ -36,21 +36,23 @@ class LoopedLM(nn.Module):
         super().__init__()
         self.config = config
         self.layout = config.shape
-        self.variant: Variant = VARIANTS[config.variant]()
         self.recompute: Recompute = "none"
+        self.changed_code: str | None = None  # a hash of what it computes, if that is not what it did when saved
+        variant: type[Variant] = config.part("variant")
 
         width, vocabulary, std = config.hidden_size, config.vocab_size, config.initializer_range
         self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(vocabulary, width).normal_(std=std), freeze=False)
-        self.prelude = nn.ModuleList(self.variant.block(config) for _ in range(self.layout.prelude))
-        self.core = nn.ModuleList(self.variant.block(config) for _ in range(self.layout.core))
-        self.coda = nn.ModuleList(self.variant.block(config) for _ in range(self.layout.coda))
+        self.prelude = nn.ModuleList(variant.block(config) for _ in range(self.layout.prelude))
+        self.core = nn.ModuleList(variant.block(config) for _ in range(self.layout.core))
+        self.coda = nn.ModuleList(variant.block(config) for _ in range(self.layout.coda))
         self.norm = RMSNorm(width, config.rms_norm_eps)
         with torch.device("meta" if config.tie_word_embeddings else self.embed_tokens.weight.device):
             self.lm_head = Linear(width, vocabulary, std)
         self.tie_head()
         # Adapters come last, so that one seed gives every arm the same trunk.
+        self.variant = variant(config)
         self.initial = self.variant.initial(config)
-        self.history = HISTORY.build(config.history, config)
+        self.history = (history := config.part("history")) and history(config)
         self.time = self.variant.time(config)
         self.variant.initialise(self, config)
 
@@ -84,13 +86,15 @@ class LoopedLM(nn.Module):
 
     def step(self, state: LoopState) -> LoopState:
         """One loop."""
-        hidden = self._call(self._next_hidden, state.hidden, state, recompute=self.recompute == "loop")
+        hidden = call(self._next_hidden, state.hidden, state, recompute=self.recompute == "loop")
         keeps_history = self.history is not None and state.loop > 0
         earlier = (state.hidden, *state.earlier)[: self.config.history_window] if keeps_history else ()
         return replace(state, hidden=hidden, earlier=earlier, loop=state.loop + 1)
 
     def read_out(self, state: LoopState) -> Tensor:
         """The coda and the final norm. `lm_head` turns the result into logits."""
+        if self.norms_each_loop and state.loop and not self.coda:
+            return state.hidden
         hidden = self.norm(state.hidden) if self.variant.norm_before_coda else state.hidden
         return self.norm(self._run("coda", hidden, state))
 
@@ -118,11 +122,15 @@ class LoopedLM(nn.Module):
     @property
     def is_time_conditioned(self) -> bool:
         """If so, the states at r loops are not a prefix of those at r + 1."""
-        return self.time is not None
+        return self.time is not None or self.variant.is_time_conditioned
+
+    @property
+    def norms_each_loop(self) -> bool:
+        return self.config.loop_norm or self.variant.norm_after_loop
 
     @property
     def adapters(self) -> list[Scheme]:
-        return [adapter for adapter in (self.initial, self.history, self.time) if adapter is not None]
+        return [adapter for adapter in (self.variant, self.initial, self.history, self.time) if adapter is not None]
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -140,46 +148,68 @@ class LoopedLM(nn.Module):
         lineage: dict[str, Any] | None = None,
     ) -> None:
         """Write a model folder. Evaluation and generation need its `tokenizer` (a tokenizer.json) and `eos_token`."""
-        write_model(folder, self.config, dict(self.named_parameters()), tokenizer, eos_token, lineage)
+        weights = dict(self.named_parameters())
+        write_model(folder, self.config, weights, tokenizer, eos_token, lineage, probe_of(self.config, weights))
+
+    def gates(self, state: LoopState) -> Gates:
+        """The next loop's time gates, with `residual_scale` in each core layer's."""
+        with torch.autocast(state.hidden.device.type, enabled=False):
+            gates = Gates() if self.time is None else self.time(*state.clock)
+        if (scale := self.config.branch_scale) == 1:
+            return gates
+        plain = torch.full((2, 1), scale, device=state.hidden.device)
+        blocks = gates.blocks or [Modulation()] * self.layout.core
+        return Gates(
+            gates.loop, [each._replace(gate=plain if each.gate is None else scale * each.gate) for each in blocks]
+        )
 
     def _next_hidden(self, hidden: Tensor, state: LoopState) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
-            gates = Gates() if self.time is None else self.time(*state.clock)
-            x = self._inject(hidden, state)
-        y = self._run("core", x, state, gates.blocks)
-        if gates.loop is None:
-            return y
-        return torch.lerp(hidden if self.config.loop_gate_base == "state" else x, y, gates.loop)
+        gates, x = self.gates(state), self._inject(hidden, state)
+        # A sweep shares one unrolling among loop counts, so only a variant that says so may see the plan.
+        seen = state if self.variant.is_time_conditioned else replace(state, path=())
+        y = at_least_fp32(self.variant.loop(x, seen, lambda x: self._run("core", x, state, gates.blocks)))
+        if gates.loop is not None:
+            y = torch.lerp(hidden if self.config.loop_gate_base == "state" else x, y, gates.loop)
+        return self.norm(y) if self.norms_each_loop else y
 
     def _inject(self, hidden: Tensor, state: LoopState) -> Tensor:
+        def apply(scheme: Scheme, *arguments: Any) -> Tensor:
+            if scheme.mixed_precision and self.training:
+                return scheme(*arguments)
+            with torch.autocast(hidden.device.type, enabled=False):
+                return scheme(*arguments)
+
         def with_initial(x: Tensor) -> Tensor:
-            return x if self.initial is None else self.initial(x, state.anchor)
+            return x if self.initial is None else apply(self.initial, x, state.anchor)
 
         def with_history(x: Tensor) -> Tensor:
-            return self.history(x, hidden, state.earlier) if self.history is not None and state.earlier else x
+            return apply(self.history, x, hidden, state.earlier) if state.earlier else x
 
         if self.config.injection_order == "history_first":
             return with_initial(with_history(hidden))
         return with_history(with_initial(hidden))
 
     def _run(self, part: Part, x: Tensor, state: LoopState, modulations: Sequence[Modulation] | None = None) -> Tensor:
-        context = state.context
+        context, blocks = state.context, getattr(self, part)
+        inputs = AttentionInputs(*state.rotation, context.mask, None, state.loop)
+        modulations = modulations or [Modulation()] * len(blocks)
+        if context.stand_in is not None:
+            return context.stand_in(part, x, inputs, modulations)
         first_depth = 0 if part == "prelude" else self.layout.prelude + state.loop * self.layout.core
-        recompute = self.recompute == "block" or (self.recompute == "loop" and part != "core")
-        for layer, block in enumerate(getattr(self, part)):
+        for layer, block in enumerate(blocks):
             site = Site(part, layer, state.loop, first_depth + layer)
-            remember = None if context.cache is None else partial(context.cache.update, site)
-            inputs = AttentionInputs(*state.rotation, context.mask, remember)
-            run = partial(block, inputs=inputs, modulation=modulations[layer] if modulations else Modulation())
-            x = self._call(run, x, recompute=recompute) if context.tap is None else context.tap(site, x, run)
+            if context.cache is not None:
+                inputs = inputs._replace(remember=partial(context.cache.update, site))
+            run = partial(block, inputs=inputs, modulation=modulations[layer])
+            x = (
+                call(run, x, recompute=self.recomputes_blocks(part))
+                if context.tap is None
+                else context.tap(site, x, run)
+            )
         return x
 
-    @staticmethod
-    def _call(function: Callable[..., T], *arguments: Any, recompute: bool) -> T:
-        if recompute and torch.is_grad_enabled():
-            # The reentrant kind reduces a shared weight's gradient once per use, which ZeRO-2 cannot take.
-            return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
-        return function(*arguments)
+    def recomputes_blocks(self, part: Part) -> bool:
+        return self.recompute == "block" or (self.recompute == "loop" and part != "core")
 
     def _noise_keys(self, input_ids: Tensor, context: Context) -> Tensor:
         if context.noise_keys is not None:
@@ -189,7 +219,16 @@ class LoopedLM(nn.Module):
         return torch.full(input_ids.shape[:1], self.config.noise_seed, device=input_ids.device)
 
 
-def assemble(config: ModelConfig, weights: Mapping[str, Tensor], source: object = "weights") -> LoopedLM:
+def call(function: Callable[..., T], *arguments: Any, recompute: bool) -> T:
+    if recompute and torch.is_grad_enabled():
+        # The reentrant kind reduces a shared weight's gradient once per use, which ZeRO-2 cannot take.
+        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+    return function(*arguments)
+
+
+def assemble(
+    config: ModelConfig, weights: Mapping[str, Tensor], source: object = "weights", copy: bool = True
+) -> LoopedLM:
     """An fp32 model made of `weights`, without the cost of drawing random ones first."""
     with torch.device("meta"):
         model = LoopedLM(config)
@@ -200,13 +239,45 @@ def assemble(config: ModelConfig, weights: Mapping[str, Tensor], source: object 
             wanted, held = expected.get(name, "no such tensor"), found.get(name, "missing")
             raise ModelError(f"{source}: {name} is {held}, but the config calls for {wanted}")
     # Copies are aligned in memory as a mapped file is not, and alignment changes the last bits of a product.
-    copies = {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
+    copies = {name: tensor.detach().to("cpu", torch.float32, copy=copy) for name, tensor in weights.items()}
     model.load_state_dict(copies, strict=False, assign=True)
     model.tie_head()
+    if buffers := [name for name, _ in model.named_buffers()]:
+        raise ModelError(f"{buffers[0]}: a model stores only parameters; compute this buffer in forward instead")
     return model
 
 
-def load_model(folder: str | PathLike[str], device: str | torch.device = "cpu") -> LoopedLM:
-    """The model in `folder`, in fp32 and in evaluation mode."""
+def probe_of(config: ModelConfig, weights: Mapping[str, Tensor]) -> Probe:
+    return take_probe(partial(_read_outs, assemble(config, weights, copy=False).eval()), config)
+
+
+def _read_outs(model: LoopedLM, input_ids: Tensor, counts: list[int], context: Context) -> list[Tensor]:
+    return [model.read_out(state) for state in model.sweep(input_ids, counts, context)]
+
+
+def check_probe(model: LoopedLM, folder: ModelFolder, allow_changed_code: bool) -> None:
+    """Stop if `model`, fresh from `folder`, does not compute what it did when it was saved."""
+    probe = folder.checks.get("probe")
+    if change := probe and find_change(partial(_read_outs, model), model.config, probe):
+        loops, model.changed_code = change
+        if not allow_changed_code:
+            raise ModelError(
+                f"{folder.path}: at {loops} loops this model no longer computes what it did when it was saved, so "
+                "Looped's code, a library that a plugin calls, or config.json has changed; undo that, or go on with "
+                "--allow-changed-code (in training run.allow_changed_code=true, in Python allow_changed_code=True)"
+            )
+
+
+def load_model(
+    folder: str | PathLike[str],
+    device: str | torch.device = "cpu",
+    trust_code: bool = False,
+    allow_changed_code: bool = False,
+) -> LoopedLM:
+    """The model in `folder`, in fp32 and in evaluation mode. `trust_code` lets the plugins that it carries run."""
     opened = ModelFolder.open(folder)
-    return assemble(opened.config, opened.read_weights(), opened.weights).to(device).eval()
+    opened.load_plugins(trust_code)
+    # Built anew, so that the plugins, which are there now, check it.
+    model = assemble(replace(opened.config), opened.read_weights(), opened.weights).eval()
+    check_probe(model, opened, allow_changed_code)
+    return model.to(device)

@@ -1,13 +1,14 @@
 """What passes from one loop to the next, and the ways in which a caller can steer a pass."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from .block import AttentionInputs, Mask, Modulation
 from .errors import ModelError
 
 Part = Literal["prelude", "core", "coda"]
@@ -29,6 +30,8 @@ class KeyValueCache(Protocol):
 
 # Called in place of each block with the block's input and a function that runs it. Returns the output to go on with.
 Tap = Callable[[Site, Tensor, Callable[[Tensor], Tensor]], Tensor]
+# Called in place of all the blocks of a part, with a modulation for each.
+StandIn = Callable[[Part, Tensor, AttentionInputs, Sequence[Modulation]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,10 @@ class Context:
     """Everything optional about a pass. The default is plain causal attention from position 0."""
 
     positions: Tensor | None = None  # [batch or 1, length], not counting padding
-    mask: Tensor | None = None  # bool [batch, 1, length, keys], True where a token may look; replaces the causal mask
+    mask: Mask | None = None  # replaces the causal one
     cache: KeyValueCache | None = None
     tap: Tap | None = None
+    stand_in: StandIn | None = None
     noise_keys: Tensor | None = None  # int64 [batch]; by default model.noise_seed, or random in training mode
 
     @classmethod
@@ -65,6 +69,8 @@ class LoopState:
     @property
     def clock(self) -> tuple[float, float]:
         """t and Δ of the next loop."""
+        if not self.path:
+            raise ModelError("state.clock: a variant that reads it must set is_time_conditioned = True")
         if self.loop >= len(self.path):
             raise ModelError(f"loops: a time-conditioned model cannot run past the {len(self.path)} loops planned")
         total = sum(self.path)

@@ -1,34 +1,49 @@
 """The choices that set one kind of looped model apart from another. The defaults are the paper's."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .block import AttentionInputs, Block, Linear, Modulation, RMSNorm, at_least_fp32
-from .conditioning import Gates, InitialScheme, TimeScheme
+from .block import ATTENTION, FEED_FORWARD, AttentionInputs, Block, Linear, Modulation, RMSNorm, at_least_fp32
+from .conditioning import Gates, InitialScheme, Scheme, TimeScheme
 from .config import ModelConfig
 from .errors import ModelError
-from .registry import INITIAL, TIME, VARIANTS
-from .state import TRUNCATION, Noise
+from .registry import VARIANTS
+from .state import TRUNCATION, LoopState, Noise
 
 
 @VARIANTS.add("standard")
-class Variant:
+class Variant(Scheme):
+    """Its own parameters, if it has any, are stored as `variant.*`."""
+
     block: ClassVar[type[Block]] = Block
     defaults: ClassVar[dict[str, Any]] = {}  # laid over the family's
     norm_before_coda = False
+    norm_after_loop = False  # as `model.loop_norm`
+    is_time_conditioned = False  # `loop` depends on how many loops are planned
+    trains_short_path = False  # each step also draws a path of fewer, uneven loops
 
-    def check(self, config: ModelConfig) -> None:
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
         """Refuse the settings that this variant cannot honour."""
 
     def initial(self, config: ModelConfig) -> InitialScheme | None:
-        return INITIAL.build(config.initial, config)
+        return (scheme := config.part("initial")) and scheme(config)
 
     def time(self, config: ModelConfig) -> TimeScheme | None:
-        return TIME.build(config.time, config)
+        return (scheme := config.part("time")) and scheme(config)
+
+    def loop(self, x: Tensor, state: LoopState, core: Callable[[Tensor], Tensor]) -> Tensor:
+        """One loop, from the core's input to its output. It must call `core` once."""
+        return core(x)
+
+    def exit_logit(self, hidden: Tensor) -> Tensor | None:
+        """For each token of a read-out, the log-odds of stopping there. None if the variant has no exit gate."""
+        return None
 
     def initialise(self, model: nn.Module, config: ModelConfig) -> None:
         """Replace the usual starting weights."""
@@ -42,9 +57,12 @@ class Variant:
         return anchor
 
 
-def refuse_conditioning(config: ModelConfig) -> None:
+VARIANTS.base = Variant
+
+
+def refuse_conditioning(config: ModelConfig, **others: object) -> None:
     plain = {"initial": "none", "history": "none", "time": "none", "state_noise": 0, "noise_in_injection": False}
-    for key, value in plain.items():
+    for key, value in (plain | others).items():
         if getattr(config, key) != value:
             raise ModelError(f"model.{key}: cannot be combined with model.variant {config.variant}; remove one of them")
 
@@ -65,12 +83,14 @@ class SandwichBlock(Block):
 class ConcatInitial(InitialScheme):
     """A·[s; e]."""
 
+    mixed_precision = True
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.weight = nn.Parameter(torch.empty(config.hidden_size, 2 * config.hidden_size))
 
     def forward(self, hidden: Tensor, anchor: Tensor) -> Tensor:
-        return F.linear(torch.cat((hidden, anchor), dim=-1), self.weight.to(hidden.dtype))
+        return F.linear(torch.cat((hidden, anchor), dim=-1), self.weight.to(hidden.dtype)).to(hidden.dtype)
 
 
 def _sigma(config: ModelConfig) -> float:
@@ -85,8 +105,9 @@ class Huginn(Variant):
     defaults: ClassVar[dict[str, Any]] = {"tie_word_embeddings": True, "rope_theta": 50_000.0, "rope_scaling": None}
     norm_before_coda = True
 
-    def check(self, config: ModelConfig) -> None:
-        refuse_conditioning(config)
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
+        refuse_conditioning(config, residual_scale=1, loop_norm=False)
 
     def initial(self, config: ModelConfig) -> InitialScheme:
         return ConcatInitial(config)
@@ -148,11 +169,54 @@ class LoopFormer(Variant):
     """Jeddi et al.: every block is gated by embeddings of the time and the step size."""
 
     block = UnweightedNormBlock
+    trains_short_path = True
 
-    def check(self, config: ModelConfig) -> None:
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
         refuse_conditioning(config)
         if config.shape.prelude or config.shape.coda:
             raise ModelError("model.layout: model.variant loopformer has no prelude or coda; write sxK, such as 3x4")
 
     def time(self, config: ModelConfig) -> TimeScheme:
         return LoopFormerTime(config)
+
+
+class BranchNormBlock(Block):
+    """x + N₂(Attn(N₁x)), then x + N₄(MLP(N₃x))."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.input_layernorm_2 = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm_2 = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, x: Tensor, inputs: AttentionInputs, modulation: Modulation) -> Tensor:
+        update = self.self_attn(modulation.scaled(self.input_layernorm(x), ATTENTION), inputs)
+        x = x + modulation.gated(self.input_layernorm_2(update), ATTENTION)
+        update = self.mlp(modulation.scaled(self.post_attention_layernorm(x), FEED_FORWARD))
+        return x + modulation.gated(self.post_attention_layernorm_2(update), FEED_FORWARD)
+
+
+@VARIANTS.add("ouro")
+class Ouro(Variant):
+    """Zhu et al.: a norm on each branch's output and after each loop, and a learned gate for leaving early."""
+
+    block = BranchNormBlock
+    norm_after_loop = True
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.exit_gate = Linear(config.hidden_size, 1, config.initializer_range, bias=True)
+
+    def exit_logit(self, hidden: Tensor) -> Tensor:
+        gate = self.exit_gate  # as a sum, which autocast leaves in fp32
+        return (hidden * gate.weight[0]).sum(-1) + gate.bias
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        return []
+
+
+def exit_distribution(logits: Tensor) -> Tensor:
+    """ln p_t from the exit logits of loops 1 to T, both [T, ...]. The last loop takes all that is left."""
+    none = torch.zeros_like(logits[:1])
+    stayed = torch.cat((none, F.logsigmoid(-logits[:-1]).cumsum(0)))
+    return stayed + torch.cat((F.logsigmoid(logits[:-1]), none))

@@ -9,7 +9,7 @@ from typing import Any
 from looped_common.yaml_files import read_yaml
 from pipeline.model import ModelConfig
 from pipeline.report.runs import Training
-from pipeline.train.config import OptimSettings
+from pipeline.train.settings import OptimSettings
 
 # The paper is silent on these, so any choice may be its own.
 _UNSTATED = {"injection_order", "loop_gate_base", "noise_seed", "max_position_embeddings", "muon_adapters"}

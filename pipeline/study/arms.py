@@ -13,7 +13,9 @@ from looped_common.errors import UserError, suggest
 from looped_common.progress import warn
 from looped_common.settings import Settings, Tree, find_config, flatten, merge, read_layers, read_tree, validate
 from pipeline.model import ModelConfig
-from pipeline.train.config import OptimSettings, RunConfig, Seed, arm_name, build_config, run_dir
+from pipeline.train.config import RunConfig, build_config
+from pipeline.train.naming import arm_name, run_dir
+from pipeline.train.settings import OptimSettings, Seed
 
 _CONDITIONING = {"model.initial": "none", "model.history": "none", "model.time": "none", "model.state_noise": 0}
 # These mean nothing without conditioning, so the plain arm may have them at their defaults.

@@ -5,7 +5,8 @@ import difflib
 from looped_common.errors import UserError
 from looped_common.settings import CONFIGS, Tree, find_config, read_layers
 from pipeline.study.arms import is_study, load_study
-from pipeline.train.config import RunConfig, arm_name, build_config
+from pipeline.train.config import RunConfig, build_config
+from pipeline.train.naming import arm_name
 
 
 def load_config(name: str, overrides: Tree) -> RunConfig:

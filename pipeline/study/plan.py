@@ -1,30 +1,28 @@
 """What a run will be and what it will cost, from its config alone."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from data_prep import read_manifest
+from data_prep import Manifest, local_folder, read_manifest
 from data_prep.manifest import id_type
 from data_prep.shards import RecordFormat
 from looped_common.settings import Settings
-from pipeline.devices import PEAK_TFLOPS
+from pipeline.devices import GPU_RESERVE, PEAK_TFLOPS
 from pipeline.execute.jobs import data_recipe
 from pipeline.model.cost import count_parameters, forward_flops_per_token, skeleton
 from pipeline.study.arms import Study
 from pipeline.study.running import check_study
-from pipeline.train.batches import BatchShape
-from pipeline.train.config import RunConfig, arm_name, run_dir
-from pipeline.train.cost import estimate_memory, optimizer_state_bytes, training_flops_per_token
-from pipeline.train.draws import draw_paths
-from pipeline.train.optimizer import parameter_groups
+from pipeline.train.config import RunConfig
+from pipeline.train.cost import mean_flops_per_token, total_steps
+from pipeline.train.memory import fit_batch, optimizer_state_bytes
+from pipeline.train.naming import arm_name, run_dir
+from pipeline.train.optimizers import assign_rules
 
 Plan = dict[str, Any]
-_SAMPLED_STEPS = 200
 _DEFAULT_SEQ_LEN = 2048
 
 
@@ -35,20 +33,22 @@ class Hardware(Settings):
     device: Literal["cuda", "cpu"] = "cuda"
     mfu: float = Field(0.4, gt=0, le=1)
     peak_tflops: PositiveFloat = PEAK_TFLOPS["H100"]
+    memory_gb: PositiveFloat = 84  # what an 80 GiB H100 leaves beside CUDA's context
 
 
 def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
     model, layout, train = skeleton(config.model), config.model.shape, config.train
     gpus = hardware.gpus or max(count for count in range(1, 9) if train.global_batch % count == 0)
-    shape, seq_len = BatchShape.derive(train, gpus), _seq_len(config)
-    steps = config.total_steps(seq_len)
+    seq_len = _seq_len(config)
+    steps = total_steps(config, seq_len)
     tokens = steps and steps * train.global_batch * seq_len
-    is_random = train.loop_sampling != "fixed" or config.model.variant == "loopformer"
-    paths = [draw_paths(config, step + 1) for step in range(_SAMPLED_STEPS if is_random else 1)]
-    flops = round(fmean(training_flops_per_token(model, seq_len, path, train.backprop_loops) for path in paths))
-    groups = parameter_groups(model, config.optim)
+    flops, trained_by = mean_flops_per_token(config, seq_len), Counter({"muon": 0, "adamw": 0})
+    for name, rule in assign_rules(model, config.optim, config.codes).items():
+        trained_by[rule.name] += model.get_parameter(name).numel()
     parameters, adapters = count_parameters(model), count_parameters(*model.adapters)
-    memory = estimate_memory(model, config, seq_len, gpus, hardware.device)
+    capacity = hardware.memory_gb * 1e9 - GPU_RESERVE
+    fit = fit_batch(config, seq_len, steps or 1, gpus, hardware.device, capacity)
+    shape, memory = fit.shape, fit.memory
     return {
         "name": arm_name(config),
         "run_dir": str(run_dir(config)),
@@ -59,7 +59,8 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
         "parameters": parameters,
         "trunk_parameters": parameters - adapters,
         "adapter_parameters": adapters,
-        **{f"{name}_parameters": sum(p.numel() for p in groups.get(name, {}).values()) for name in ("muon", "adamw")},
+        **{f"{name}_parameters": count for name, count in trained_by.items()},
+        "trained_by": dict(trained_by),
         "flops_per_token": flops,
         "inference_flops_per_token": forward_flops_per_token(model, seq_len),
         "seq_len": seq_len,
@@ -70,13 +71,15 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
         "gpus": gpus,
         "micro_batch": shape.micro_batch,
         "accumulation": shape.accumulation,
+        "most_loops": fit.paths.loops,
+        "sources": _sources(config, (steps or 0) * train.global_batch, seq_len),
         "memory_bytes": memory.total,
         "memory": asdict(memory),
         "checkpoint_bytes": 4 * parameters + optimizer_state_bytes(model, config),
         "data_bytes": steps
         and steps * train.global_batch * RecordFormat(seq_len, id_type(config.model.vocab_size)).size,
         "gpu_hours": tokens and tokens * flops / (hardware.mfu * hardware.peak_tflops * 1e12) / 3600,
-        "warnings": config.cautions(),
+        "warnings": config.cautions() + [fit.describe_excess(capacity)] * (memory.total > capacity),
     }
 
 
@@ -113,6 +116,23 @@ def _inequalities(arms: Mapping[str, Plan]) -> list[str]:
 def _seq_len(config: RunConfig) -> int:
     """The data's, if it is there yet."""
     recipe = data_recipe(config)
-    if config.data.path and (Path(config.data.path).expanduser() / "manifest.json").is_file():
-        return read_manifest(config.data.path).seq_len
+    if manifest := config.data.main and _manifest(config.data.main, config):
+        return manifest.seq_len
     return recipe.seq_len if recipe else config.model.max_position_embeddings or _DEFAULT_SEQ_LEN
+
+
+def _sources(config: RunConfig, sequences: int, seq_len: int) -> list[Plan]:
+    """What the run takes from each; `epochs` only if the data is there yet."""
+    sources, weights = [], config.data.weights
+    for location, weight in weights.items():
+        share, manifest = weight / sum(weights.values()), _manifest(location, config)
+        epochs = manifest and share * sequences / max(manifest.sequences("train"), 1)
+        sources.append(
+            {"location": location, "share": share, "tokens": round(share * sequences) * seq_len, "epochs": epochs}
+        )
+    return sources
+
+
+def _manifest(location: str, config: RunConfig) -> Manifest | None:
+    folder = local_folder(location, config.data.cache, shards=False)
+    return read_manifest(folder) if (folder / "manifest.json").is_file() else None

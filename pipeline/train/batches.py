@@ -1,18 +1,23 @@
-"""The global batch is fixed first, and then sliced by rank."""
+"""The stream of training sequences. The global batch is fixed first, and then sliced by rank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep import ShardReader
+from data_prep import IGNORE, Manifest, ShardReader, local_folder, read_manifest
 from looped_common.errors import UserError
-from pipeline.train.config import TrainSettings
-from pipeline.train.draws import noise_key, sequence_at
+from pipeline.devices import Ranks
+from pipeline.model import Context
+from pipeline.model.block import Mask
+from pipeline.train.draws import Blend, noise_key, sequence_at
+from pipeline.train.settings import DataSettings, TrainSettings
 
 
 @dataclass(frozen=True)
@@ -22,15 +27,20 @@ class BatchShape:
     accumulation: int
 
     @classmethod
-    def derive(cls, train: TrainSettings, ranks: int) -> "BatchShape":
+    def choices(cls, train: TrainSettings, ranks: int) -> list["BatchShape"]:
+        """All that `train.micro_batch` allows, the largest first."""
         share, remainder = divmod(train.global_batch, ranks)
         if remainder:
             raise UserError(
                 f"train.global_batch: {train.global_batch} sequences cannot be divided among {ranks} ranks; "
                 f"use a number of ranks that divides it, or a batch of {(share + 1) * ranks}"
             )
-        micro_batch = max(size for size in range(1, min(train.micro_batch, share) + 1) if share % size == 0)
-        return cls(ranks, micro_batch, share // micro_batch)
+        largest = share if train.micro_batch == "auto" else min(train.micro_batch, share)
+        return [cls(ranks, size, share // size) for size in range(largest, 0, -1) if share % size == 0]
+
+    @classmethod
+    def derive(cls, train: TrainSettings, ranks: int) -> "BatchShape":
+        return cls.choices(train, ranks)[0]
 
     @property
     def per_rank(self) -> int:
@@ -38,26 +48,108 @@ class BatchShape:
 
 
 class MicroBatch(NamedTuple):
-    sequences: Tensor
-    noise_keys: Tensor
+    inputs: Tensor  # [batch, length]
+    labels: Tensor  # what each position must predict, or IGNORE
+    documents: Tensor | None = None  # each position's document, if attention is to stay inside it
+    noise_keys: Tensor | None = None
+
+    def context(self, sparse: bool = False) -> Context:
+        """`sparse` asks for a kernel that skips the masked blocks, which only compiled code on a GPU has."""
+        if self.documents is None:
+            return Context(noise_keys=self.noise_keys)
+        documents = self.documents.contiguous()
+        places = torch.arange(documents.shape[1], device=documents.device)
+        positions = places - torch.searchsorted(documents, documents)
+        return Context(positions, _within(documents, sparse), noise_keys=self.noise_keys)
 
 
-def prefetched_batches(
-    reader: ShardReader, shape: BatchShape, seed: int, rank: int, steps: range, device: torch.device
-) -> Iterator[tuple[int, list[MicroBatch]]]:
-    """Each step with this rank's micro-batches. The next step's are read while this one trains."""
+def _within(documents: Tensor, sparse: bool) -> Mask:
+    if not sparse:
+        return (documents[:, :, None] == documents[:, None, :]).tril()[:, None]
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    def read(step: int) -> list[Tensor]:
-        first = ((step - 1) * shape.ranks + rank) * shape.per_rank
-        positions = range(first, first + shape.per_rank)
-        sequences = reader.read(np.array([sequence_at(position, len(reader), seed) for position in positions]))
-        return [torch.from_numpy(sequences), torch.tensor([noise_key(position, seed) for position in positions])]
+    def may_look(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (query >= key) & (documents[row, query] == documents[row, key])
 
-    with ThreadPoolExecutor(1) as background:
-        upcoming = background.submit(read, steps.start)
-        for step in steps:
-            tensors = upcoming.result()
-            if step + 1 in steps:
-                upcoming = background.submit(read, step + 1)
-            pieces = (tensor.to(device, non_blocking=True).split(shape.micro_batch) for tensor in tensors)
-            yield step, [MicroBatch(*pair) for pair in zip(*pieces, strict=True)]
+    rows, length = documents.shape
+    mask = create_block_mask(may_look, rows, None, length, length, documents.device)
+    return partial(flex_attention, block_mask=mask, enable_gqa=True)
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str  # a folder or a URL
+    weight: float
+    manifest: Manifest
+    folder: Path  # for a URL, its shards are there only once a reader has been asked for
+    cache: str | None
+
+    @property
+    def name(self) -> str:
+        return Path(self.location).name
+
+    def reader(self, split: str) -> ShardReader:
+        return ShardReader(local_folder(self.location, self.cache), split)
+
+
+class Stream:
+    """Which sequence of which source each position holds.
+
+    A fork's stream begins at `start`, and goes on in each source from where its parent `stopped`, by fingerprint.
+    """
+
+    def __init__(self, data: DataSettings, start: int = 0, stopped: Mapping[str, int] | None = None) -> None:
+        self.sources: list[Source] = []
+        for location, weight in data.weights.items():
+            folder = local_folder(location, data.cache, shards=False)
+            self.sources.append(Source(location, weight, read_manifest(folder), folder, data.cache))
+        self.mask_documents, self._start, self._stopped = data.mask_documents, start, dict(stopped or {})
+        self._blend = Blend([source.weight for source in self.sources])
+
+    def taken(self, position: int) -> dict[str, int]:
+        """How many sequences each source has given before `position`, by fingerprint."""
+        ours = {each.manifest.fingerprint: self._index(number, position) for number, each in enumerate(self.sources)}
+        return self._stopped | ours
+
+    def locate(self, position: int, seed: int) -> tuple[int, int]:
+        """The source's number, and the sequence's in its training split."""
+        number = self._blend.source_at(position)
+        return number, sequence_at(
+            self._index(number, position), self.sources[number].manifest.sequences("train"), seed
+        )
+
+    def read(self, source: Source, reader: ShardReader, indices: Sequence[int]) -> np.ndarray:
+        """Inputs, labels and documents, [3, sequences, length]."""
+        _, labels, documents = samples = np.stack(reader.samples(np.array(indices)))
+        if self.mask_documents and not source.manifest.has_labels:
+            labels[:, :-1][documents[:, 1:] != documents[:, :-1]] = IGNORE  # no document predicts the next one
+        return samples
+
+    def micro_batch(self, samples: Tensor, noise_keys: Tensor | None = None) -> MicroBatch:
+        return MicroBatch(samples[0], samples[1], samples[2] if self.mask_documents else None, noise_keys)
+
+    def batches(self, shape: BatchShape, seed: int, ranks: Ranks, steps: range) -> Iterator[list[MicroBatch]]:
+        """This rank's micro-batches for each step. The next step's are read while this one trains."""
+        readers = [source.reader("train") for source in self.sources]
+
+        def read(step: int) -> list[Tensor]:
+            first = ((step - 1) * shape.ranks + ranks.rank) * shape.per_rank
+            positions = range(first, first + shape.per_rank)
+            numbers, indices = np.array([self.locate(position, seed) for position in positions]).T
+            samples = np.empty((3, len(positions), self.sources[0].manifest.seq_len), np.int64)
+            for number in set(numbers.tolist()):
+                rows = numbers == number
+                samples[:, rows] = self.read(self.sources[number], readers[number], indices[rows])
+            return [torch.from_numpy(samples), torch.tensor([noise_key(position, seed) for position in positions])]
+
+        with ThreadPoolExecutor(1) as background:
+            upcoming = background.submit(read, steps.start)
+            for step in steps:
+                samples, keys = (tensor.to(ranks.device, non_blocking=True) for tensor in upcoming.result())
+                if step + 1 in steps:
+                    upcoming = background.submit(read, step + 1)
+                yield list(map(self.micro_batch, samples.split(shape.micro_batch, 1), keys.split(shape.micro_batch)))
+
+    def _index(self, number: int, position: int) -> int:
+        before = self._stopped.get(self.sources[number].manifest.fingerprint, 0)
+        return before + self._blend.count(number, position) - self._blend.count(number, self._start)

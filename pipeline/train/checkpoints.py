@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from looped_common.errors import UserError
-from looped_common.files import read_json, sha256_file, sync_to_disk, write_json
+from looped_common.files import atomic_file, read_json, sha256_file, sync_to_disk, write_json
 from looped_common.progress import warn
 from pipeline.model import ModelConfig
 from pipeline.model.folder import CONFIG, WEIGHTS, write_model
+from pipeline.model.looped_lm import probe_of
 from pipeline.runs.run_folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -31,9 +32,7 @@ class Snapshot:
     tokenizer: Path
     eos_token: str
     lineage: dict[str, Any]  # has the step, and the steps that were skipped
-
-    def write_model(self, folder: Path) -> None:
-        write_model(folder, self.config, self.weights, self.tokenizer, self.eos_token, self.lineage)
+    record: dict[str, Any]  # the step's metrics, which are logged only after the validation that follows saving
 
 
 @dataclass(frozen=True)
@@ -42,12 +41,13 @@ class Checkpoint:
     step: int
     skipped_steps: list[int]
     sha256: dict[str, str]
+    record: dict[str, Any] | None
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
         index = read_json(path / INDEX, FORMAT_VERSION)
         try:
-            return cls(path, index["step"], index["skipped_steps"], index["sha256"])
+            return cls(path, index["step"], index["skipped_steps"], index["sha256"], index.get("record"))
         except KeyError as error:
             raise UserError(f"{path / INDEX}: has no {error}") from error
 
@@ -63,6 +63,16 @@ class Checkpoint:
             raise UserError(f"{path / INDEX}: disagrees with {CONFIG}")
         return checkpoint
 
+    def copy_model(self, folder: Path) -> None:
+        """config.json comes last, since a folder that has one counts as whole."""
+        for name in [*(name for name in self.sha256 if name not in (MOMENTS, CONFIG)), CONFIG]:
+            with atomic_file(folder / name) as temporary:
+                shutil.copyfile(self.path / name, temporary)
+
+    def moment_names(self) -> set[str]:
+        with safe_open(self.path / MOMENTS, "pt") as file:
+            return set(file.keys())
+
     def read_moment(self, name: str) -> Tensor:
         with safe_open(self.path / MOMENTS, "pt") as file:
             return file.get_tensor(name)
@@ -74,15 +84,19 @@ def save_checkpoint(run: RunFolder, snapshot: Snapshot) -> None:
     path = run.checkpoint(step)
     staging = path.with_name(f".partial-{path.name}")
     try:
-        snapshot.write_model(staging)
+        config, weights, lineage = snapshot.config, snapshot.weights, snapshot.lineage
+        write_model(
+            staging, config, weights, snapshot.tokenizer, snapshot.eos_token, lineage, probe_of(config, weights)
+        )
         save_file(snapshot.moments, staging / MOMENTS)
         shutil.copymode(staging / CONFIG, staging / MOMENTS)
         sync_to_disk(staging / MOMENTS)
         for name, tensors in ((WEIGHTS, snapshot.weights), (MOMENTS, snapshot.moments)):
             _compare(staging / name, tensors)
-        sums = {file.name: sha256_file(file) for file in sorted(staging.iterdir())}
-        index = asdict(Checkpoint(path, step, snapshot.lineage["skipped_steps"], sums))
-        del index["path"]
+        sums = {
+            str(file.relative_to(staging)): sha256_file(file) for file in sorted(staging.rglob("*")) if file.is_file()
+        }
+        index = {"step": step, "skipped_steps": lineage["skipped_steps"], "sha256": sums, "record": snapshot.record}
         write_json(staging / INDEX, {"format_version": FORMAT_VERSION, **index})
         sync_to_disk(staging)
         staging.rename(path)

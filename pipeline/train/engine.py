@@ -14,14 +14,17 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DeepSpeedPlugin
 from torch import Tensor, nn
 
+from data_prep import IGNORE
 from pipeline.devices import Ranks, autocast, claim_device, resolve_precision
 from pipeline.model import LoopedLM
+from pipeline.model.cost import count_parameters
+from pipeline.train import fused
 from pipeline.train.batches import BatchShape, MicroBatch
 from pipeline.train.config import RunConfig
-from pipeline.train.cost import BUCKET_ELEMENTS
 from pipeline.train.draws import Paths
-from pipeline.train.objectives import objective
-from pipeline.train.optimizer import ShardedOptimizer
+from pipeline.train.memory import BUCKET_ELEMENTS, GATHERED_AT_ONCE
+from pipeline.train.objectives import Losses, measure
+from pipeline.train.sharding import ShardedOptimizer
 
 
 def connect(timeout_minutes: float) -> Ranks:
@@ -57,7 +60,7 @@ def deepspeed_config(config: RunConfig, shape: BatchShape, parameters: int) -> d
             "stage": stage,
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
-            "sub_group_size": 2 * parameters,  # one shard per group, as at the other stages
+            "sub_group_size": 2 * parameters,  # one shard, as at the other stages
         },
     }
 
@@ -74,25 +77,27 @@ class _Runner(nn.Module):
 
 
 class Engine:
-    def __init__(self, model: LoopedLM, config: RunConfig, ranks: Ranks) -> None:
-        self.model, self.ranks, self._train = model, ranks, config.train
-        self.shape = BatchShape.derive(config.train, ranks.size)
+    def __init__(self, model: LoopedLM, config: RunConfig, shape: BatchShape, ranks: Ranks) -> None:
+        self.model, self.shape, self.ranks, self._objective = model, shape, ranks, config.objective()
         self.precision = resolve_precision(config.train.precision, ranks.device)
-        self.deepspeed_config = deepspeed_config(config, self.shape, sum(p.numel() for p in model.parameters()))
-        self.optimizer = ShardedOptimizer(model, config.optim)
+        stage, parameters = config.train.zero_stage, count_parameters(model)
+        self.deepspeed_config = deepspeed_config(config, shape, parameters)
+        if config.train.compile and stage < 3:  # ZeRO-3's hooks cannot be compiled
+            fused.compile_the_rest(model)
+        runner = _Runner(model.to(ranks.device).train())
+        self.optimizer = ShardedOptimizer(model, config)
 
         AcceleratorState._reset_state()  # or a second engine in this process would get the first one's config
         plugin = DeepSpeedPlugin(hf_ds_config=self.deepspeed_config, zero3_init_flag=False)
         self._accelerator = Accelerator(
-            deepspeed_plugin=plugin, mixed_precision="no", gradient_accumulation_steps=self.shape.accumulation
+            deepspeed_plugin=plugin, mixed_precision="no", gradient_accumulation_steps=shape.accumulation
         )
-        runner = _Runner(model.to(ranks.device).train())
         self._engine, _ = self._accelerator.prepare(runner, self.optimizer)
         if not isinstance(self._engine, deepspeed.DeepSpeedEngine):
             raise RuntimeError("accelerate did not start DeepSpeed; launch with launch/accelerate.sh")
-        if config.train.zero_stage == 3:
+        if stage == 3:
             # These are read outside their own module's forward, where ZeRO-3 would not gather them.
-            for module in (model.lm_head, *model.adapters):
+            for module in [model] if parameters <= GATHERED_AT_ONCE else [model.lm_head, *model.adapters]:
                 for parameter in module.parameters():
                     deepspeed.zero.register_external_parameter(runner, parameter)
         self.optimizer.attach(self._engine)
@@ -101,21 +106,22 @@ class Engine:
         """`function(model, *arguments)` at the training precision. Under ZeRO-3 every rank must call it."""
         return self._engine(self._in_autocast, function, *arguments)
 
-    def step(self, batches: Sequence[MicroBatch], paths: Paths, lr: float) -> tuple[Tensor, float | None]:
-        """One update. Returns this rank's mean (objective, next-token loss), and the gradient's norm if finite."""
+    def step(self, batches: Sequence[MicroBatch], paths: Paths, lr: float) -> tuple[Losses, Tensor | None]:
+        """One update. Returns this rank's mean of each loss, and the gradient's norm unless it was not finite."""
         self.optimizer.lr = lr
-        losses = []
+        targets = self.sum(torch.stack([(batch.labels != IGNORE).sum() for batch in batches]).sum())
+        targets = targets.clamp(min=1) / (self.ranks.size * len(batches))
+        rows = []
         for count, batch in enumerate(batches, 1):
-            total, loss = self.run(objective, batch, paths, self._train)
-            losses.append(torch.stack((total.detach(), loss)))
+            losses = self.run(measure, self._objective, batch, paths, targets)
+            rows.append(torch.stack([loss.detach().float() for loss in losses.values()]))
             self._accelerator.sync_gradients = count == len(batches)
-            self._accelerator.backward(total)  # on the last micro-batch it also clips and steps
-        mean = torch.stack(losses).mean(0)
+            self._accelerator.backward(losses.get("objective", losses["loss"]))  # the last one also clips and steps
+        means = dict(zip(losses, torch.stack(rows).mean(0), strict=True))
         if self._engine.optimizer.overflow:
-            return mean, None
+            return means, None
         self.optimizer.updates += 1
-        # Reading the norm also makes ZeRO-3's next gather, on another stream, wait for this update.
-        return mean, float(self._engine.get_global_grad_norm())
+        return means, self._engine.get_global_grad_norm()
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum over all ranks."""
@@ -126,17 +132,3 @@ class Engine:
         # Entered inside the engine's forward, which switches off any autocast around it.
         with autocast(self.precision, self.ranks.device):
             return function(model, *arguments)
-
-
-def compile_blocks(model: LoopedLM, device: torch.device) -> str | None:
-    """If that is not possible, leave the model as it is and return why."""
-    try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-    except Exception as error:  # torch raises many kinds, depending on which tool is missing
-        return f"torch.compile found no working compiler ({str(error).strip().splitlines()[0]})"
-    # History has a graph for each number of lags in reach. Past the limit, torch would silently stop compiling.
-    torch._dynamo.config.recompile_limit = 64
-    for module in (*model.blocks, model.initial, model.history):
-        if module is not None:
-            module.compile(dynamic=False)
-    return None

@@ -6,6 +6,7 @@ against each other.
 
 import math
 from collections.abc import Container, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +16,13 @@ import webdataset
 from torch import Tensor
 
 from pipeline.model import Context, LoopedLM
-from pipeline.train.config import RunConfig, TrainSettings
-from pipeline.train.draws import Paths, draw_paths, noise_key, sequence_at
+from pipeline.train.batches import Stream
+from pipeline.train.config import RunConfig
+from pipeline.train.draws import Paths, noise_key
+from pipeline.train.settings import Group, TrainSettings
 
-_NOT_HIDDEN = ("embed_tokens", "lm_head", "time.embed_")
+_NOT_HIDDEN = ("embed_tokens", "lm_head", "time.embed_", "variant.exit_gate", "initial.B")
+_UNDECAYED = ("initial.A_log", "initial.dt_bias", "initial.B")
 
 
 class Reference(NamedTuple):
@@ -37,52 +41,103 @@ def read_split(data: Path, split: str) -> Tensor:
 
 def train_plainly(config: RunConfig, rates: Sequence[float], skip: Container[int] = ()) -> Reference:
     """One step at each of `rates`, but for the steps in `skip`."""
-    train, optim = config.train, config.optim
-    sequences = read_split(Path(str(config.data.path)), "train")
+    train, optim, stream = config.train, config.optim, Stream(config.data)
+    sources = [read_split(source.folder, "train") for source in stream.sources]
     torch.manual_seed(train.seed)
     model = LoopedLM(config.model)
-    hidden = [p for name, p in model.named_parameters() if p.ndim == 2 and not name.startswith(_NOT_HIDDEN)]
-    momenta = {matrix: torch.zeros_like(matrix) for matrix in (hidden if optim.name == "muon" else [])}
-    others = [parameter for parameter in model.parameters() if parameter not in momenta]
-    adamw = torch.optim.AdamW(others, betas=(0.9, 0.95), eps=optim.eps, weight_decay=0.1)
-    losses, norms = [], []
-    for step, lr in enumerate(rates, 1):
+    momenta, groups = {}, []
+    for name, parameter in model.named_parameters():
+        group = next((each for each in optim.groups if fnmatchcase(name, each.match)), Group(match="*"))
+        decay = optim.weight_decay * (name not in _UNDECAYED) if group.weight_decay is None else group.weight_decay
+        is_hidden = parameter.ndim == 2 and not name.startswith(_NOT_HIDDEN)
+        if (group.optimizer or (optim.name if is_hidden else "adamw")) == "muon":
+            momenta[parameter] = torch.zeros_like(parameter), group.lr_scale, decay
+        else:
+            groups.append({"params": [parameter], "weight_decay": decay, "lr_scale": group.lr_scale})
+    adamw = torch.optim.AdamW(groups, betas=(optim.beta1, optim.beta2), eps=optim.eps)
+    losses, norms, steps = [], [], range(1, len(rates) + 1)
+    for step, lr, paths in zip(steps, rates, config.paths(steps, train.steps or len(rates)), strict=True):
         if step in skip:
             continue
         positions = range((step - 1) * train.global_batch, step * train.global_batch)
-        ids = sequences[[sequence_at(position, len(sequences), train.seed) for position in positions]]
+        places = [stream.locate(position, train.seed) for position in positions]
+        rows = torch.stack([_rows(sources[n][index], stream.sources[n].manifest.eos_id, config) for n, index in places])
         keys = torch.tensor([noise_key(position, train.seed) for position in positions])
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter)
-        total, loss = _loss(model, ids, keys, draw_paths(config, step), train)
+        total, loss = _loss(model, rows, keys, paths, train)
         total.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or math.inf).item())
-        adamw.param_groups[0]["lr"] = lr
+        for each in adamw.param_groups:
+            each["lr"] = lr * each["lr_scale"]
         adamw.step()
         with torch.no_grad():
-            for matrix, momentum in momenta.items():
+            for matrix, (momentum, scale, decay) in momenta.items():
                 assert matrix.grad is not None
-                momentum.copy_(0.95 * momentum + matrix.grad)
-                update = _orthogonalise(matrix.grad + 0.95 * momentum)
-                matrix.sub_(lr * 0.1 * matrix + lr * 0.2 * math.sqrt(max(matrix.shape)) * update)
+                momentum.copy_(optim.momentum * momentum + matrix.grad)
+                update = _orthogonalise(matrix.grad + optim.momentum * momentum)
+                matrix.sub_(lr * scale * (decay * matrix + 0.2 * math.sqrt(max(matrix.shape)) * update))
     return Reference(model, losses, norms)
 
 
-def _loss(model: LoopedLM, ids: Tensor, keys: Tensor, paths: Paths, train: TrainSettings) -> tuple[Tensor, Tensor]:
-    def run(path: Sequence[int]) -> tuple[Tensor, Tensor]:
-        state = model.embed(ids, path, Context(noise_keys=keys))
+def _rows(sample: Tensor, separator: int, config: RunConfig) -> Tensor:
+    """Inputs, labels, and the stretches that attention stays within."""
+    if sample.ndim == 2:
+        inputs, labels, documents = sample
+    else:
+        inputs, labels, ends = sample, F.pad(sample[1:], (0, 1), value=-100), sample == separator
+        documents = ends.cumsum(0) - ends.long()
+        labels = labels.masked_fill(ends, -100) if config.data.mask_documents else labels
+    return torch.stack((inputs, labels, documents * config.data.mask_documents))
+
+
+def _loss(model: LoopedLM, rows: Tensor, keys: Tensor, paths: Paths, train: TrainSettings) -> tuple[Tensor, Tensor]:
+    inputs, labels, documents = rows.unbind(1)
+
+    def read_outs(ids: Tensor, keys: Tensor, path: Sequence[int]) -> Tensor:
+        state, found = model.embed(ids, path, Context(noise_keys=keys)), []
         for loop in range(len(path)):
             with torch.set_grad_enabled(len(path) - loop <= (train.backprop_loops or len(path))):
                 state = model.step(state)
-        z = model.read_out(state)
-        return z, F.cross_entropy(model.lm_head(z)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+            found.append(model.read_out(state))
+        return torch.stack(found)
 
-    z, loss = run([1] * paths.loops)
-    if not paths.shortcut:
-        return loss, loss
-    z_short, short_loss = run(paths.shortcut)
-    return loss + 0.1 * short_loss + 0.1 * ((z.detach() - z_short) ** 2).mean(), loss
+    def run(path: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Each loop's read-outs, and its loss on each target."""
+        if documents.any():  # each document by itself
+            pieces = [
+                (ids[None, row == n], key[None])
+                for ids, row, key in zip(inputs, documents, keys, strict=True)
+                for n in row.unique()
+            ]
+            z = torch.cat([read_outs(*piece, path) for piece in pieces], 2).view(len(path), *inputs.shape, -1)
+        else:
+            z = read_outs(inputs, keys, path)
+        return z, torch.stack(
+            [F.cross_entropy(model.lm_head(each[labels >= 0]), labels[labels >= 0], reduction="none") for each in z]
+        )
+
+    z, losses = run([1] * paths.loops)
+    total = loss = losses[-1].mean()
+    if paths.shortcut:
+        z_short, short = run(paths.shortcut)
+        total = (
+            loss
+            + train.shortcut_weight * short[-1].mean()
+            + train.consistency_weight * ((z[-1].detach() - z_short[-1]) ** 2).mean()
+        )
+    elif train.objective == "every_loop":
+        weights = train.loop_weights
+        if isinstance(weights, str):
+            weights = [1.0 if weights == "uniform" else loop + 1.0 for loop in range(len(z))]
+        total = torch.tensor(weights) @ losses.mean(1) / sum(weights)
+    elif train.objective == "exit_gate":
+        gate = model.variant.get_submodule("exit_gate")
+        leaves = torch.sigmoid(gate(z[:, labels >= 0]))[..., 0]
+        p = torch.stack([(1 - leaves[:t]).prod(0) * (leaves[t] if t < len(z) - 1 else 1) for t in range(len(z))])
+        total = ((p * losses).sum(0) + train.entropy_weight * (p * p.log()).sum(0)).mean()
+    return total, loss
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:

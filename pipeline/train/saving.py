@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from pipeline.train.checkpoints import Checkpoint, Snapshot, prune, save_checkpoint
 from pipeline.train.engine import Engine
 from pipeline.train.job import Job
-from pipeline.train.partition import Piece
+from pipeline.train.sharding import Piece
 
 
 class NonFiniteWeights(Exception):
@@ -36,22 +37,24 @@ class Saver:
     def is_overdue(self) -> bool:
         return 0 < 60 * self._job.config.train.checkpoint_minutes <= time.monotonic() - self._saved_at
 
-    def save(self, step: int, skipped: list[int]) -> None:
-        """Write a checkpoint and, after the last step, the model. Every rank must call it."""
+    def save(self, step: int, skipped: list[int], record: dict[str, Any]) -> None:
+        """Write a checkpoint. Every rank must call it."""
         job, engine = self._job, self._engine
         parts = [*engine.optimizer.weights(), *engine.optimizer.moments()]
         if engine.sum(torch.stack([(~piece.of(values).isfinite()).sum() for _, piece, values in parts]).sum()):
             raise NonFiniteWeights
         weights, moments = gather(engine.optimizer.weights()), gather(engine.optimizer.moments())
         if engine.ranks.is_main:
-            tokenizer, eos_token = job.data / "tokenizer.json", job.manifest.eos_token
-            snapshot = Snapshot(job.config.model, weights, moments, tokenizer, eos_token, self._lineage(step, skipped))
+            tokenizer, eos_token, lineage = (
+                job.data / "tokenizer.json",
+                job.manifest.eos_token,
+                self._lineage(step, skipped),
+            )
             job.run.flush_metrics()
-            if step not in job.run.checkpoint_steps():
-                save_checkpoint(job.run, snapshot)
+            save_checkpoint(
+                job.run, Snapshot(job.config.model, weights, moments, tokenizer, eos_token, lineage, record)
+            )
             prune(job.run, job.config.train.keep_checkpoints, job.milestones)
-            if step == job.schedule.steps:
-                snapshot.write_model(job.run.model)
         engine.ranks.gather(None)  # no rank may leave while rank 0 is writing
         self._saved_at = time.monotonic()
 
@@ -64,7 +67,10 @@ class Saver:
             "skipped_steps": list(skipped),
             "lr": job.schedule.lr(step),
             "tokens": step * job.config.train.global_batch * job.manifest.seq_len,
-            "data_fingerprint": job.manifest.fingerprint,
+            "data_fingerprint": job.recipe["data.fingerprint"],
             "git_commit": job.run.attempts()[-1].code["commit"],
             "recipe": job.recipe,
+            "sources": {each.manifest.fingerprint: each.location for each in job.stream.sources},
+            "sequences_taken": job.stream.taken(step * job.config.train.global_batch),
+            **{key: value for key, value in (job.parent or {}).items() if key == "end_tokens"},
         }

@@ -49,8 +49,8 @@ def main(load_config: Callable[[str, Tree], "RunConfig"] = _read_config) -> int:
     # Imported only now, so that a signal during these slow imports is not fatal.
     import_deepspeed()
     from pipeline.model import ModelError
+    from pipeline.train.attempt import run_attempt
     from pipeline.train.engine import connect
-    from pipeline.train.loop import run_attempt
 
     def should_stop() -> bool:
         return signalled.is_set() or bool(ranks.is_main and stop_file and is_visible(Path(stop_file)))

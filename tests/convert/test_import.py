@@ -10,7 +10,7 @@ from looped_common.errors import UserError
 from pipeline import TextGenerator, load_model
 from pipeline.model import ModelError, ModelFolder
 from pipeline.train.config import build_config
-from pipeline.train.job import first_model
+from pipeline.train.origin import first_model
 from tests.convert.samples import EOS, VOCAB_SIZE, looped, write_byte_tokenizer
 from tests.tiny import WIDTHS, random_ids
 

@@ -27,7 +27,7 @@ def test_a_key_overrides_the_variant_which_overrides_the_family():
 BAD_VALUES = {
     "layout": ["", "28", "4*7", "1+4x7", "4x7+1", "0x7", "4x0", "4x1025", "1025x1", "4x7.5", "-1+4x7+0", "4 4x7", None],
     "family": ["gpt", None, ["qwen"]],
-    "variant": ["ouro"],
+    "variant": ["ouroboros"],
     "initial": ["vector", None],
     "history": ["residual_channel"],
     "time": ["lg"],

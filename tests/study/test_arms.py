@@ -7,7 +7,8 @@ from looped_common.settings import CONFIGS
 from pipeline.execute.jobs import data_recipe
 from pipeline.study.arms import load_study
 from pipeline.study.lookup import load_config
-from pipeline.train.config import run_dir
+from pipeline.train.cost import total_steps
+from pipeline.train.naming import run_dir
 
 
 def study_of(tmp_path, overrides=None, **content):
@@ -88,7 +89,7 @@ def test_arms_that_are_one_run_are_warned_of(tmp_path, capsys):
 
 def test_overrides_reach_every_arm_or_the_study(tmp_path):
     study = study_of(tmp_path, {"train.steps": 5, "seeds": [1, 2]}, arms=[{}, {"train.tokens": 1e9, "optim.lr": 1}])
-    assert [(config.train.seed, config.total_steps(2048)) for _, config in study.runs()] == [(1, 5)] * 2 + [(2, 5)] * 2
+    assert [(config.train.seed, total_steps(config, 2048)) for _, config in study.runs()] == [(1, 5)] * 2 + [(2, 5)] * 2
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_a_bad_study_names_its_key(tmp_path, content, message):
 def test_each_familys_recipe_covers_its_run_and_is_dropped_for_other_data():
     for name in ("qwen/4x7", "llama/4x5", "llama/12x1"):
         config = load_config(name, {})
-        assert data_recipe(config).tokens >= config.total_steps(2048) * 1280 * 2048
+        assert data_recipe(config).tokens >= total_steps(config, 2048) * 1280 * 2048
     assert data_recipe(load_config("qwen/4x7", {"data.path": "my-own"})) is None
     smaller = data_recipe(load_config("qwen/4x7", {"data.recipe.tokens": 1e9}))
     assert (smaller.tokens, smaller.dataset) == (10**9, "HuggingFaceFW/fineweb-edu")

@@ -29,7 +29,7 @@ def launch_cases(folder, cases, nproc):
 
 def run_case(case, ranks):
     from pipeline.train import checkpoints, engine
-    from pipeline.train.loop import run_attempt
+    from pipeline.train.attempt import run_attempt
 
     config = build_config([case["config"]], "case")
     run = RunFolder(Path(config.run.dir))
@@ -40,7 +40,7 @@ def run_case(case, ranks):
         content[-3] ^= 1
         (run.path / case["flip_byte_in"]).write_bytes(content)
     ranks.gather(None)
-    steps_done, objective, save_file = 0, engine.objective, checkpoints.save_file
+    steps_done, objective, save_file = 0, engine.measure, checkpoints.save_file
 
     def should_stop():
         nonlocal steps_done
@@ -50,9 +50,9 @@ def run_case(case, ranks):
     def faulty_objective(*arguments):
         if steps_done + 1 == case.get("out_of_memory_at"):
             torch.empty(2**60, dtype=torch.uint8)
-        total, loss = objective(*arguments)
+        losses = objective(*arguments)
         poisoned = steps_done + 1 in case.get("nan_at", []) and ranks.rank == ranks.size - 1
-        return (total * torch.nan, loss * torch.nan) if poisoned else (total, loss)
+        return {name: loss * torch.nan for name, loss in losses.items()} if poisoned else losses
 
     def faulty_save(tensors, path):
         if steps_done in (case.get("killed_saving"), case.get("disk_full_at")):
@@ -63,7 +63,7 @@ def run_case(case, ranks):
         save_file(tensors, path)
 
     with (
-        patch.object(engine, "objective", faulty_objective),
+        patch.object(engine, "measure", faulty_objective),
         patch.object(checkpoints, "save_file", faulty_save),
         patch.object(engine, "BUCKET_ELEMENTS", case.get("bucket", engine.BUCKET_ELEMENTS)),
     ):
@@ -74,6 +74,9 @@ def run_case(case, ranks):
 
 
 if __name__ == "__main__":
+    from pipeline.train.worker import import_deepspeed
+
+    import_deepspeed()
     from pipeline.train.engine import connect
 
     group = connect(timeout_minutes=2)

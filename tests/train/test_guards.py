@@ -6,8 +6,9 @@ from looped_common.errors import UserError
 from pipeline.devices import claim_device
 from pipeline.runs.run_folder import RunFolder
 from pipeline.train.checkpoints import prune
-from pipeline.train.config import build_config, run_dir
+from pipeline.train.config import build_config
 from pipeline.train.job import OtherRun, preflight
+from pipeline.train.naming import run_dir
 from tests.shards import make_data, tiny_run
 from tests.tiny import tiny_model
 

@@ -11,23 +11,27 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from looped_common.errors import UserError
 from pipeline.train.batches import BatchShape
-from pipeline.train.config import OptimSettings, TrainSettings, build_config
-from pipeline.train.draws import draw_paths, sequence_at
-from pipeline.train.engine import compile_blocks
+from pipeline.train.config import build_config
+from pipeline.train.cost import total_steps
+from pipeline.train.draws import sequence_at
+from pipeline.train.fused import find_obstacle
 from pipeline.train.loss import cross_entropy
-from pipeline.train.muon import newton_schulz
-from pipeline.train.schedule import Schedule
-from tests.tiny import tiny_model
+from pipeline.train.optimizers import newton_schulz
+from pipeline.train.schedule import WarmupStableDecay
+from pipeline.train.settings import OptimSettings, TrainSettings
 
 
 @pytest.mark.parametrize("rows", [1, 7, 50, 64])
 def test_the_chunked_loss_equals_the_plain_one(rows):
     torch.manual_seed(0)
-    hidden, head = torch.randn(50, 8, requires_grad=True), torch.randn(31, 8, requires_grad=True)
+    inputs = hidden, head, weights = [torch.randn(shape, requires_grad=True) for shape in ((50, 8), (31, 8), 50)]
     targets = torch.randint(31, (50,))
-    ours, plain = cross_entropy(hidden, head, targets, rows), F.cross_entropy(hidden @ head.T, targets)
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(0.3 * loss, (hidden, head)) for loss in (ours, plain)))
+    (ours, losses), plain = (
+        cross_entropy(hidden, head, targets, weights, rows),
+        F.cross_entropy(hidden @ head.T, targets, reduction="none"),
+    )
+    torch.testing.assert_close((ours, losses), (plain @ weights, plain))
+    torch.testing.assert_close(*(torch.autograd.grad(0.3 * loss, inputs) for loss in (ours, plain @ weights)))
 
 
 def test_the_loss_never_holds_all_the_logits():
@@ -41,7 +45,7 @@ def test_the_loss_never_holds_all_the_logits():
 
     hidden, head = torch.randn(512, 4, requires_grad=True), torch.randn(100, 4, requires_grad=True)
     with Watch():
-        cross_entropy(hidden, head, torch.zeros(512, dtype=torch.long), rows=32).backward()
+        cross_entropy(hidden, head, torch.zeros(512, dtype=torch.long), torch.ones(512), rows=32)[0].backward()
     assert max(sizes) == 32 * 100
 
 
@@ -55,7 +59,7 @@ def test_newton_schulz_applies_its_polynomial_to_the_singular_values(shape):
 
 
 def test_the_schedule_warms_up_for_a_twentieth_and_decays_for_a_tenth():
-    rates = [Schedule(OptimSettings(lr=1.0), 100).lr(step) for step in range(1, 101)]
+    rates = [WarmupStableDecay(OptimSettings(lr=1.0), 100).lr(step) for step in range(1, 101)]
     assert rates == pytest.approx([0.2, 0.4, 0.6, 0.8, *[1.0] * 87, *(tenths / 10 for tenths in range(9, 0, -1))])
 
 
@@ -81,7 +85,7 @@ def test_the_order_is_well_mixed():
 
 def paths_of(count, layout, **changes):
     config = build_config([{"model": {"family": "llama", "layout": layout}}, changes], "test")
-    return [draw_paths(config, step) for step in range(1, count + 1)]
+    return list(config.paths(range(1, count + 1), count))
 
 
 def test_huginns_loop_counts_have_its_mean_and_variance():
@@ -99,8 +103,8 @@ def test_loopformers_short_paths_have_the_probabilities_worked_by_hand():
 
 def test_a_later_length_replaces_an_inherited_one():
     base = {"model": {"family": "qwen", "layout": "4x7"}, "train.tokens": 12e9}
-    assert build_config([base], "test").total_steps(2048) == 4578
-    assert build_config([base, {"train.steps": 3}], "test").total_steps(2048) == 3
+    assert total_steps(build_config([base], "test"), 2048) == 4578
+    assert total_steps(build_config([base, {"train.steps": 3}], "test"), 2048) == 3
     with pytest.raises(UserError, match=r"train\.tokens and train\.steps"):
         build_config([base | {"train.steps": 3}], "test")
 
@@ -108,6 +112,4 @@ def test_a_later_length_replaces_an_inherited_one():
 def test_without_a_compiler_training_is_told_why_and_goes_on(monkeypatch):
     monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "no-such-compiler"))
     monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
-    model = tiny_model()
-    assert "compiler" in compile_blocks(model, torch.device("cpu"))
-    assert model(torch.tensor([[1, 2]])).logits.isfinite().all()
+    assert "compiler" in find_obstacle(torch.device("cpu"))

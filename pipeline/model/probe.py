@@ -1,0 +1,71 @@
+"""A few numbers that a model computed when it was saved, to tell whether today's code still computes them."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .config import ModelConfig
+from .layout import MAX_LOOPS
+from .state import Context, Site
+
+# Takes token ids, loop counts and a context, and returns the read-out at each count.
+Run = Callable[[Tensor, list[int], Context], list[Tensor]]
+Probe = dict[str, Any]
+
+_TOKENS, _CHANNELS = 8, 8
+_TOLERANCE = 1e-4  # of the values' size. Processors and versions of torch differ by about 1e-6
+_JITTER, _MARGIN = 1e-6, 30
+
+
+def take_probe(run: Run, config: ModelConfig) -> Probe:
+    """At K loops and beyond. A model that amplifies rounding gets a tolerance to match."""
+    horizon = config.shape.loops
+    counts = sorted({horizon, min(2 * horizon + 1, MAX_LOOPS)})
+    plain, jittered = _measure(run, config, counts), _measure(run, config, counts, _jitter)
+    points = []
+    for loops, values, other in zip(counts, plain, jittered, strict=True):
+        tolerance = float(_TOLERANCE * values.abs().max() + _MARGIN * (values - other).abs().max())
+        if math.isfinite(tolerance):
+            points.append({"loops": loops, "tolerance": tolerance, "values": [round(x, 7) for x in values.tolist()]})
+    return {"source": source_hash(), "points": points}
+
+
+def find_change(run: Run, config: ModelConfig, probe: Probe) -> tuple[int, str] | None:
+    """The first loop count at which the code now computes something else, and a hash of what it computes."""
+    found = _measure(run, config, [point["loops"] for point in probe["points"]])
+    for point, values in zip(probe["points"], found, strict=True):
+        if not (values - torch.tensor(point["values"])).abs().max() <= point["tolerance"] + 1e-7:
+            rounded = [f"{value:.3g}" for each in found for value in each.tolist()]
+            return point["loops"], hashlib.sha256(repr([source_hash(), rounded]).encode()).hexdigest()[:16]
+    return None
+
+
+@cache
+def source_hash() -> str:
+    """Of this package's files. While it stands, a probe cannot have changed."""
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+
+
+@torch.no_grad()
+def _measure(run: Run, config: ModelConfig, counts: list[int], tap: Any = None) -> list[Tensor]:
+    places = torch.arange(_TOKENS, device="cpu")[None]
+    # Positions far apart, so that the slow rotary pairs show too.
+    context = Context(positions=places**3, tap=tap)
+    with torch.autocast("cpu", enabled=False):
+        read_outs = run((7919 * places + 1) % config.vocab_size, counts, context)
+    # Each value sums a stretch of channels, so that none goes unseen.
+    return [
+        torch.cat([part.mean(-1)[0] for part in each.tensor_split(_CHANNELS, -1) if part.numel()]) for each in read_outs
+    ]
+
+
+def _jitter(site: Site, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
+    pattern = torch.arange(site.depth, site.depth + x.numel(), device=x.device).square().float().sin()
+    return block(x) * (1 + _JITTER * pattern.view_as(x))

@@ -1,0 +1,199 @@
+"""The compiled path: standard blocks, rearranged so that a GPU moves fewer bytes. They compute what `Block` does.
+
+Once a micro-batch, q, k and v are joined into one matrix and gate and up into another, each takes in the weight of the
+norm before it, and all are rounded. Every loop uses those, and their gradients are summed in fp32. The loop itself
+stays in Python, so a new loop count compiles nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.model import LoopedLM, ModelConfig
+from pipeline.model.block import ATTENTION, FEED_FORWARD, AttentionInputs, Block, Modulation, attend, for_matmul
+from pipeline.model.looped_lm import call
+from pipeline.model.state import Part, StandIn
+
+# Or Inductor writes out the fp32 gradient of q and k, where working it out twice is cheaper.
+_OPTIONS = {"realize_opcount_threshold": 100}
+
+
+def find_obstacle(device: torch.device) -> str | None:
+    """Why nothing can be compiled here, if that is so."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:  # torch raises many kinds, depending on which tool is missing
+        return f"torch.compile found no working compiler ({str(error).strip().splitlines()[0]})"
+    return None
+
+
+@cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # History has a graph for each number of lags in reach. Past the limit, torch would silently stop compiling.
+    torch._dynamo.config.recompile_limit = 64
+    return torch.compile(function, dynamic=False, options=dict(_OPTIONS))
+
+
+def is_fusable(config: ModelConfig) -> bool:
+    """Whether the variant's block differs from `Block` by no more than its norms' weights."""
+    block = config.part("variant").block
+    return all(getattr(block, name) is getattr(Block, name) for name in ("__init__", "forward", "qk_bias"))
+
+
+def compile_the_rest(model: LoopedLM) -> None:
+    """Compile, as they are written, the modules that `stand_in` does not replace."""
+    torch._dynamo.config.recompile_limit = 64
+    for module in (*([] if is_fusable(model.config) else model.blocks), model.initial, model.history):
+        if module is not None:
+            module.compile(dynamic=False)
+
+
+def stand_in(model: LoopedLM) -> StandIn:
+    """For `Context.stand_in`. It lasts for one forward and backward pass."""
+    config = model.config
+    sizes = _Sizes(config.num_attention_heads, config.num_key_value_heads, config.head_dim, config.rms_norm_eps)
+    joined = {part: [_join(block) for block in getattr(model, part)] for part in ("prelude", "core", "coda")}
+
+    def run(part: Part, x: Tensor, inputs: AttentionInputs, modulations: Sequence[Modulation]) -> Tensor:
+        if not joined[part]:
+            return x
+        # With tables as wide as a head, a rotation is x·cos + swap(x)·sin, which needs no concatenation.
+        inputs = inputs._replace(
+            cos=torch.cat((inputs.cos, inputs.cos), -1), sin=torch.cat((-inputs.sin, inputs.sin), -1)
+        )
+        for weights, modulation in zip(joined[part], modulations, strict=True):
+            x = call(compiled(_block), x, weights, modulation, inputs, sizes, recompute=model.recomputes_blocks(part))
+        return x
+
+    return run
+
+
+class _Sizes(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+
+
+class _Matrix(NamedTuple):
+    rounded: Tensor
+    sink: Tensor  # fp32, with no memory behind it: it only collects the gradients
+
+    def times(self, x: Tensor) -> Tensor:
+        return _Product.apply(x, self.rounded, self.sink)
+
+
+class _Weights(NamedTuple):
+    qkv: _Matrix
+    output: _Matrix
+    gate_up: _Matrix
+    down: _Matrix
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+
+
+def _join(block: Any) -> _Weights:
+    def matrix(norm: Tensor | None, *layers: nn.Linear) -> _Matrix:
+        parts = [layer.weight if norm is None else layer.weight * norm for layer in layers]
+        exact = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return _Matrix(for_matmul(exact.detach(), exact), _Sink.apply(exact))
+
+    attention, mlp = block.self_attn, block.mlp
+    return _Weights(
+        matrix(block.input_layernorm.weight, attention.q_proj, attention.k_proj, attention.v_proj),
+        matrix(None, attention.o_proj),
+        matrix(block.post_attention_layernorm.weight, mlp.gate_proj, mlp.up_proj),
+        matrix(None, mlp.down_proj),
+        *(getattr(norm, "weight", None) for norm in (attention.q_norm, attention.k_norm)),
+    )
+
+
+def _block(x: Tensor, weights: _Weights, modulation: Modulation, inputs: AttentionInputs, sizes: _Sizes) -> Tensor:
+    def normed(x: Tensor, branch: int) -> Tensor:
+        dtype = weights.qkv.rounded.dtype
+        if modulation.scale is None:
+            return _Normalise.apply(x, sizes.eps, dtype)
+        return modulation.scaled(F.rms_norm(x, x.shape[-1:], eps=sizes.eps), branch).to(dtype)
+
+    qkv = weights.qkv.times(normed(x, ATTENTION)).unflatten(-1, (-1, sizes.head_dim))
+    q, k, v = qkv.split((sizes.heads, sizes.kv_heads, sizes.kv_heads), 2)
+    q = _NormaliseAndRotate.apply(q, weights.q_norm, inputs.cos, inputs.sin, sizes.eps)
+    k = _NormaliseAndRotate.apply(k, weights.k_norm, inputs.cos, inputs.sin, sizes.eps)
+    x = x + modulation.gated(weights.output.times(attend(q, k, v, inputs)), ATTENTION)
+    gate, up = weights.gate_up.times(normed(x, FEED_FORWARD)).chunk(2, -1)
+    return x + modulation.gated(weights.down.times(F.silu(gate) * up), FEED_FORWARD)
+
+
+class _Sink(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, exact: Tensor) -> Tensor:
+        return exact.new_empty(()).expand(exact.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rounded: Tensor, sink: Tensor) -> Tensor:
+        ctx.save_for_backward(x, rounded)
+        return F.linear(x, rounded)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
+        x, rounded = ctx.saved_tensors
+        a, b = grad.flatten(0, -2).T, x.flatten(0, -2)
+        is_widened = a.is_cuda and a.dtype != torch.float32
+        return grad @ rounded, None, torch.mm(a, b, out_dtype=torch.float32) if is_widened else (a @ b).float()
+
+
+class _Normalise(torch.autograd.Function):
+    """RMSNorm. Its backward pass reads the rounded output, which the next product keeps anyway, and not the state."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+        normed = (x * scale).to(dtype)
+        ctx.save_for_backward(normed, scale)
+        return normed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        normed, scale = ctx.saved_tensors
+        grad, normed = grad.float(), normed.float()
+        return scale * (grad - normed * (grad * normed).mean(-1, keepdim=True)), None, None
+
+
+class _NormaliseAndRotate(torch.autograd.Function):
+    """QK-norm, if there is a weight, and RoPE. Only inputs are ever swapped, so each pass is one kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
+        x, swapped = heads.float(), _swap(heads).float()
+        if weight is None:
+            ctx.save_for_backward(cos, sin)
+            return (x * cos + swapped * sin).to(heads.dtype)
+        scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+        ctx.save_for_backward(cos, sin, heads, weight, scale)
+        return (scale * (x * weight * cos + swapped * _swap(weight) * sin)).to(heads.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, rotated: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin, *of_norm = ctx.saved_tensors
+        grad = rotated.float() * cos - _swap(rotated).float() * sin
+        if not of_norm:
+            return grad.to(rotated.dtype), None, None, None, None
+        heads, weight, scale = of_norm
+        normed = heads.float() * scale
+        along = (grad * (normed * weight)).mean(-1, keepdim=True)
+        heads_grad = (scale * (grad * weight - normed * along)).to(heads.dtype)
+        return heads_grad, (grad * normed).flatten(0, -2).sum(0), None, None, None
+
+
+def _swap(x: Tensor) -> Tensor:
+    return x.roll(x.shape[-1] // 2, -1)

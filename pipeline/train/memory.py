@@ -1,0 +1,162 @@
+"""The memory that one rank needs at its peak, worked out from shapes. benchmarks/train_whole.py checks it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from looped_common.errors import UserError
+from looped_common.progress import format_bytes, warn
+from pipeline.devices import Ranks, chunk_rows, usable_memory
+from pipeline.model import LoopedLM
+from pipeline.model.cost import block_matrices, count_parameters, skeleton
+from pipeline.train.batches import BatchShape
+from pipeline.train.config import RunConfig
+from pipeline.train.cost import varies_by_step
+from pipeline.train.draws import Paths
+from pipeline.train.fused import is_fusable
+from pipeline.train.optimizers import assign_rules
+
+BUCKET_ELEMENTS = 50_000_000
+# Up to this size ZeRO-3 gathers the whole model once a pass, which can be compiled; beyond it, layer by layer.
+GATHERED_AT_ONCE = 2_000_000_000
+OVERESTIMATE = 1.1  # the most by which the estimate exceeds a GPU's peak, for the standard block
+_STEPS_LOOKED_AT = 1_000_000
+_FP32 = 4
+_CPU_LIBRARIES = 600_000_000
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    runtime: int  # on a GPU, what the allocator holds beyond its tensors; on a CPU, the libraries
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
+class Fit:
+    shape: BatchShape
+    memory: Memory
+    paths: Paths  # of the step that needs the most
+
+    def describe_excess(self, capacity: float) -> str:
+        return (
+            f"train.micro_batch: {self.shape.micro_batch} sequences need about {format_bytes(self.memory.total)} at "
+            f"{self.paths.loops} loops, the most that this run takes, and a device has {format_bytes(capacity)}; lower "
+            "it or set it to auto, or set train.recompute to loop or block: none of them changes the experiment"
+        )
+
+
+def fit_batch(config: RunConfig, seq_len: int, steps: int, ranks: int, device: str, capacity: float) -> Fit:
+    """The micro-batch that `train.micro_batch` asks for. With `auto`, the largest that fits, or else the smallest."""
+    model, paths = skeleton(config.model), heaviest_paths(config, steps)
+    for shape in BatchShape.choices(config.train, ranks):
+        memory = estimate_memory(model, config, shape, seq_len, paths, device)
+        if config.train.micro_batch != "auto" or memory.total <= capacity:
+            break
+    return Fit(shape, memory, paths)
+
+
+def choose_batch(config: RunConfig, seq_len: int, steps: int, ranks: Ranks) -> BatchShape:
+    """On the ranks themselves, for the smallest of their devices. It refuses what cannot fit a GPU."""
+    device = ranks.device.type
+    if device != "cuda" and config.train.micro_batch != "auto":
+        return BatchShape.derive(config.train, ranks.size)
+    capacity = min(ranks.gather(usable_memory(ranks.device)))
+    fit = fit_batch(config, seq_len, steps, ranks.size, device, capacity)
+    if fit.memory.total > capacity and device == "cuda":
+        problem = fit.describe_excess(capacity)
+        if fit.memory.total > OVERESTIMATE * capacity and is_fusable(config.model):
+            raise UserError(problem)
+        if ranks.is_main:
+            warn(problem)
+    return fit.shape
+
+
+def heaviest_paths(config: RunConfig, steps: int) -> Paths:
+    """The draws are known in advance, so a run need not die of a rare deep one days in."""
+    drawn = range(max(steps - _STEPS_LOOKED_AT, 0) + 1, steps + 1) if varies_by_step(config) else [steps]
+    return max(config.paths(drawn, steps), key=lambda paths: paths.loops + len(paths.shortcut))
+
+
+def optimizer_state_bytes(model: LoopedLM, config: RunConfig) -> int:
+    rules = assign_rules(model, config.optim, config.codes)
+    return _FP32 * sum(each.numel() * len(rules[name].optimizer.moments) for name, each in model.named_parameters())
+
+
+def is_compiled(config: RunConfig, parameters: int, device: str) -> bool:
+    """If a compiler is there."""
+    wanted = device == "cuda" if config.train.compile is None else config.train.compile
+    return wanted and (config.train.zero_stage < 3 or (is_fusable(config.model) and parameters <= GATHERED_AT_ONCE))
+
+
+def estimate_memory(
+    model: LoopedLM, config: RunConfig, shape: BatchShape, seq_len: int, paths: Paths, device: str
+) -> Memory:
+    whole, stage = _FP32 * count_parameters(model), config.train.zero_stage
+    shard, bucket = whole // shape.ranks, min(_FP32 * BUCKET_ELEMENTS, whole)
+    state = optimizer_state_bytes(model, config)
+    parts = {
+        # ZeRO steps a copy of this rank's shard.
+        "weights": whole + (shard if stage else 0),
+        "gradients": whole if stage == 0 else bucket + (whole if stage == 1 else shard),
+        # At stages 1 and 2 a rank's shard may be all AdamW's.
+        "optimizer": {0: state, 3: state // shape.ranks}.get(stage, min(state, 2 * shard)),
+        "activations": _activations(model, config, shape.micro_batch * seq_len, paths, device),
+    }
+    return Memory(**parts, runtime=_CPU_LIBRARIES if device == "cpu" else 0)
+
+
+def _activations(model: LoopedLM, config: RunConfig, tokens: int, paths: Paths, device: str) -> int:
+    """What the backward pass keeps, and the larger of the loss's and one block's working space."""
+    widths, train, layout = model.config, config.train, model.layout
+    size = 2 if train.precision == "bf16" or (train.precision == "auto" and device == "cuda") else _FP32
+    compiled = is_compiled(config, count_parameters(model), device)
+    is_fused = compiled and is_fusable(widths)
+    queries, keys = (heads * widths.head_dim for heads in (widths.num_attention_heads, widths.num_key_value_heads))
+    width, inner, state = widths.hidden_size, widths.intermediate_size, tokens * widths.hidden_size * _FP32
+    matrices = sum(matrix.numel() for matrix in block_matrices(model.core[0]))
+
+    # One execution of a block: the inputs of its products, of attention and of SwiGLU, and what its norms need.
+    block = tokens * size * (2 * width + 2 * queries + 2 * keys + 3 * inner)
+    if is_fused:
+        block += tokens * size * (queries + keys)
+        block += (
+            2
+            * state
+            * (widths.time not in ("none", "loop_gate") or model.variant.trains_short_path or widths.branch_scale != 1)
+        )
+    else:
+        block += (2 if is_fusable(widths) else 4) * state + size * (size < _FP32) * matrices
+        block += tokens * (queries + keys) * (size if compiled else _FP32) * widths.qk_norm
+        block += 0 if compiled else tokens * size * inner
+    if size == _FP32 and device == "cuda":  # the kernel for fp32 takes no grouped heads
+        block += 2 * tokens * size * (queries - keys)
+
+    passes = [min(loops, train.backprop_loops or loops) for loops in (paths.loops, len(paths.shortcut)) if loops]
+    loops, read_outs = (
+        sum(passes),
+        sum(config.objective().read_outs(each) for each in (paths.loops, len(paths.shortcut)) if each),
+    )
+    outer = len(passes) * layout.prelude + read_outs * layout.coda
+    adapters = state * ((model.initial is not None) + 2 * (widths.time == "loop_gate") + model.norms_each_loop)
+    adapters += state * widths.history_window * (model.history is not None)
+    kept = {
+        "none": (outer + loops * layout.core) * block + loops * adapters,
+        "loop": (outer + loops) * state,
+        "block": (outer + loops * layout.core) * state + loops * adapters,
+    }[train.recompute]
+    kept += is_fused * size * matrices * layout.physical_depth
+    head = widths.vocab_size * width
+    logits = min(chunk_rows(widths.vocab_size, torch.device(device)), tokens * read_outs) * widths.vocab_size
+    in_loss = logits * (size if compiled or size == _FP32 else size + _FP32) + head * size * (size < _FP32)
+    in_loss += len(passes) * _FP32 * head + 4 * read_outs * state
+    replayed = {"none": 0, "loop": layout.core * block + adapters, "block": block}[train.recompute]
+    return kept + max(in_loss, replayed + block + _FP32 * head * widths.tie_word_embeddings)

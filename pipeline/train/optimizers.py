@@ -1,0 +1,116 @@
+"""Update rules, and which parameters each one trains.
+
+DeepSpeed's own Muon is another algorithm: it clips the orthogonalised update instead of the gradient.
+"""
+
+import math
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from looped_common.errors import UserError, suggest
+from pipeline.model import LoopedLM, ModelConfig
+from pipeline.model.cost import block_matrices
+from pipeline.model.registry import Registry
+from pipeline.train.settings import OptimSettings
+
+
+class Optimizer:
+    """Says which way to step. The trainer then sets w ← (1 − lr·decay)·w − lr·direction."""
+
+    moments: ClassVar[tuple[str, ...]] = ()  # its state: for each name, one number per weight, starting at zero
+    matrices_only: ClassVar[bool] = False  # if so, it gets the hidden matrices, and AdamW the rest
+
+    def __init__(self, optim: OptimSettings, model: ModelConfig) -> None:
+        self.optim, self.options = optim, model.options
+
+    def direction(self, gradient: Tensor, state: dict[str, Tensor], count: int) -> Tensor:
+        """For the `count`th update, changing `state`, and `gradient` if it likes, in place.
+
+        It must be elementwise, since it sees only a flat shard.
+        """
+        raise NotImplementedError
+
+    def transform(self, directions: Tensor) -> Tensor:
+        """With `matrices_only`: the step for whole matrices of one shape, [count, rows, columns], each by itself."""
+        return directions
+
+
+OPTIMIZERS = Registry("optim.name", Optimizer)
+
+
+@OPTIMIZERS.add("adamw")
+class AdamW(Optimizer):
+    moments = ("exp_avg", "exp_avg_sq")
+
+    def direction(self, gradient: Tensor, state: dict[str, Tensor], count: int) -> Tensor:
+        beta1, beta2 = self.optim.beta1, self.optim.beta2
+        mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
+        square = state["exp_avg_sq"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        size = torch.sqrt(square, out=gradient).div_(math.sqrt(1 - beta2**count)).add_(self.optim.eps)
+        return torch.div(mean, size, out=gradient).div_(1 - beta1**count)
+
+
+@OPTIMIZERS.add("muon")
+class Muon(Optimizer):
+    moments = ("momentum",)
+    matrices_only = True
+
+    def direction(self, gradient: Tensor, state: dict[str, Tensor], count: int) -> Tensor:
+        momentum = state["momentum"].mul_(self.optim.momentum).add_(gradient)
+        return gradient.add_(momentum, alpha=self.optim.momentum)  # Nesterov
+
+    def transform(self, directions: Tensor) -> Tensor:
+        """Scaled so that Muon shares AdamW's learning rate."""
+        return newton_schulz(directions).float() * (0.2 * math.sqrt(max(directions.shape[1:])))
+
+
+def newton_schulz(matrices: Tensor) -> Tensor:
+    """Push the singular values of each of [count, rows, columns] towards 1."""
+    a, b, c = 3.4445, -4.775, 2.0315
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-7)
+    x = (x.mT if tall else x).to(torch.bfloat16 if x.is_cuda else x.dtype)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Rule(NamedTuple):
+    """How one parameter is trained."""
+
+    name: str
+    optimizer: type[Optimizer]
+    lr_scale: float
+    weight_decay: float
+
+
+def assign_rules(model: LoopedLM, optim: OptimSettings, plugins: Iterable[str] = ()) -> dict[str, Rule]:
+    """By parameter name. The first of `optim.groups` that matches a name applies to it."""
+    parameters = dict(model.named_parameters())
+    hidden = set(block_matrices(*model.blocks))
+    if optim.muon_adapters:
+        hidden |= {matrix for adapter in model.adapters for matrix in adapter.hidden_matrices()}
+    undecayed = {parameter for adapter in model.adapters for parameter in adapter.undecayed()}
+    rules, idle = {}, list(optim.groups)
+    for key, parameter in parameters.items():
+        group = next((group for group in optim.groups if fnmatchcase(key, group.match)), None)
+        idle = [other for other in idle if other is not group]
+        name = "adamw" if OPTIMIZERS.find(optim.name, plugins).matrices_only and parameter not in hidden else optim.name
+        decay = 0.0 if parameter in undecayed else optim.weight_decay
+        if group is not None:
+            name, decay = group.optimizer or name, decay if group.weight_decay is None else group.weight_decay
+        rules[key] = Rule(name, OPTIMIZERS.find(name, plugins), group.lr_scale if group else 1.0, decay)
+        if rules[key].optimizer.matrices_only and parameter.ndim != 2:
+            raise UserError(f"optim.groups: {name} trains only matrices, and {key} is none; narrow the pattern")
+    if idle:
+        pattern = idle[0].match
+        if any(fnmatchcase(key, pattern) for key in parameters):
+            raise UserError(f"optim.groups: earlier groups take all that '{pattern}' matches; move it up")
+        stems = {key.partition(".")[0] + ".*" for key in parameters}
+        raise UserError(f"optim.groups: '{pattern}' matches no parameter of this model; {suggest(pattern, stems)}")
+    return rules

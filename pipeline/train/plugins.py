@@ -1,0 +1,54 @@
+"""Loading what a `plugins` key lists."""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import data_prep
+from looped_common.errors import UserError
+from pipeline.model.registry import REGISTRIES, Plugin, Registry
+
+GENERATORS = Registry("generator.name", data_prep.DataGenerator)
+GENERATORS.update(data_prep.GENERATORS)
+
+
+def load_plugins(entries: Any, source: str) -> list[Plugin]:
+    """Run what a `plugins` key lists: files, importable modules, or the text that a run's own config holds."""
+    plugins: list[Plugin] = []
+    for entry in [] if entries is None else entries if isinstance(entries, list) else [entries]:
+        if isinstance(entry, dict) and set(entry) == {"name", "source"}:
+            plugins.append(Plugin(str(entry["name"]), str(entry["source"])))
+            plugins[-1].load()
+        else:
+            plugins.append(Plugin.read(path := _plugin_file(str(entry), source)))
+            plugins[-1].load(path)
+    _refuse_rivals(plugins, source)
+    for plugin in plugins:
+        for name, generator in GENERATORS.added_by(plugin.code).items():
+            generator.plugin_code = plugin.code  # a data folder records it
+            data_prep.GENERATORS[name] = generator
+    return plugins
+
+
+def _plugin_file(entry: str, source: str) -> Path:
+    if entry.endswith(".py"):
+        return Path(entry).expanduser()
+    try:
+        spec = importlib.util.find_spec(entry)
+    except (ImportError, ValueError):
+        spec = None
+    if spec is None or not str(spec.origin).endswith(".py"):
+        raise UserError(f"{source}: plugins: '{entry}' is neither a .py file nor a module that can be imported")
+    return Path(str(spec.origin))
+
+
+def _refuse_rivals(plugins: Sequence[Plugin], source: str) -> None:
+    for registry in REGISTRIES:
+        owners: dict[str, Plugin] = {}
+        for plugin in plugins:
+            for name in registry.added_by(plugin.code):
+                if (first := owners.setdefault(name, plugin)).code != plugin.code:
+                    raise UserError(
+                        f"{source}: {first.name} and {plugin.name} both add '{name}' to {registry.key}; list one"
+                    )

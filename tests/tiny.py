@@ -26,6 +26,16 @@ SCHEMES = {
     "loopformer": {"variant": "loopformer", "layout": "2x4", "family": "llama"},
     "huginn": {"variant": "huginn", "family": "llama"},
 }
+# What other looped models do.
+FIELD = {
+    "ouro": {"variant": "ouro", "layout": "2x4", "family": "llama"},
+    "ouro-h-adaln": {"variant": "ouro", "history": "channel", "time": "adaln"},
+    "loop-norm": {"loop_norm": True, "layout": "2x4"},
+    "loop-norm-h-lg": {"loop_norm": True, "history": "channel", "time": "loop_gate"},
+    "parcae": {"initial": "parcae"},
+    "scaled": {"residual_scale": "inverse_k"},
+    "scaled-bg": {"residual_scale": 0.7, "time": "branch_gate"},
+}
 
 
 def tiny_config(**settings):

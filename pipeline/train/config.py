@@ -15,7 +15,7 @@ from pipeline.model.registry import LOADED, Plugin, blame_plugin
 from pipeline.train.draws import Paths, draw_paths
 from pipeline.train.objectives import OBJECTIVES, Objective
 from pipeline.train.optimizers import OPTIMIZERS
-from pipeline.train.plugins import GENERATORS, load_plugins
+from pipeline.train.plugins import GENERATORS, load_plugins, uncarried_imports
 from pipeline.train.schedule import SCHEDULES, Schedule
 from pipeline.train.settings import LENGTHS, RECIPE_TRAIN_KEYS, DataSettings, OptimSettings, RunSettings, TrainSettings
 
@@ -97,6 +97,11 @@ class RunConfig(Settings):
             cautions.append("train.loop_weights: has no effect while train.objective is final")
         if model.variant == "ouro" and train.objective in ("final", "every_loop"):
             cautions.append("model.variant: ouro's exit gate trains only under train.objective exit_gate")
+        cautions += [
+            f"{plugin.name}: imports {path}, which runs neither carry nor notice changes in; move that code into it"
+            for plugin in self.plugins
+            for path in uncarried_imports(plugin)
+        ]
         code = "".join(plugin.source for plugin in self.plugins)
         return cautions + [
             f"model.options.{key}: no plugin of this run mentions it" for key in model.options if key not in code

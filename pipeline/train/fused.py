@@ -44,12 +44,16 @@ def is_fusable(config: ModelConfig) -> bool:
     return all(getattr(block, name) is getattr(Block, name) for name in ("__init__", "forward", "qk_bias"))
 
 
+def compiled_as_written(model: LoopedLM) -> list[nn.Module]:
+    """The modules that `stand_in` does not replace."""
+    blocks = [] if is_fusable(model.config) else model.blocks
+    return [module for module in (*blocks, model.initial, model.history) if module is not None]
+
+
 def compile_the_rest(model: LoopedLM) -> None:
-    """Compile, as they are written, the modules that `stand_in` does not replace."""
     torch._dynamo.config.recompile_limit = 64
-    for module in (*([] if is_fusable(model.config) else model.blocks), model.initial, model.history):
-        if module is not None:
-            module.compile(dynamic=False)
+    for module in compiled_as_written(model):
+        module.compile(dynamic=False)
 
 
 def stand_in(model: LoopedLM) -> StandIn:

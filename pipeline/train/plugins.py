@@ -1,6 +1,8 @@
 """Loading what a `plugins` key lists."""
 
+import ast
 import importlib.util
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -52,3 +54,15 @@ def _refuse_rivals(plugins: Sequence[Plugin], source: str) -> None:
                     raise UserError(
                         f"{source}: {first.name} and {plugin.name} both add '{name}' to {registry.key}; list one"
                     )
+
+
+def uncarried_imports(plugin: Plugin) -> list[str]:
+    """The files that it imports which are neither installed libraries nor Looped, and so may change unnoticed."""
+    names: set[str] = set()
+    for node in ast.walk(ast.parse(plugin.source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+            names |= {module.partition(".")[0] for module in modules}
+    ours = {"", "pipeline", "data_prep", "looped_common", *sys.stdlib_module_names}
+    origins = [spec.origin for name in sorted(names - ours) if (spec := importlib.util.find_spec(name))]
+    return [origin for origin in origins if origin and not {"site-packages", "dist-packages"} & {*Path(origin).parts}]

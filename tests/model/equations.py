@@ -35,8 +35,14 @@ def _standard(net, ids, loops, noise):
                 return (1 + w["initial.delta_a"]) * state + w["initial.b"] * injected
             case "dense":
                 return state @ w["initial.w_h"].T + injected @ w["initial.w_0"].T
+            case "parcae":
+                step = torch.log(1 + w["initial.dt_bias"].exp())
+                driven = net.norm("initial.norm", injected) @ w["initial.B"].T
+                return torch.exp(-step * w["initial.A_log"].exp()) * state + step * driven
         return state
 
+    scale = 1 / config.shape.loops if config.residual_scale == "inverse_k" else config.residual_scale
+    is_normed = config.loop_norm or config.variant == "ouro"
     for loop in range(loops):
         history = 0
         for j in range(1, min(config.history_window, max(loop - 1, 0)) + 1 if config.history != "none" else 0):
@@ -50,20 +56,20 @@ def _standard(net, ids, loops, noise):
         y = x
         for k, layer in enumerate(net.layers("core")):
             if config.time == "branch_gate":
-                y = net.block(layer, y, 1 + w["time.q"][k] @ psi)
+                y = net.block(layer, y, scale * (1 + w["time.q"][k] @ psi))
             elif config.time == "adaln":
-                y = net.block(layer, y, 1 + w["time.gate"][k] @ psi, w["time.scale"][k] @ psi)
+                y = net.block(layer, y, scale * (1 + w["time.gate"][k] @ psi), w["time.scale"][k] @ psi)
             else:
-                y = net.block(layer, y)
+                y = net.block(layer, y, (scale, scale))
         if config.time == "loop_gate":
             base = h[loop] if config.loop_gate_base == "state" else x
             y = base + (1 + w["time.q"] @ psi) * (y - base)
-        h.append(y)
+        h.append(net.norm("norm", y) if is_normed else y)
 
     x = h[-1]
     for layer in net.layers("coda"):
         x = net.block(layer, x)
-    return net.norm("norm", x)
+    return x if is_normed and not config.shape.coda else net.norm("norm", x)
 
 
 def _loopformer(net, ids, steps):
@@ -122,8 +128,11 @@ class _Net:
         return self.rms(x) * self.w[f"{name}.weight"]
 
     def block(self, layer, x, g=(1, 1), s=(0, 0)):
-        x = x + g[0] * self.attention(layer, (1 + s[0]) * self.norm(f"{layer}.input_layernorm", x))
-        return x + g[1] * self.mlp(layer, (1 + s[1]) * self.norm(f"{layer}.post_attention_layernorm", x))
+        branches = {"input_layernorm": self.attention, "post_attention_layernorm": self.mlp}
+        for k, (norm, branch) in enumerate(branches.items()):
+            update = branch(layer, (1 + s[k]) * self.norm(f"{layer}.{norm}", x))
+            x = x + g[k] * (self.norm(f"{layer}.{norm}_2", update) if self.config.variant == "ouro" else update)
+        return x
 
     def mlp(self, layer, x):
         gate, up = self.linear(f"{layer}.mlp.gate_proj", x), self.linear(f"{layer}.mlp.up_proj", x)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCausalLM
+from transformers import Gemma2Config, Gemma2Model, LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCausalLM
 
 from tests.tiny import WIDTHS, random_ids, tiny_model
 
@@ -71,3 +71,47 @@ def test_a_shared_weights_gradient_is_the_sum_over_its_untied_copies(family):
         copies = [stock.get_parameter(copy).grad for copy, source in sources.items() if source == name]
         assert len(copies) == (4 if name.startswith("core.") else 1)
         assert_close(parameter.grad, sum(copies), atol=1e-5, rtol=1e-4)
+
+
+def one_loop(stock, model, rename=lambda name: name, offset=0):
+    """`stock` with the core's layers and the final norm."""
+    for name, parameter in stock.named_parameters():
+        parameter.data.copy_(model.get_parameter(rename(name.replace("layers.", "core."))) + offset * ("norm" in name))
+    return lambda hidden: stock.eval()(inputs_embeds=hidden, use_cache=False).last_hidden_state
+
+
+def assert_each_loop(model, loop):
+    ids = random_ids()
+    hidden = model.embed_tokens(ids)
+    for loops in range(1, 7):
+        hidden = loop(hidden)
+        assert_close(model(ids, loops).logits, model.lm_head(hidden), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_with_loop_norm_each_loop_is_a_whole_stock_model():
+    model = tiny_model(layout="2x4", loop_norm=True)
+    config = Qwen3Config(**WIDTHS, num_hidden_layers=2, rms_norm_eps=1e-6, rope_parameters=dict(QWEN_ROPE))
+    assert_each_loop(model, one_loop(Qwen3ForCausalLM(config).model, model))
+
+
+@torch.no_grad()
+def test_each_of_ouros_loops_is_a_gemma_2():
+    model = tiny_model(family="llama", layout="2x4", variant="ouro", rope_scaling=None, rope_theta=1e6)
+    config = Gemma2Config(
+        **WIDTHS,
+        num_hidden_layers=2,
+        rms_norm_eps=1e-5,
+        rope_parameters=dict(QWEN_ROPE),
+        hidden_activation="silu",
+        query_pre_attn_scalar=WIDTHS["head_dim"],
+        attn_logit_softcapping=None,
+        layer_types=["full_attention"] * 2,
+    )
+
+    def rename(name):
+        name = name.replace("post_attention_layernorm", "input_layernorm_2")
+        name = name.replace("pre_feedforward_layernorm", "post_attention_layernorm")
+        return name.replace("post_feedforward_layernorm", "post_attention_layernorm_2")
+
+    assert_each_loop(model, one_loop(Gemma2Model(config), model, rename, offset=-1))

@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pipeline import LoopedLM, ModelConfig
 from pipeline.model.cost import count_parameters, forward_flops_per_token
-from tests.tiny import SCHEMES, random_ids, tiny_model
+from tests.tiny import FIELD, SCHEMES, random_ids, tiny_model
 
 
 def full_size(**settings):
@@ -50,10 +50,10 @@ def test_the_papers_adapter_sizes(settings, count):
 
 
 @pytest.mark.parametrize("loops", [None, 1, 7])
-@pytest.mark.parametrize("scheme", ["base", "i-h-lg", "i-h-adaln", "loopformer", "huginn"])
+@pytest.mark.parametrize("scheme", ["base", "i-h-lg", "i-h-adaln", "loopformer", "huginn", "ouro", "parcae"])
 @torch.no_grad()
 def test_flops_equal_torchs_count(scheme, loops):
-    model, length = tiny_model(**SCHEMES[scheme]), 16
+    model, length = tiny_model(**(SCHEMES | FIELD)[scheme]), 16
 
     def counted(batch):
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

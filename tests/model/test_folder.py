@@ -80,7 +80,7 @@ def test_a_run_folder_leads_to_its_model_with_tokenizer_and_lineage(tmp_path, to
     opened = ModelFolder.open(tmp_path / "run")
     assert (opened.eos_token, opened.lineage) == ("<eos>", {"step": 3})
     assert opened.tokenizer.read_bytes() == tokenizer.read_bytes()
-    assert set(contents(opened.path)) == {"config.json", "model.safetensors", "tokenizer.json"}
+    assert set(contents(opened.path)) == {"checks.json", "config.json", "model.safetensors", "tokenizer.json"}
     assert len({path.stat().st_mode for path in opened.path.iterdir()}) == 1
 
 
@@ -98,7 +98,7 @@ def test_a_model_saved_in_bf16_loads_in_fp32(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "format version 2 is newer"),
+        ({"format_version": 3}, "format version 3 is newer"),
         ({"format_version": None}, "not a Looped model; `looped import`"),
         ({"histroy": "dense"}, r"config\.json: .*histroy"),
         ({"layout": "4"}, r"config\.json: model\.layout"),

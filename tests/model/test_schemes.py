@@ -9,20 +9,25 @@ from torch.testing import assert_close
 
 from pipeline import LoopedLM
 from pipeline.model.state import Noise
+from pipeline.model.variants import exit_distribution
 from tests.model import equations
-from tests.tiny import SCHEMES, WIDTHS, random_ids, tiny_config, tiny_model
+from tests.tiny import FIELD, SCHEMES, WIDTHS, random_ids, tiny_config, tiny_model
 
 K = 4
 ALL_THREE = {"initial": "channel", "history": "channel", "time": "loop_gate"}
-CASES = SCHEMES | {
-    "window-1": {"history": "dense", "history_window": 1},
-    "window-4": {"history": "channel", "history_window": 4},
-    "no-boundary": {**ALL_THREE, "layout": "3x4"},
-    "history-first": {**ALL_THREE, "injection_order": "history_first"},
-    "gate-from-input": {**ALL_THREE, "loop_gate_base": "input"},
-    "noisy-injection": {**SCHEMES["noise"], "noise_in_injection": True},
-    "huginn-qwen": {"variant": "huginn"},
-}
+CASES = (
+    SCHEMES
+    | FIELD
+    | {
+        "window-1": {"history": "dense", "history_window": 1},
+        "window-4": {"history": "channel", "history_window": 4},
+        "no-boundary": {**ALL_THREE, "layout": "3x4"},
+        "history-first": {**ALL_THREE, "injection_order": "history_first"},
+        "gate-from-input": {**ALL_THREE, "loop_gate_base": "input"},
+        "noisy-injection": {**SCHEMES["noise"], "noise_in_injection": True},
+        "huginn-qwen": {"variant": "huginn"},
+    }
+)
 ADAPTED = [name for name, case in SCHEMES.items() if case.keys() & ALL_THREE.keys() and name != "noise"]
 
 
@@ -45,10 +50,10 @@ def test_logits_follow_the_equations(case, loops):
     assert_close(model(ids, loops).logits, expected_logits(model, ids, loops), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("case", SCHEMES)
+@pytest.mark.parametrize("case", [*SCHEMES, "loop-norm", "parcae", "scaled-bg"])
 def test_gradients_follow_the_equations(case):
     """Equal logits would not show a buffered state or h₀ cut off from the gradient."""
-    model, ids = tiny_model(**SCHEMES[case]), random_ids(batch=1)
+    model, ids = tiny_model(**CASES[case]), random_ids(batch=1)
     parameters = dict(model.named_parameters())
     ours = torch.autograd.grad(loss_of(model(ids).logits, ids), parameters)
     expected = torch.autograd.grad(loss_of(expected_logits(model, ids, K), ids), parameters)
@@ -117,3 +122,17 @@ def test_huginns_starting_weights():
             assert parameter.abs().max() <= 3 * std, name
         else:
             assert (parameter == (0 if name.endswith("bias") else 1)).all(), name
+
+
+@pytest.mark.parametrize("a_log", [-1e30, -100.0, 0.0, 100.0, 1e30])
+@pytest.mark.parametrize("dt_bias", [-1e30, -100.0, 0.0, 100.0, 1e30])
+@torch.no_grad()
+def test_parcaes_decay_stays_inside_0_and_1(a_log, dt_bias):
+    scheme = fresh(initial="parcae").initial
+    scheme.A_log.fill_(a_log), scheme.dt_bias.fill_(dt_bias)
+    assert ((scheme.decay > 0) & (scheme.decay < 1)).all()
+
+
+def test_the_exit_distribution_worked_by_hand():
+    leaves = torch.tensor([0.5, 0.2, 0.9])
+    assert_close(exit_distribution(leaves.logit()).exp(), torch.tensor([0.5, 0.1, 0.4]))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +11,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from pipeline import LoopedLM, load_model
+from pipeline.model import ModelFolder
 from pipeline.runs.run_folder import RunFolder
 from pipeline.train.config import build_config
 from pipeline.train.reference import read_split, train_plainly
-from tests.shards import make_data, tiny_run
-from tests.tiny import SCHEMES, tiny_model
+from tests.data_prep.file_server import FileServer
+from tests.shards import make_answers, make_data, tiny_run
+from tests.tiny import FIELD, SCHEMES, tiny_model
 from tests.train.many_cases import launch_cases
 
 STAGES = (0, 1, 2, 3)
@@ -23,7 +26,7 @@ RATES = [3e-3 * factor for factor in (1 / 2, 1, 1, 1, 2 / 3, 1 / 3)]
 
 
 def scheme(name, **changes):
-    return {f"model.{key}": value for key, value in SCHEMES[name].items()} | changes
+    return {f"model.{key}": value for key, value in (SCHEMES | FIELD)[name].items()} | changes
 
 
 def stage(number, **changes):
@@ -57,6 +60,30 @@ PARITY = {
     "compiled": scheme("h-lg", **stage(2, **{"train.compile": True, "train.recompute": "loop"})),
     "unclipped": {"optim.clip": 0},
 }
+EXAMPLES = Path(__file__).parents[2] / "examples"
+MIXED = {"data.path": None, "data.mix": {"data": 0.6, "answers": 0.4}}
+GROUPS = [
+    {"match": "history.*", "lr_scale": 3, "weight_decay": 0},
+    {"match": "core.0.mlp.*", "optimizer": "adamw", "lr_scale": 0.5},
+    {"match": "lm_head.*", "optimizer": "muon"},
+]
+KNOBS = {"train.objective": "every_loop", "train.loop_weights": "linear", "train.loop_ramp": 0.5}
+KNOBS |= {"optim.schedule": "cosine", "optim.final_lr": 0.1, "optim.groups": GROUPS, "model.tie_word_embeddings": False}
+# Two steps of warm-up, and a cosine from 1 to 0.1 over the other four.
+COSINE = [3e-3 * factor for factor in (1 / 2, 1, 1, 0.868198, 0.55, 0.231802)]
+GATED = {"train.objective": "exit_gate"}
+RECIPES = {
+    **{
+        f"knobs-stage{n}": scheme("h-lg", **stage(n, **KNOBS, **MIXED, **(ACCUMULATE if n < 3 else {}))) for n in STAGES
+    },
+    **{f"masked-stage{n}": stage(n, **MIXED, **ACCUMULATE, **{"data.mask_documents": True}) for n in (0, 2)},
+    **{f"ouro-stage{n}": scheme("ouro", **stage(n, **GATED, **MIXED)) for n in STAGES},
+    **{f"{name}-stage2": scheme(name, **stage(2)) for name in FIELD if not name.startswith("ouro")},
+    "ouro-h-adaln-stage2": scheme("ouro-h-adaln", **stage(2, **GATED)),
+    "parcae-stage3": scheme("parcae", **stage(3)),
+    "gated": {"plugins": [str(EXAMPLES / "gated.py")], "model.initial": "gated", "model.options.gate_bias": -1},
+    "loop-lora": {"plugins": [str(EXAMPLES / "loop_lora.py")], "model.variant": "loop_lora", "train.zero_stage": 3},
+}
 ALSO_ON_ONE_RANK = [name for name in PARITY if name.startswith("stage") or not name.endswith(("stage3", "compiled"))]
 # The plain process shares the model with the engine, so only these show a tuning that changes both.
 GOLDEN_LOSSES = {
@@ -74,8 +101,16 @@ def lab(tmp_path_factory):
     data = make_data(root)
     tiny_model().save(root / "pretrained", data / "tokenizer.json")
 
+    make_answers(data)
+
+    def settings(changes, folder=None):
+        mix = {str(root / name): weight for name, weight in changes.get("data.mix", {}).items()}
+        return tiny_run(
+            data, folder, **{"data.mix": mix or None} | {k: v for k, v in changes.items() if k != "data.mix"}
+        )
+
     def case(name, changes, **fault):
-        return {"config": tiny_run(data, root / name, **changes), **fault}
+        return {"config": settings(changes, root / name), **fault}
 
     def launch(nproc, cases, succeeds=True):
         result = launch_cases(root, cases, nproc)
@@ -89,7 +124,10 @@ def lab(tmp_path_factory):
     launch(
         2,
         [
-            *(case(f"{name}-2", changes) for name, changes in PARITY.items()),
+            *(case(f"{name}-2", changes) for name, changes in (PARITY | RECIPES).items()),
+            case("settle", {"plugins": [str(EXAMPLES / "settle.py")], "train.objective": "settle"}),
+            case("mixed", SAVING | MIXED),
+            case("mixed-killed", SAVING | MIXED, stop_after=3),
             *(case(f"bf16-{n}", scheme("h-lg", **stage(n, **{"train.precision": "bf16"}))) for n in STAGES),
             *(case(f"nan-{n}", stage(n, **ACCUMULATE), nan_at=[3]) for n in STAGES),
             *(case(f"small-bucket-{n}", stage(n, **ACCUMULATE), bucket=2000) for n in (1, 2, 3)),
@@ -109,24 +147,34 @@ def lab(tmp_path_factory):
             *(case(f"{name}-1", PARITY[name]) for name in ALSO_ON_ONE_RANK),
             *(case(f"moved-{name}", scheme(name, **{"train.steps": 3})) for name in SCHEMES),
             case("resized", SAVING | stage(0, **ACCUMULATE), stop_after=2),
+            case("mixed-killed", SAVING | MIXED | stage(0)),
+            case("deeper", {"train.init_from": str(root / "pretrained"), "model.layout": "1+2x6+1", "train.steps": 1}),
             case("disk-full", SAVING, disk_full_at=4),
             case("out-of-memory", {}, out_of_memory_at=2),
             case("exploding", {"optim.lr": 1e30, "train.steps": 4}),
             case("warm", scheme("h-lg", **{"train.init_from": str(root / "pretrained"), "train.steps": 1})),
         ],
     )
-    log = launch(
-        2,
-        [
-            case("killed", SAVING),
-            case("resumed", SAVING, copy_of=halfway),
-            case("flipped", SAVING, copy_of=halfway, flip_byte_in="checkpoints/step-0000003/optimizer.safetensors"),
-            case("resized", SAVING | stage(3), stop_after=1),
-            case("resized", SAVING | stage(2)),
-            case("forked", fork | longer),
-            case("longer", longer),
-        ],
-    )
+    reblended = {"data.path": None, "data.mix": {"data": 1, "answers": 2}, "model.layout": "1+2x5+1", "train.steps": 8}
+    with FileServer(root) as server:
+        remote = case("remote", SAVING | MIXED | {"data.cache": str(root / "cache")})
+        remote["config"]["data"]["mix"] = {f"{server.url}/{name}": share for name, share in MIXED["data.mix"].items()}
+        log = launch(
+            2,
+            [
+                case("killed", SAVING),
+                case("resumed", SAVING, copy_of=halfway),
+                case("flipped", SAVING, copy_of=halfway, flip_byte_in="checkpoints/step-0000003/optimizer.safetensors"),
+                case("resized", SAVING | stage(3), stop_after=1),
+                case("resized", SAVING | stage(2)),
+                case("forked", fork | longer),
+                case("longer", longer),
+                case(
+                    "reblended", SAVING | reblended | {"train.fork_from": str(root / "mixed/checkpoints/step-0000004")}
+                ),
+                remote,
+            ],
+        )
     launch(3, [case(f"three-ranks-{n}", scheme("i-h-adaln", **stage(n))) for n in (1, 3)])
     return SimpleNamespace(
         data=data,
@@ -135,7 +183,7 @@ def lab(tmp_path_factory):
         left_by_kill=left_by_kill,
         run=lambda name: RunFolder(root / name),
         weights=lambda name: load_file(root / name / "model/model.safetensors"),
-        config=lambda changes: build_config([tiny_run(data, **changes)], "test"),
+        config=lambda changes: build_config([settings(changes)], "test"),
     )
 
 
@@ -159,6 +207,52 @@ def test_training_equals_one_plain_process(lab, name):
         assert column(run, "loss") == pytest.approx(losses, abs=1e-5)
         assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
         assert column(run, "lr") == pytest.approx(RATES)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_other_recipes_equal_one_plain_process(lab, name):
+    rates, run = COSINE if name.startswith("knobs") else RATES, lab.run(f"{name}-2")
+    model, losses, norms = train_plainly(lab.config(RECIPES[name]), rates)
+    assert_weights(lab.weights(run.path.name), model, 2e-5)
+    assert column(run, "loss") == pytest.approx(losses, abs=1e-5)
+    assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert column(run, "lr") == pytest.approx(rates, rel=1e-5)
+
+
+def test_the_ramp_and_each_loops_loss_are_logged(lab):
+    records = list(lab.run("knobs-stage1-2").metrics())
+    assert [record["loops"] for record in records] == [1, 2, 3, 4, 4, 4]
+    last = records[-1]
+    assert last["objective"] == pytest.approx(sum(t * last[f"loop_loss/{t}"] for t in (1, 2, 3, 4)) / 10, abs=1e-5)
+
+
+def test_a_plugins_objective_trains_and_is_logged(lab):
+    records = list(lab.run("settle").metrics())
+    assert [each["objective"] for each in records] == pytest.approx([x["loss"] + 0.1 * x["movement"] for x in records])
+    assert records[0]["loss"] == pytest.approx(GOLDEN_LOSSES["stage1"][0], abs=1e-4) and records[0]["movement"] > 0
+    assert records[-1]["loss"] < records[0]["loss"] - 0.05
+
+
+def test_a_mixture_resumes_on_other_ranks_and_reads_the_same_from_a_url(lab):
+    assert [attempt.ranks for attempt in lab.run("mixed-killed").attempts()] == [2, 1]
+    assert_weights(lab.weights("mixed-killed"), lab.weights("mixed"), 1e-5)
+    assert column(lab.run("remote"), "loss") == column(lab.run("mixed"), "loss")
+
+
+def test_each_source_has_its_validation_loss(lab):
+    model, last = load_model(lab.root / "mixed"), list(lab.run("mixed").metrics())[-1]
+    inputs, labels, _ = read_split(lab.root / "answers", "val")[:5].unbind(1)
+    loss = F.cross_entropy(model(inputs).logits.flatten(0, 1), labels.flatten()).item()
+    assert last["source_val_loss/answers/r4"] == pytest.approx(loss, abs=1e-5)
+    assert last["val_loss/r4"] == pytest.approx(0.4 * loss + 0.6 * last["source_val_loss/data/r4"], abs=1e-5)
+
+
+def test_a_fork_may_change_the_blend_and_the_loop_count(lab):
+    lineage = ModelFolder.open(lab.root / "reblended").lineage
+    taken = {Path(lineage["sources"][key]).name: count for key, count in lineage["sequences_taken"].items()}
+    # 24 sequences at 3:2, and then 24 at 1:2.
+    assert taken == {"data": 14 + 8, "answers": 10 + 16}
+    assert (column(lab.run("reblended"), "loops"), column(lab.run("deeper"), "loops")) == ([5] * 4, [6])
 
 
 @pytest.mark.parametrize("name", GOLDEN_LOSSES)

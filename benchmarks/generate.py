@@ -23,8 +23,7 @@ from pipeline import LoopedLM, load_model
 from pipeline.convert.exporting import export_model
 from pipeline.devices import resolve_precision
 from pipeline.generate.decoder import cast_for_decoding
-from pipeline.generate.decoding import Decoding
-from pipeline.generate.settings import GenerationSettings
+from pipeline.generate.decoding import Decoding, GenerationSettings
 from pipeline.generate.text import choose_device
 
 BATCHES = {7: (1, 8), 21: (1,)}  # by loop count

@@ -8,7 +8,7 @@ import typer
 from looped_common.errors import UserError
 from looped_common.processes import collect_garbage_rarely
 from looped_common.progress import note
-from pipeline.cli import analyze, check, data, evaluate, plan, serve, study, tracking, train
+from pipeline.cli import analyze, check, convert, data, evaluate, generate, plan, study, tracking, train
 
 app = typer.Typer(
     help="Pretrain looped language models, and evaluate them at any depth.",
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(data.app, name="data")
-for _commands in (study, plan, check, train, evaluate, analyze, serve, tracking):
+for _commands in (study, plan, check, train, evaluate, analyze, generate, convert, tracking):
     app.add_typer(_commands.app)
 
 

@@ -1,62 +1,43 @@
 """An export's README.md: what the model is, how to load it, where it came from and how it scored."""
 
-import csv
-import io
 import json
-import re
-from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from looped_common.errors import UserError
-from looped_common.files import read_json, read_text
 from looped_common.progress import warn
 from looped_common.settings import flatten
+from looped_common.tables import markdown_table, markdown_text
 from pipeline.model import LoopedLM, ModelFolder
 from pipeline.model.cost import count_parameters
+from pipeline.runs.freshness import is_of_weights
 from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.scores import RECORD, Score, read_record, read_scores
 
-# By loop count, then by column heading.
-Scores = dict[int, dict[str, str]]
-
-_EVALUATION_VERSION = 1
 _KINDS = ("group", "validation", "task")
 
 
-def find_scores(model: ModelFolder, weights_sha256: str, given: Path | None) -> Scores:
+def find_scores(model: ModelFolder, given: Path | None) -> list[Score]:
     """The headline scores in `given`, or else in the run's eval/ folder; never those of other weights."""
     folder = given or RunFolder(model.path.resolve().parent).evaluation
-    if not (folder / "evaluation.json").is_file():
+    if not (folder / RECORD).is_file():
         if given is None:
-            return {}
-        raise UserError(f"{folder}: has no evaluation.json; give a folder that `looped eval` has finished writing")
-    if read_json(folder / "evaluation.json", _EVALUATION_VERSION).get("weights_sha256") != weights_sha256:
+            return []
+        raise UserError(f"{folder}: has no {RECORD}; give a folder that `looped eval` has finished writing")
+    if not is_of_weights(read_record(folder), model.weights):
         problem = f"{folder}: scores other weights than those in {model.path}"
         if given is not None:
             raise UserError(f"{problem}; evaluate this model, or leave out --scores")
         warn(f"{problem}, so the model card gives no scores")
-        return {}
-    return _read_scores(folder / "scores.csv")
+        return []
+    scores = read_scores(folder)
+    return [score for kind in _KINDS for score in scores if score.kind == kind and score.headline]
 
 
-def _read_scores(path: Path) -> Scores:
-    scores: Scores = {}
-    try:
-        rows = csv.DictReader(io.StringIO(read_text(path), newline=""))
-        shown = [row for row in rows if row["kind"] in _KINDS and row["headline"].lower() == "true"]
-        for row in sorted(shown, key=lambda row: _KINDS.index(row["kind"])):
-            value, is_partial = float(row["value"]), row["partial"].lower() == "true"
-            heading = f"{row['task']} ({row['metric']}{', partial' * is_partial})"
-            cell = f"{value:.4f}" if row["kind"] == "validation" else f"{100 * value:.2f}"
-            scores.setdefault(int(row["loops"]), {})[heading] = cell
-    except (KeyError, ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"{path}: missing, or not as `looped eval` wrote it; run that again") from error
-    return scores
-
-
-def model_card(name: str, model: ModelFolder, weights_sha256: str, loops: int, unrolled: bool, scores: Scores) -> str:
+def model_card(
+    name: str, model: ModelFolder, weights_sha256: str, loops: int, unrolled: bool, scores: list[Score]
+) -> str:
     config, layout = model.config, model.config.shape
     with torch.device("meta"):
         parameters = count_parameters(LoopedLM(config))
@@ -73,16 +54,16 @@ def model_card(name: str, model: ModelFolder, weights_sha256: str, loops: int, u
     lineage = flatten(model.lineage) | {"sha256 of the original weights": weights_sha256}
     sections = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- looped\n---",
-        f"# {_as_text(name)}",
+        f"# {markdown_text(name)}",
         f"A looped language model: its {layout.core} core layers share their weights across loops, and its training "
         f"loop count is {layout.loops}. It is a base model, which continues text.",
-        _table(("Property", "Value"), facts.items()),
+        markdown_table(("Property", "Value"), facts.items()),
         "## Use",
         _usage(name, loops, layout.executed_depth(loops), unrolled),
         "## Lineage",
-        _table(("Key", "Value"), lineage.items()),
+        markdown_table(("Key", "Value"), lineage.items()),
         "## Scores",
-        _scores({count: row for count, row in scores.items() if count == loops or not unrolled}),
+        _scores([score for score in scores if score.loops == loops or not unrolled]),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -106,20 +87,15 @@ print(tokenizer.decode(output[0]))
 ```"""
 
 
-def _scores(scores: Scores) -> str:
+def _scores(scores: list[Score]) -> str:
     if not scores:
         return "No evaluation of this model was at hand when it was exported."
-    headings = list(dict.fromkeys(heading for row in scores.values() for heading in row))
-    rows = [(loops, *(row.get(heading, "") for heading in headings)) for loops, row in sorted(scores.items())]
+    columns: dict[str, dict[int, str]] = {}
+    for score in scores:
+        remarks = [score.metric, *[f"{score.shots}-shot"] * bool(score.shots), *["partial"] * score.partial]
+        cell = f"{score.value:.4f}" if score.scale == 1 else f"{score.scale * score.value:.2f}"
+        columns.setdefault(f"{score.task} ({', '.join(remarks)})", {})[score.loops] = cell
+    counts = sorted({score.loops for score in scores})
+    rows = [(loops, *(column.get(loops, "") for column in columns.values())) for loops in counts]
     legend = "From `looped eval`. Accuracies are in %, loss in nats. A partial score covers only some of the items."
-    return f"{legend}\n\n{_table(('Loops', *headings), rows)}"
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = ["| " + " | ".join(_as_text(cell) for cell in row) + " |" for row in (headings, *rows)]
-    return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
-
-
-def _as_text(value: Any) -> str:
-    """On one line, with nothing that Markdown or HTML would act on. An underscore within a word is harmless."""
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split()))
+    return f"{legend}\n\n{markdown_table(('Loops', *columns), rows)}"

@@ -47,7 +47,7 @@ def export_model(
         raise UserError("--loops: an unrolled export runs the loops that --unroll gives; leave one of them out")
     identity = identify_weights(original.weights)
     weights_sha256 = identity["weights_sha256"]
-    evaluation = find_scores(original, weights_sha256, scores)
+    evaluation = find_scores(original, scores)
     tokenizer = load_tokenizer(original.tokenizer) if (original.path / TOKENIZER).is_file() else None
     if tokenizer is None:
         warn(f"{original.path}: has no {TOKENIZER}, so the export has no tokenizer either")
@@ -63,11 +63,13 @@ def export_model(
             settings = stock_config(config, loops)
             _write_weights(folder, stock_weights(model, loops))
         eos_id = tokenizer.token_to_id(original.eos_token) if tokenizer and original.eos_token else None
+        others = [each for each in original.lineage.get("end_tokens", []) if each != eos_id]
+        ends = [each for each in (eos_id, *others) if each is not None] if others else eos_id
         # No pad_token_id in config.json: a stock model would stop training that token's embedding.
-        settings |= {"max_position_embeddings": config.context_length, "bos_token_id": None, "eos_token_id": eos_id}
+        settings |= {"max_position_embeddings": config.context_length, "bos_token_id": None, "eos_token_id": ends}
         settings |= {"dtype": "float32", "torch_dtype": "float32", "looped_format_version": FORMAT_VERSION}
         write_json(folder / CONFIG, settings)
-        write_json(folder / "generation_config.json", {"eos_token_id": eos_id, "pad_token_id": eos_id})
+        write_json(folder / "generation_config.json", {"eos_token_id": ends, "pad_token_id": eos_id})
         if tokenizer is not None:
             _write_tokenizer(folder, tokenizer, original)
         with _own_code(folder):
@@ -86,7 +88,10 @@ def _wrapper_config(config: ModelConfig, loops: int) -> dict[str, Any]:
         "auto_map": {"AutoConfig": f"{WRAPPER}.LoopedConfig", "AutoModelForCausalLM": f"{WRAPPER}.LoopedForCausalLM"},
         "loops": loops,
         "looped": config.as_dict(),
-        **{key: getattr(config, key) for key in ("hidden_size", "vocab_size", "tie_word_embeddings")},
+        **{
+            key: getattr(config, key)
+            for key in ("hidden_size", "num_attention_heads", "vocab_size", "tie_word_embeddings")
+        },
     }
 
 

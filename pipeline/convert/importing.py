@@ -6,15 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
-from data_prep import load_tokenizer
 from looped_common.errors import UserError
-from looped_common.progress import warn
 from pipeline.convert.folders import new_folder, refuse_existing
 from pipeline.convert.pretrained import Pretrained
+from pipeline.convert.vocabulary import read_tokenizer
 from pipeline.model import Layout, LoopedLM, ModelConfig
+from pipeline.model.folder import TOKENIZER
 from pipeline.model.looped_lm import assemble
 
 
@@ -32,25 +31,17 @@ def import_model(
     pretrained = Pretrained(source, revision)
     config = pretrained.config()
     origins = choose_layers(config.shape.core, wanted or config.shape, core)
-    tokenizer = pretrained.file("tokenizer.json")
+    tokenizer, eos_token, end_ids = read_tokenizer(pretrained, config.vocab_size, eos_token)
     plain = _read(pretrained, config)
     model = assemble(replace(plain.config, layout=str(wanted or config.shape)), _regroup(plain, origins))
 
-    if tokenizer is None:
-        warn(f"{source} has no tokenizer.json, so the model can be trained but cannot evaluate or generate text")
-    else:
-        load_tokenizer(tokenizer)  # refuses a damaged file, but drops the additions that matter here
-        parsed = Tokenizer.from_file(str(tokenizer))
-        parsed.no_padding()
-        if added := parsed.encode("").tokens:
-            warn(f"{source}'s tokenizer adds {' '.join(added)} to each text; Looped adds nothing, so scores may differ")
-        eos_token = eos_token or pretrained.eos_token(parsed)
-        if eos_token is None:
-            raise UserError(f"{source}: names no end-of-text token; give one with --eos-token")
     made_of = [layers for block, layers in origins.items() if block.startswith("core.")]
     lineage = {"imported_from": source, "revision": pretrained.revision, "core_layers": wanted and made_of}
+    lineage["end_tokens"] = end_ids
     with new_folder(out) as folder:
-        model.save(folder, tokenizer, eos_token, {key: value for key, value in lineage.items() if value})
+        if tokenizer:
+            tokenizer.save(str(folder / TOKENIZER))
+        model.save(folder, None, eos_token, {key: value for key, value in lineage.items() if value})
     return made_of
 
 

@@ -1,14 +1,17 @@
 """A looped language model for transformers. The model itself is in the files that this one imports."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from pipeline.model.block import for_matmul
 from pipeline.model.config import ModelConfig
 from pipeline.model.layout import Layout, check_loops
 from pipeline.model.looped_lm import LoopedLM
@@ -51,23 +54,31 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
     # bf16 would round a gate of 1.003 to 1.
     _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["looped.initial", "looped.history", "looped.time"]
     _no_split_modules: ClassVar[list[str]] = ["LoopedLM"]
-    _supports_sdpa = True
+    _supports_sdpa = supports_gradient_checkpointing = True
 
     def __init__(self, config: LoopedConfig) -> None:
         super().__init__(config)
         check_loops(config.loops)
-        self.looped = LoopedLM(ModelConfig(**config.looped or {}))
+        # `resize_token_embeddings` changes the outer value.
+        self.looped = LoopedLM(ModelConfig(**(config.looped or {}) | {"vocab_size": config.vocab_size}))
+        self.gradient_checkpointing = False
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
         return self.looped.embed_tokens
 
+    def set_input_embeddings(self, embeddings: nn.Embedding) -> None:
+        self.looped.embed_tokens = embeddings
+
     def get_output_embeddings(self) -> nn.Module:
         return self.looped.lm_head
 
+    def set_output_embeddings(self, head: Any) -> None:
+        self.looped.lm_head = head
+
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         cache: DynamicCache | None = None,
@@ -77,32 +88,52 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
         loops: int | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast | tuple[Any, ...]:
-        for name in ("inputs_embeds", "output_attentions", "output_hidden_states"):
-            if kwargs.get(name) is not None and kwargs[name] is not False:
+        if input_ids is None or kwargs.get("inputs_embeds") is not None:
+            raise ValueError("a looped model takes input_ids, and does not support inputs_embeds")
+        for name in ("output_attentions", "output_hidden_states"):
+            if kwargs.get(name) or getattr(self.config, name):
                 raise ValueError(f"a looped model does not support {name}")
         loops = check_loops(self.config.loops if loops is None else loops)
         cache = kwargs.pop("past_key_values", None) if cache is None else cache
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
-        if cache is None and use_cache:
+        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        if recomputes and cache is not None:
+            raise ValueError("a cache cannot be used with gradient checkpointing, which would fill it twice")
+        if cache is None and use_cache and not recomputes:
             cache = DynamicCache()
         slots = None if cache is None else _CacheByDepth(cache, self.looped.layout.executed_depth(loops))
-        seen, length = 0 if cache is None else cache.get_seq_length(), input_ids.shape[1]
-
-        if attention_mask is None:
-            context = Context(positions=torch.arange(seen, seen + length, device=input_ids.device)[None], cache=slots)
-        elif attention_mask.shape == (len(input_ids), seen + length):
-            context = Context.padded(attention_mask, length, slots)
-        else:
-            raise ValueError(f"attention_mask must be [batch, cached + new tokens], not {list(attention_mask.shape)}")
-        if position_ids is not None:
-            context = replace(context, positions=position_ids)
+        context = _context(input_ids, attention_mask, position_ids, 0 if cache is None else cache.get_seq_length())
+        context = replace(context, cache=slots, tap=_recompute if recomputes else None)
 
         hidden = self.looped.read_out(self.looped.unroll(self.looped.embed(input_ids, loops, context)))
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.looped.lm_head(hidden[:, kept])
+        head = self.looped.lm_head  # after resizing it is torch's own, which casts nothing
+        logits = head(for_matmul(hidden[:, kept], head.weight))
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
         output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
-        return output.to_tuple() if kwargs.get("return_dict") is False else output
+        as_dict = self.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
+        return output if as_dict else output.to_tuple()
+
+
+def _context(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, seen: int) -> Context:
+    batch, length = input_ids.shape
+    if attention_mask is not None:
+        if attention_mask.shape != (batch, seen + length):
+            raise ValueError(f"attention_mask must be [batch, cached + new tokens], not {list(attention_mask.shape)}")
+        context = Context.padded(attention_mask, length)
+        return context if position_ids is None else replace(context, positions=position_ids)
+    if position_ids is None:
+        return Context(positions=torch.arange(seen, seen + length, device=input_ids.device)[None])
+    # As in stock models, positions that do not count on start another example, which sees none before it.
+    examples = (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(1)
+    if seen or not examples.any():
+        return Context(positions=position_ids)
+    return Context(positions=position_ids, mask=(examples[:, :, None] == examples[:, None]).tril()[:, None])
+
+
+def _recompute(site: Site, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
+    """Unlike `LoopedLM.recompute`, it replays random numbers, for the dropout in a LoRA adapter."""
+    return checkpoint(block, x, use_reentrant=False)

@@ -1,15 +1,16 @@
 """Reading a transformers checkpoint from a folder or the Hub: only its JSON and safetensors, never its code."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from looped_common.errors import UserError
 from looped_common.files import read_json
+from looped_common.progress import warn
 from pipeline.model import ModelConfig, ModelError
 
 # A Looped family, and transformers' `model_type` for it.
@@ -27,6 +28,7 @@ SHARED_KEYS = (
     "initializer_range",
 )
 _ONLY_VALUE = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
+_ONLY_VALUE |= {"is_causal": True, "rope_interleaved": False}
 
 
 class Pretrained:
@@ -75,8 +77,11 @@ class Pretrained:
             if self.settings.get(key, only) != only:
                 raise UserError(f"{self.name}: {key} is {self.settings[key]!r}, but Looped supports only {only!r}")
         stock = self._stock_config(model_type)
-        if getattr(stock, "use_sliding_window", False) and "sliding_attention" in stock.layer_types:
-            raise UserError(f"{self.name}: uses sliding-window attention, which Looped does not have")
+        is_sliding = "sliding_attention" in (getattr(stock, "layer_types", None) or ["sliding_attention"])
+        if is_sliding and (getattr(stock, "sliding_window", None) or math.inf) < stock.max_position_embeddings:
+            raise UserError(f"{self.name}: sets sliding_window, but Looped has no sliding-window attention")
+        if stock.attention_dropout:
+            warn(f"{self.name}: attention_dropout is left out, since Looped trains without dropout")
         try:
             return ModelConfig(
                 family=families[model_type],
@@ -109,14 +114,6 @@ class Pretrained:
         # Old checkpoints store the rotary frequencies, which transformers recomputes too.
         return {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
 
-    def eos_token(self, tokenizer: Tokenizer) -> str | None:
-        for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            if (path := self.file(name)) and (token := read_json(path).get("eos_token")):
-                return token["content"] if isinstance(token, dict) else token
-        ids = self.settings.get("eos_token_id")
-        first = ids[0] if isinstance(ids, list) and ids else ids
-        return tokenizer.id_to_token(first) if isinstance(first, int) else None
-
     def _stock_config(self, model_type: str) -> Any:
         """Parsed by transformers, so that its defaults and its older spellings apply."""
         from huggingface_hub.errors import StrictDataclassError
@@ -132,6 +129,7 @@ class Pretrained:
         rope.pop("type", None)
         if rope.pop("partial_rotary_factor", 1) != 1:
             raise UserError(f"{self.name}: partial_rotary_factor is not 1, but Looped rotates whole heads")
-        if rope["rope_type"] not in ("default", "llama3"):
+        # Dynamic scaling begins only beyond max_position_embeddings, where Looped never goes.
+        if rope["rope_type"] not in ("default", "dynamic", "llama3"):
             raise UserError(f"{self.name}: RoPE scaling {rope['rope_type']!r} is not supported; only llama3 is")
-        return {"rope_theta": theta, "rope_scaling": None if rope["rope_type"] == "default" else rope}
+        return {"rope_theta": theta, "rope_scaling": rope if rope["rope_type"] == "llama3" else None}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -87,7 +88,8 @@ class Decoder:
         longest = max(map(len, prompts))
         # Padding comes last, where causal attention never looks, and later tokens overwrite it.
         hidden = self._run([[*prompt, *[0] * (longest - len(prompt))] for prompt in prompts], [0] * len(prompts))
-        return self._logits(hidden[list(range(len(prompts))), [len(prompt) - 1 for prompt in prompts]])
+        rows, lasts = self._upload([range(len(prompts)), [len(prompt) - 1 for prompt in prompts]])
+        return self._logits(hidden[rows, lasts])
 
     def feed(self, tokens: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
         """The logits after each token, [batch, length, vocabulary]. A row forgets what it held from its start on."""
@@ -98,13 +100,13 @@ class Decoder:
     ) -> tuple[Tensor, list[int]]:
         """One token a row, looped until KL(p_ℓ ‖ p_{ℓ−1}) < `threshold`. Returns the logits and each row's loops."""
         cache = ExitingCache(self.cache)
-        input_ids = torch.tensor(tokens, device=self.device)[:, None]
+        input_ids = self._upload(tokens)[:, None]
         state = self.model.embed(input_ids, self.loops, replace(self._context(starts, 1), cache=cache))
         state = self.model.unroll(state, min(min_loops - 1, self.loops))
         logits = self._logits(self.model.read_out(state)[:, 0])
         used = torch.full((len(tokens),), state.loop, device=self.device)
         left = torch.zeros_like(used, dtype=torch.bool)
-        while state.loop < self.loops and not left.all():
+        while state.loop < self.loops and (cache.left is None or not left.all()):
             stepped = self.model.step(state)
             # Rows that have left stand still, so the coda gives them the same logits, keys and values again.
             state = replace(stepped, hidden=torch.where(left[:, None, None], state.hidden, stepped.hidden))
@@ -115,7 +117,7 @@ class Decoder:
         return logits, used.tolist()
 
     def _run(self, tokens: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
-        input_ids = torch.tensor(tokens, device=self.device)
+        input_ids = self._upload(tokens)
         state = self.model.embed(input_ids, self.loops, self._context(starts, input_ids.shape[1]))
         return self.model.read_out(self.model.unroll(state))
 
@@ -124,10 +126,13 @@ class Decoder:
         if min(starts) == max(starts):
             self.cache.aim(slice(starts[0], seen), seen)
             return Context(positions=torch.arange(starts[0], seen, device=self.device)[None], cache=self.cache)
-        positions = torch.tensor(starts, device=self.device)[:, None] + torch.arange(length, device=self.device)
+        positions = self._upload(starts)[:, None] + torch.arange(length, device=self.device)
         self.cache.aim(positions, seen)
         mask = torch.arange(seen, device=self.device) <= positions[:, None, :, None]
         return Context(positions=positions, mask=mask, cache=self.cache)
+
+    def _upload(self, numbers: Sequence[Any]) -> Tensor:
+        return torch.tensor(numbers).to(self.device, non_blocking=True)  # a plain copy would wait for the GPU
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self.model.lm_head(hidden).float()

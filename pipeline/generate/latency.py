@@ -12,13 +12,13 @@ from pydantic import Field
 
 from looped_common.errors import UserError
 from looped_common.files import write_json
+from looped_common.lock import WriterLock
 from looped_common.progress import Progress
 from looped_common.settings import Settings
 from looped_common.tables import write_csv
 from pipeline.devices import Precision, resolve_precision
 from pipeline.generate.decoder import cast_for_decoding
-from pipeline.generate.decoding import Decoding
-from pipeline.generate.settings import GenerationSettings
+from pipeline.generate.decoding import Decoding, GenerationSettings
 from pipeline.generate.text import choose_device
 from pipeline.heldout import default_loop_counts
 from pipeline.model import MAX_LOOPS, LoopedLM, ModelFolder, load_model
@@ -65,7 +65,7 @@ class Latency:
 
 
 def measure_latency(request: LatencyRequest) -> list[Latency]:
-    folder, device = ModelFolder.open(request.model), choose_device(request.device)
+    folder = ModelFolder.open(request.model)
     layout, context = folder.config.shape, folder.config.context_length
     new_tokens = request.new_tokens or max(min(_NEW_TOKENS, context - (request.prompt_tokens or context // 2)), 2)
     prompt_tokens = request.prompt_tokens or max(min(_PROMPT_TOKENS, context - new_tokens), 1)
@@ -74,12 +74,23 @@ def measure_latency(request: LatencyRequest) -> list[Latency]:
             f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the model's context of {context}; "
             "lower --prompt-tokens or --new-tokens"
         )
-    if request.out is not None:
+    counts = sorted(set(request.loops or default_loop_counts(layout)))
+    if request.out is None:
+        return _measure(request, folder, counts, prompt_tokens, new_tokens)[0]
+    make_output_folder(request.out)
+    with WriterLock(request.out / ".latency.lock"):
         if (request.out / TABLE).exists():
             raise UserError(f"{request.out / TABLE}: already exists, and nothing is overwritten; choose another --out")
-        make_output_folder(request.out)
-    counts = sorted(set(request.loops or default_loop_counts(layout)))
+        rows, record = _measure(request, folder, counts, prompt_tokens, new_tokens)
+        write_json(request.out / RECORD, record)
+        write_csv(request.out / TABLE, [asdict(row) for row in rows])
+    return rows
 
+
+def _measure(
+    request: LatencyRequest, folder: ModelFolder, counts: list[int], prompt_tokens: int, new_tokens: int
+) -> tuple[list[Latency], dict[str, Any]]:
+    layout, device = folder.config.shape, choose_device(request.device)
     record = _record(folder, request.repeats)
     model = cast_for_decoding(load_model(folder.path, device), request.precision)
     check_unchanged(folder.weights, record)
@@ -115,10 +126,7 @@ def measure_latency(request: LatencyRequest) -> list[Latency]:
                 device=_describe(device),
             )
         )
-    if request.out is not None:
-        write_json(request.out / RECORD, record)
-        write_csv(request.out / TABLE, [asdict(row) for row in rows])
-    return rows
+    return rows, record
 
 
 def _time(model: LoopedLM, prompts: list[list[int]], loops: int, new_tokens: int) -> tuple[float, float, int]:

@@ -7,14 +7,14 @@ from typing import Any, get_args, overload
 
 import torch
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from data_prep import load_tokenizer
 from looped_common.errors import UserError
 from looped_common.settings import validate
 from pipeline.devices import Precision
 from pipeline.generate.decoder import cast_for_decoding
-from pipeline.generate.decoding import Decoding, Finish
-from pipeline.generate.settings import GenerationSettings
+from pipeline.generate.decoding import Decoding, Finish, GenerationSettings
 from pipeline.model import ModelFolder, load_model
 
 
@@ -50,6 +50,7 @@ class TextGenerator:
         folder = ModelFolder.open(model)
         self.tokenizer = load_tokenizer(folder.tokenizer)
         self.eos_id = None if folder.eos_token is None else self.tokenizer.token_to_id(folder.eos_token)
+        self._other_end_ids = folder.lineage.get("end_tokens", [])  # an imported model may have several
         self.model = cast_for_decoding(load_model(folder.path, choose_device(device)), precision)
 
     @overload
@@ -66,12 +67,12 @@ class TextGenerator:
         """As `generate`, but yields each token as soon as it is chosen."""
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
         ids = [self._encode(text) for text in texts]
-        decoding = Decoding(self.model, ids, validate(GenerationSettings, settings, "generate"), self.eos_id)
-        return self._pieces(decoding, texts, ids)
+        checked = validate(GenerationSettings, settings, "generate")
+        return self._pieces(Decoding(self.model, ids, checked, self.eos_id, *self._other_end_ids), texts)
 
-    def _pieces(self, decoding: Decoding, texts: Sequence[str], ids: Sequence[list[int]]) -> Iterator[Piece]:
+    def _pieces(self, decoding: Decoding, texts: Sequence[str]) -> Iterator[Piece]:
         completions = [Completion(text, decoding.seed + index) for index, text in enumerate(texts)]
-        writers = [_TextWriter(self.tokenizer, prompt) for prompt in ids]
+        writers = [_TextWriter(self.tokenizer, text) for text in texts]
         for index, choice, finish in decoding:
             completion = completions[index]
             text = writers[index].add([] if finish == "eos" else [choice.token], is_last=finish is not None)
@@ -94,20 +95,23 @@ class TextGenerator:
 class _TextWriter:
     """Decodes new tokens after the ones before them, since a decoder may drop the space that starts a text."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
-        self._tokenizer, self._written = tokenizer, prompt
-        self._pending: list[int] = []
+    def __init__(self, tokenizer: Tokenizer, prompt: str) -> None:
+        self._tokenizer, self._pending = tokenizer, list[int]()
+        # DecodeStream takes a text that ends in U+FFFD for unfinished, and would repeat it.
+        self._prompt = tokenizer.encode(prompt.rstrip("\N{REPLACEMENT CHARACTER}")).ids
+        self._stream = DecodeStream(self._prompt)
 
     def add(self, tokens: list[int], is_last: bool) -> str:
         self._pending += tokens
-        before, after = (
-            self._tokenizer.decode(ids, skip_special_tokens=False)
-            for ids in (self._written, self._written + self._pending)
-        )
-        if not is_last and (len(after) <= len(before) or after.endswith("\N{REPLACEMENT CHARACTER}")):
+        try:
+            text = self._stream.step(self._tokenizer, tokens)
+        except Exception:  # a stray byte has spoilt characters already written; tokenizers raises nothing narrower
+            self._stream = DecodeStream(self._prompt)
+            text = self._stream.step(self._tokenizer, self._pending)
+        if text is None and not is_last:
             return ""
-        self._written, self._pending = self._pending, []
-        return after[len(before) :]
+        pending, self._pending = self._pending, []
+        return text or self._tokenizer.decode(pending, skip_special_tokens=False)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

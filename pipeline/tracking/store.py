@@ -5,20 +5,18 @@ import re
 import socket
 import sqlite3
 import stat
-import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from looped_common.errors import UserError
-from looped_common.lock import LockHeld, WriterLock, is_held
+from looped_common.lock import WriterLock, is_held
 from pipeline.runs.finder import ARTIFACTS, kind_of
 from pipeline.tracking.entries import Point, reading, trainer_of
 
 RUNS = Path("runs")
 _DATABASE, _SQLITE = "mlflow.db", "sqlite:///"
-_LOCK_WAIT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -64,15 +62,7 @@ class EmbeddedStore:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-        with ExitStack() as stack:
-            while True:
-                try:
-                    stack.enter_context(WriterLock(self.file.with_name(".mlflow.lock")))
-                    break
-                except LockHeld:  # each try takes a moment, so this does not spin
-                    if time.monotonic() > deadline:
-                        raise
+        with WriterLock(self.file.with_name(".mlflow.lock"), wait=True):
             if host := self.ui_elsewhere():
                 raise UserError(f"{self}: `looped ui` on {host} has it open and keeps it up to date; use or stop that")
             yield

@@ -33,6 +33,19 @@ def save(model, folder, lineage=None):
     return folder
 
 
+def exported(model, folder, name="export", **options):
+    from pipeline.convert.exporting import export_model
+
+    export_model(save(model, folder / "model"), folder / name, **options)
+    return folder / name
+
+
+def load(folder, **settings):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **settings)
+
+
 def looped(*arguments):
     """Bad input raises its error here, rather than becoming a line and an exit code."""
     result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)

@@ -15,9 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import pipeline.model
 from looped_common.errors import UserError
 from pipeline.convert.exporting import export_model
+from pipeline.convert.folders import new_folder
 from pipeline.convert.unrolling import stock_weights
 from pipeline.evaluate import EvalRequest, evaluate
-from tests.convert.samples import EOS, byte_model, looped, save
+from pipeline.runs.scores import Score, write_scores
+from tests.convert.samples import EOS, byte_model, exported, load, looped, save
 from tests.generate.test_decoding import uncached_greedy
 from tests.shards import make_data
 from tests.tiny import SCHEMES, random_ids, tiny_model
@@ -25,26 +27,6 @@ from tests.tiny import SCHEMES, random_ids, tiny_model
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
 UNROLLABLE = ("base", "branch_gate", "adaln", "loopformer")
 CONDITIONED = {**SCHEMES["i-h-lg"], "max_position_embeddings": 64}
-
-
-@pytest.fixture(autouse=True, scope="module")
-def modules_cache(tmp_path_factory):
-    """Keeps the code that transformers copies out of the user's cache."""
-    path = tmp_path_factory.mktemp("modules")
-    with pytest.MonkeyPatch.context() as patch:
-        for module in ("utils", "dynamic_module_utils"):
-            patch.setattr(f"transformers.{module}.HF_MODULES_CACHE", str(path))
-        patch.setenv("HF_MODULES_CACHE", str(path))
-        yield path
-
-
-def exported(model, folder, name="export", **options):
-    export_model(save(model, folder / "model"), folder / name, **options)
-    return folder / name
-
-
-def load(folder, **settings):
-    return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -155,15 +137,28 @@ def test_nothing_is_overwritten_or_left_behind(tmp_path, modules_cache):
     assert {path: path.read_bytes() for path in tmp_path.glob("*/*")} == before
 
 
+def test_a_killed_export_is_cleared_away_by_the_next_and_a_live_one_is_not(tmp_path):
+    script = f"""import os, pathlib, pipeline.convert.folders as folders
+with folders.new_folder(pathlib.Path({str(tmp_path / "killed")!r})) as folder:
+    (folder / "half").touch()
+    os._exit(0)"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert len(list(tmp_path.glob("unfinished_*/*/half"))) == 1
+    with new_folder(tmp_path / "live"):
+        exported(byte_model(), tmp_path)
+        with pytest.raises(UserError, match=f"in use by process {os.getpid()}"):
+            exported(byte_model(), tmp_path, "live")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["export", "live", "model"]
+
+
 def test_the_card_gives_lineage_and_only_this_models_scores(tmp_path):
     model = save(byte_model(), tmp_path / "model", {"run_id": "<b>a|b</b>", "git": {"commit": "abc123"}})
     digest = hashlib.sha256((model / "model.safetensors").read_bytes()).hexdigest()
     (tmp_path / "eval").mkdir()
     (tmp_path / "eval/evaluation.json").write_text(json.dumps({"format_version": 1, "weights_sha256": digest}))
-    (tmp_path / "eval/scores.csv").write_text(
-        "task,loops,metric,value,kind,headline,partial\n"
-        "sciq,4,acc,0.1,task,False,True\nsciq,4,acc_norm,0.625,task,True,True\nsciq,8,acc_norm,0.5,task,True,True\n"
-    )
+    rows = [(4, "acc", 0.1, False), (4, "acc_norm", 0.625, True), (8, "acc_norm", 0.5, True)]
+    scores = [Score("sciq", r, r, name, x, 8, None, None, "any", "task", main, True) for r, name, x, main in rows]
+    write_scores(tmp_path / "eval", scores)
 
     def card(name, *options):
         looped("export", tmp_path, tmp_path / name, *options)

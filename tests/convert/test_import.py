@@ -6,12 +6,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from data_prep import tokenizer_hash
 from looped_common.errors import UserError
 from pipeline import TextGenerator, load_model
 from pipeline.model import ModelError, ModelFolder
 from pipeline.train.config import build_config
 from pipeline.train.origin import first_model
-from tests.convert.samples import EOS, VOCAB_SIZE, looped, write_byte_tokenizer
+from tests.convert.samples import EOS, VOCAB_SIZE, load, looped, write_byte_tokenizer
 from tests.tiny import WIDTHS, random_ids
 
 assert_close = partial(torch.testing.assert_close, atol=1e-5, rtol=0)
@@ -26,11 +27,12 @@ def pretrained(folder, model_type="qwen3", dtype=torch.float32, shard="1GB", **s
         parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     write_byte_tokenizer(folder / "tokenizer.json")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+def edit_config(folder, name="config.json", **changes):
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,7 @@ def edit_config(folder, **changes):
         {"tie_word_embeddings": True, "head_dim": 16},
         {"dtype": torch.bfloat16, "shard": "40KB"},
         {"model_type": "llama", "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
+        {"model_type": "llama", "rope_parameters": {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 2.0}},
     ],
 )
 def test_an_import_has_the_originals_logits(settings, tmp_path):
@@ -57,6 +60,53 @@ def test_older_spellings_and_a_head_that_is_tied_in_name_only(tmp_path):
     looped("import", tmp_path / "hf", tmp_path / "out")
     original, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "hf"), random_ids(length=40)
     assert_close(load_model(tmp_path / "out")(ids).logits, original(ids).logits)
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_generation_stops_at_every_end_token_as_transformers_does(file, tmp_path):
+    source = tmp_path / "hf"
+    original = pretrained(source)
+    inputs = AutoTokenizer.from_pretrained(source)("abc", add_special_tokens=False, return_tensors="pt")
+    free = original.generate(**inputs, max_new_tokens=8)[0, 3:].tolist()
+    edit_config(source, "tokenizer_config.json", eos_token=EOS)
+    edit_config(source, file, eos_token_id=[free[3], 256])
+    if file == "config.json":
+        (source / "generation_config.json").unlink()
+    expected = load(source).generate(**inputs, max_new_tokens=8)
+    assert len(expected[0]) <= 3 + 4
+
+    looped("import", source, tmp_path / "model")
+    completion = TextGenerator(tmp_path / "model").generate("abc", max_new_tokens=8)
+    assert (completion.token_ids, completion.finish) == (expected[0, 3:].tolist(), "eos")
+    looped("export", tmp_path / "model", tmp_path / "export")
+    assert torch.equal(load(tmp_path / "export").generate(**inputs, max_new_tokens=8), expected)
+    assert tokenizer_hash(tmp_path / "model") == tokenizer_hash(source)  # so data packed with the source's still fits
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "added_tokens.json"])
+def test_tokens_listed_outside_tokenizer_json_keep_their_ids(file, tmp_path):
+    source, text = tmp_path / "hf", "a<think>b</think>"
+    pretrained(source, vocab_size=264)
+    tokens = {"<think>": 258, "</think>": 259}
+    if file == "added_tokens.json":
+        (source / file).write_text(json.dumps(tokens))
+    else:
+        edit_config(source, file, added_tokens_decoder={i: {"content": name} for name, i in tokens.items()})
+    expected = AutoTokenizer.from_pretrained(source)(text, add_special_tokens=False).input_ids
+    assert expected[1::2] == [258, 259]
+    looped("import", source, tmp_path / "model")
+    looped("export", tmp_path / "model", tmp_path / "export", "--unroll", 1)
+    assert AutoTokenizer.from_pretrained(tmp_path / "export")(text).input_ids == expected
+
+
+def test_what_is_not_carried_over_is_named(tmp_path):
+    pretrained(source := tmp_path / "hf", attention_dropout=0.1)
+    edit_config(source, "generation_config.json", do_sample=True, top_k=20, repetition_penalty=1.1)
+    edit_config(source, "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    log = looped("import", source, tmp_path / "model").stderr
+    for name in ("attention_dropout", "do_sample, repetition_penalty, top_k", "add_prefix_space", "chat template"):
+        assert name in log
 
 
 @pytest.mark.parametrize(("core", "sources"), [("average", [[1, 3], [2, 4]]), ("4,2", [[4], [2]]), ("2-3", [[2], [3]])])
@@ -93,6 +143,9 @@ def test_training_starts_from_an_import_with_fresh_adapters_that_change_nothing_
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, [], "code of its own"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, [], "RoPE scaling 'yarn'"),
         ({"use_sliding_window": True, "sliding_window": 4, "layer_types": None, "max_window_layers": 2}, [], "sliding"),
+        ({"model_type": "llama", "sliding_window": 4, "layer_types": None}, [], "sliding_window"),
+        ({"partial_rotary_factor": 0.5}, [], "partial_rotary_factor"),
+        ({"is_causal": False}, [], "is_causal"),
         ({"hidden_size": "wide"}, [], "config.json is not valid"),
         ({"intermediate_size": 64}, [], r"down_proj.weight is \[32, 48\], but the config calls for \[32, 64\]"),
         ({"eos_token_id": None}, [], "give one with --eos-token"),
@@ -106,6 +159,7 @@ def test_training_starts_from_an_import_with_fresh_adapters_that_change_nothing_
 def test_what_cannot_be_represented_is_refused(changes, options, message, tmp_path):
     pretrained(tmp_path / "hf")
     edit_config(tmp_path / "hf", **changes)
+    (tmp_path / "hf/generation_config.json").unlink()
     with pytest.raises((UserError, ModelError), match=message):
         looped("import", tmp_path / "hf", tmp_path / "out", *options)
     assert [path.name for path in tmp_path.iterdir()] == ["hf"]

@@ -8,8 +8,7 @@ from pytest import approx
 
 from looped_common.errors import UserError
 from pipeline.generate.decoder import Decoder, cast_for_decoding
-from pipeline.generate.decoding import Decoding
-from pipeline.generate.settings import GenerationSettings, choose
+from pipeline.generate.decoding import Decoding, GenerationSettings, choose
 from pipeline.model import Context
 from tests.tiny import SCHEMES, random_ids, tiny_model
 

@@ -53,12 +53,20 @@ def test_an_unseeded_sample_can_be_repeated_from_its_seed(generator):
 
 
 def test_pieces_hold_whole_characters_and_keep_their_spaces(generator):
-    writer = _TextWriter(generator.tokenizer, generator.tokenizer.encode("x").ids)
+    writer = _TextWriter(generator.tokenizer, "x\N{REPLACEMENT CHARACTER}")
     pieces = [writer.add([token], is_last=False) for token in generator.tokenizer.encode("é 🙂").ids]
     assert pieces == ["", "é", " ", "", "", "", "🙂"]
     words = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}))
     words.decoder = decoders.Metaspace()
-    assert _TextWriter(words, [0]).add([1], is_last=True) == " two"
+    assert _TextWriter(words, "▁one").add([1], is_last=True) == " two"
+
+
+def test_stray_bytes_become_replacement_characters():
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "<0x0A>": 1, "<0xFF>": 2}))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    writer = _TextWriter(tokenizer, "a")
+    pieces = [writer.add([token], is_last=False) for token in (1, 2, 0, 2)] + [writer.add([], is_last=True)]
+    assert pieces == ["\n", "", "\ufffda", "", "\ufffd"]
 
 
 def test_the_command_prints_the_text_and_reports_the_loops(folder, generator, tmp_path):

@@ -1,4 +1,4 @@
-"""`looped generate, export, import and latency`."""
+"""`looped generate` and `looped latency`."""
 
 import json
 import time
@@ -13,10 +13,11 @@ from looped_common.errors import UserError
 from looped_common.files import read_text
 from looped_common.progress import format_bytes, note
 from looped_common.settings import parse_numbers
+from looped_common.tables import show, terminal_table
 from pipeline.cli.shared import from_options
 
 if TYPE_CHECKING:
-    from pipeline.generate.settings import GenerationSettings
+    from pipeline.generate.decoding import GenerationSettings
     from pipeline.generate.text import Completion
 
 app = typer.Typer()
@@ -54,7 +55,7 @@ def generate(
     if not prompts:
         raise UserError("there is no prompt; give --prompt TEXT or --prompt-file FILE")
 
-    from pipeline.generate.settings import GenerationSettings
+    from pipeline.generate.decoding import GenerationSettings
     from pipeline.generate.text import TextGenerator
 
     settings = from_options(GenerationSettings, context.params)
@@ -89,44 +90,6 @@ def _account(completions: Sequence["Completion"], settings: "GenerationSettings"
 
 
 @app.command()
-def export(
-    model: Model,
-    out: Annotated[Path, typer.Argument(help="The folder to create.")],
-    unroll: Annotated[int | None, typer.Option(help="Write a stock Llama or Qwen3 that runs this many loops.")] = None,
-    loops: Annotated[int | None, typer.Option(help="The export's default loop count. Default: K.")] = None,
-    scores: Annotated[Path | None, typer.Option(help="An evaluation for the card. Default: the run's.")] = None,
-) -> None:
-    """Write a folder that transformers loads without Looped."""
-    from pipeline.convert.exporting import export_model
-
-    difference = export_model(model, out, unroll, loops, scores)
-    print(f"Wrote {out}. Loaded by transformers, its logits differ from the original's by at most {difference:.2g}.")
-
-
-@app.command("import")
-def import_(
-    source: Annotated[str, typer.Argument(metavar="HF_MODEL", help="A Llama or Qwen3: a folder, or a Hub name.")],
-    out: Annotated[Path, typer.Argument(help="The model folder to create.")],
-    layout: Annotated[str | None, typer.Option(help="Such as 4+4x5+4. Default: every layer, run once.")] = None,
-    core: Annotated[str, typer.Option(help="'average', or the core's layers, such as 12-15 or 8,14.")] = "average",
-    eos_token: Annotated[str | None, typer.Option(help="The document separator. Default: the model's.")] = None,
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")] = None,
-) -> None:
-    """Make a Looped model from a transformers checkpoint."""
-    chosen = None if core == "average" else parse_numbers(core, "--core")
-
-    from pipeline.convert.importing import import_model
-    from pipeline.model import ModelFolder
-
-    made_of = import_model(source, out, layout, chosen, eos_token, revision)
-    if layout is not None:
-        for index, layers in enumerate(made_of):
-            print(f"core.{index}: {'layer' if len(layers) == 1 else 'mean of layers'} {', '.join(map(str, layers))}")
-    written = ModelFolder.open(out)
-    print(f"Wrote {out}: layout {written.config.layout}, document separator {written.eos_token or 'none'}")
-
-
-@app.command()
 def latency(
     context: typer.Context,
     model: Model,
@@ -147,7 +110,9 @@ def latency(
     rows = measure_latency(from_options(LatencyRequest, context.params | {"loops": counts}))
     first = rows[0]
     print(f"{first.device}, {first.precision}; batch {batch}, {first.prompt_tokens} + {first.new_tokens} tokens")
-    print("loops  depth  prefill ms  decode ms  tokens/s      cache")
+    headings = ["loops", "depth", "prefill ms", "decode ms", "tokens/s", "cache"]
+    cells = []
     for row in rows:
-        times = f"{row.prefill_ms:>10.1f}  {row.decode_ms:>9.2f}  {row.tokens_per_second:>8.1f}"
-        print(f"{row.loops:>5}  {row.depth:>5}  {times}  {format_bytes(row.cache_bytes):>9}")
+        times = (f"{row.prefill_ms:.1f}", f"{row.decode_ms:.2f}", f"{row.tokens_per_second:.1f}")
+        cells.append((row.loops, row.depth, *times, format_bytes(row.cache_bytes)))
+    show(terminal_table(headings, cells, numeric=headings))

@@ -13,6 +13,8 @@ SEQUENCE_LENGTH = 10_000_000
 GENERATED_ITEMS = 1_000_000_000
 GENERATED_TEST_ITEMS = 100_000  # of one difficulty
 GENERATED_DIFFICULTY = 1_000  # steps, nodes or digits
+SHOTS = 10_000
+SCORED_TEXT = 50_000_000  # characters under `looped eval --text`, whose tokens are held in memory
 PROCESSES = 1_024  # on one node
 
 

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from data_prep import ShardReader, read_manifest, tokenizer_hash
 from looped_common.errors import UserError
+from looped_common.files import is_visible
 from pipeline.devices import Precision, autocast, chunk_rows
 from pipeline.model import MAX_LOOPS, Layout, LoopedLM, ModelFolder
+from pipeline.model.folder import CONFIG, TOKENIZER, WEIGHTS
 
 
 def target_logprobs(model: LoopedLM, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -48,6 +50,14 @@ def loss_by_depth(
 def batches(reader: ShardReader, indices: Sequence[int], size: int, device: torch.device) -> Iterator[Tensor]:
     for start in range(0, len(indices), size):
         yield torch.from_numpy(reader.read(np.asarray(indices[start : start + size]))).to(device)
+
+
+def open_model(path: Path) -> ModelFolder:
+    """`ModelFolder.open`, for a model that another node may have just written."""
+    folder = path if is_visible(path / CONFIG) else path / "model"
+    for name in (CONFIG, WEIGHTS, TOKENIZER):
+        is_visible(folder / name)
+    return ModelFolder.open(path)
 
 
 def open_heldout(data: Path, model: ModelFolder) -> ShardReader:

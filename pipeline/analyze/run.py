@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save
 
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, write_json
+from looped_common.lock import WriterLock
 from looped_common.plots import save_figure
 from looped_common.progress import note, warn
 from looped_common.tables import show, terminal_table, write_csv
@@ -34,9 +35,9 @@ from pipeline.analyze.request import (
     measurement_label,
 )
 from pipeline.devices import Ranks
-from pipeline.heldout import open_heldout
+from pipeline.heldout import open_heldout, open_model
 from pipeline.model import ModelFolder, load_model
-from pipeline.runs.freshness import check_unchanged, make_output_folder
+from pipeline.runs.freshness import LOCK, check_unchanged, make_output_folder
 
 Row = dict[str, Any]
 
@@ -46,39 +47,42 @@ _DIFFERENCES = "differences.csv"
 _SMALLEST_CLEAR_UPDATE = 1e-4
 
 
-def check(request: AnalysisRequest) -> tuple[dict[str, Any], bool]:
-    """Refuse a bad request before any work. Returns its record, and whether its measurements are already stored."""
-    model = ModelFolder.open(request.model)
+def check(request: AnalysisRequest) -> dict[str, Any]:
+    """Refuse a bad request before any work. Returns its record."""
+    model = open_model(request.model)
     open_heldout(request.data, model)
     record = describe(request)
     ExecutedBlocks(model.config.shape, record["loops"]).summary_lags(request.lags)
-    make_output_folder(request.out)
-    return record, holds_measurements(request.out, record)
+    return record
 
 
 def analyze(request: AnalysisRequest) -> Analysis | None:
     """Fill `request.out`. Under a launcher every rank calls this, and only rank 0 gets the result."""
-    record, is_measured = check(request)
-    ranks = Ranks.join()
-    if ranks.is_main:
+    record, ranks = check(request), Ranks.join()
+    if not ranks.is_main:
+        if not ranks.gather(False)[0]:
+            _measure(request, record, ranks)
+        return None
+    make_output_folder(request.out)
+    with WriterLock(request.out / LOCK):
         _warn_of_limits(request, record)
-    if all(ranks.gather(is_measured)):
-        if not ranks.is_main:
-            return None
-        note(f"{request.out}: already holds these measurements; summarising them again")
-        measurements = load_file(request.out / MEASUREMENTS)
-    else:
-        folder = ModelFolder.open(request.model)
-        model, reader = load_model(folder.path, ranks.device), open_heldout(request.data, folder)
-        check_unchanged(folder.weights, record)
-        measurements = measure(model, reader, record["sequences"], record["loops"], record["precision"], ranks)
-        if not ranks.is_main:
-            return None
-        _refuse_non_finite(request.model, measurements)
-    _warn_of_faint_updates(measurements)
-    analysis = Analysis(record, measurements, request)
-    _write(analysis, request.out)
+        if ranks.gather(holds_measurements(request.out, record))[0]:
+            note(f"{request.out}: already holds these measurements; summarising them again")
+            measurements = load_file(request.out / MEASUREMENTS)
+        else:
+            measurements = _measure(request, record, ranks)
+            _refuse_non_finite(request.model, measurements)
+        _warn_of_faint_updates(measurements)
+        analysis = Analysis(record, measurements, request)
+        _write(analysis, request.out)
     return analysis
+
+
+def _measure(request: AnalysisRequest, record: dict[str, Any], ranks: Ranks) -> Measurements:
+    folder = ModelFolder.open(request.model)
+    model, reader = load_model(folder.path, ranks.device), open_heldout(request.data, folder)
+    check_unchanged(folder.weights, record)
+    return measure(model, reader, record["sequences"], record["loops"], record["precision"], ranks)
 
 
 def write_overlay(folders: Mapping[str, Path], out: Path, lags: Sequence[int] | None = None) -> list[Difference]:
@@ -92,13 +96,14 @@ def write_overlay(folders: Mapping[str, Path], out: Path, lags: Sequence[int] | 
             warn(f"{name} has no lag summary: {reason}")
     if len({analysis.record["precision"] for analysis in analyses.values()}) > 1:
         warn("these analyses differ in precision, and bf16's rounding adds to every response")
-    _write_figures(analyses, out)
     found = differences(analyses)
-    (out / _DIFFERENCES).unlink(missing_ok=True)
-    if found:
-        rows = [asdict(row) | {"lags": " ".join(map(str, row.lags))} for row in found]
-        rows = [row | {flag: int(row[flag]) for flag in ("paired", "same_loops")} for row in rows]
-        write_csv(out / _DIFFERENCES, rows)
+    rows = [asdict(row) | {"lags": " ".join(map(str, row.lags))} for row in found]
+    rows = [row | {flag: int(row[flag]) for flag in ("paired", "same_loops")} for row in rows]
+    with WriterLock(out / LOCK):
+        _write_figures(analyses, out)
+        (out / _DIFFERENCES).unlink(missing_ok=True)
+        if rows:
+            write_csv(out / _DIFFERENCES, rows)
     return found
 
 

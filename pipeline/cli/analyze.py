@@ -37,14 +37,17 @@ def analyze_model(
 ) -> None:
     """Measure how the state moves from loop to loop, and how each block responds when an earlier one is skipped."""
     from pipeline.analyze import AnalysisRequest, analyze
+    from pipeline.analyze.request import holds_measurements
     from pipeline.analyze.run import check, print_summary
     from pipeline.devices import process_count, run_on_ranks
+    from pipeline.runs.freshness import check_free
 
     chosen = None if lags is None else parse_numbers(lags, "--lags")
     request = from_options(AnalysisRequest, context.params | {"lags": chosen})
     if "RANK" not in os.environ and (processes := process_count(nproc)) > 1:
-        _, is_measured = check(request)  # so that bad input is one line here, not a report from each rank
-        if not is_measured:
+        record = check(request)  # so that bad input is one line here, not a report from each rank
+        check_free(request.out)
+        if not holds_measurements(request.out, record):
             raise typer.Exit(run_on_ranks(processes, request.arguments()))
     if analysis := analyze(request):
         print_summary(analysis)

@@ -20,11 +20,21 @@ def evaluate_model(
     loops: Annotated[str | None, typer.Option(help="Such as 1-21 or 1,7,14. Default: 1 to 3K.")] = None,
     tasks: Annotated[
         str | None,
-        typer.Option(help="Tasks, groups or .yaml files, separated by commas. Default: all; none with --data alone."),
+        typer.Option(
+            help="Tasks, groups or .yaml files, separated by commas. Default: all; none with --data or --text."
+        ),
     ] = None,
     task_data: Annotated[Path | None, typer.Option(help="Read the tasks' data from this folder, not the Hub.")] = None,
     data: Annotated[Path | None, typer.Option(help="Prepared data, for the loss on its validation split.")] = None,
     limit: Annotated[int | None, typer.Option(help="Score only the first N items of each task.")] = None,
+    num_fewshot: Annotated[int | None, typer.Option(help="Examples before each item. Default: the task's.")] = None,
+    fewshot_seed: Annotated[int | None, typer.Option(help="Draws the examples. Default: lm-eval's 1234.")] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Files for the loss and bits per byte. May be repeated.")
+    ] = None,
+    text_column: Annotated[str, typer.Option(help="The column of those files that holds the text.")] = "text",
+    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Also score the run's kept checkpoints.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Score everything again, and reuse nothing.")] = False,
     sequences: Annotated[int | None, typer.Option(help="Validation sequences. Default: --limit, or all.")] = None,
     bbh_subtasks: Annotated[str | None, typer.Option(help="Names, or all. Default: the study's 14.")] = None,
     headline: Annotated[str, typer.Option(help="The metric that groups average: auto, acc or acc_norm.")] = "auto",
@@ -34,7 +44,7 @@ def evaluate_model(
     cluster: Cluster = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Score a model at many loop counts: multiple-choice tasks, validation loss, or both."""
+    """Score a model at many loop counts: lm-eval's tasks, validation loss, and the loss on any text."""
     from pipeline.evaluate import EvalRequest, evaluate
     from pipeline.evaluate.display import print_scores
 
@@ -43,6 +53,7 @@ def evaluate_model(
     from pipeline.devices import process_count, run_on_ranks
     from pipeline.evaluate.run import make_plan
     from pipeline.execute.jobs import submit_evaluation
+    from pipeline.runs.freshness import check_free
     from pipeline.tracking import try_sync
 
     if submission := submission_for(cluster, dry_run, Path("runs"), nproc=nproc):
@@ -50,6 +61,7 @@ def evaluate_model(
         return
     if "RANK" not in os.environ and (processes := process_count(nproc)) > 1:
         make_plan(request)  # so that bad input is one line here, not a report from each rank
+        check_free(request.out)
         raise typer.Exit(run_on_ranks(processes, request.arguments()))
     if scores := evaluate(request):
         print_scores(scores)
@@ -62,11 +74,12 @@ def fetch_task_data(
     out: Annotated[Path, typer.Argument(help="The folder to give to `looped eval --task-data`.")],
     tasks: Annotated[str, typer.Option(help="Tasks, groups or .yaml files, separated by commas.")] = "all",
 ) -> None:
-    """Copy the tasks' data from the Hub into a folder, for nodes without internet."""
+    """Copy the tasks' data and their shots from the Hub into a folder, for nodes without internet."""
     from pipeline.evaluate import EvalRequest
 
     request = from_options(EvalRequest, {"model": "", "out": out, "tasks": tasks, "bbh_subtasks": "all"})
 
-    from pipeline.evaluate.sources import fetch_tasks, find_definitions
+    from pipeline.evaluate.lookup import find_definitions
+    from pipeline.evaluate.sources import fetch_tasks
 
-    fetch_tasks(find_definitions(request.task_names, request.bbh_subtasks), request.out)
+    fetch_tasks(find_definitions(request.task_names, request.bbh_subtasks), request.out, any_shots=True)

@@ -1,4 +1,4 @@
-"""Evaluation at many loop counts: validation loss and multiple-choice tasks. Importing this loads no torch."""
+"""Evaluation at many loop counts: lm-eval's tasks, and the loss on data and text. Importing this loads no torch."""
 
 from pipeline.evaluate.catalog import GROUPS, TASKS, roll_up
 from pipeline.evaluate.request import EvalRequest, is_up_to_date

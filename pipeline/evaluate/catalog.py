@@ -1,8 +1,9 @@
 """The study's eleven tasks and how they are grouped."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import UnionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pipeline.runs.scores import VALIDATION as VALIDATION
 
@@ -26,6 +27,9 @@ TASKS = GROUPS["knowledge"] + GROUPS["reasoning"]
 GROUPS["overall"] = TASKS
 
 TEXT = "text"
+
+# Every file here is part of an evaluation's `inputs_sha256`, so any edit makes all stored evaluations stale.
+DEFINITIONS = Path(__file__).with_name("definitions")
 
 # The subtasks with lettered options, less the three that track shuffled objects.
 BBH_DEFAULT = (
@@ -102,6 +106,14 @@ COLUMNS: dict[str, dict[str, type | UnionType]] = {
     "clutrr": {"story": str, "query": str | list, "target_text": str, "task_name": str},
     "bbh": {"input": str, "target": str},
 }
+
+
+class Group(NamedTuple):
+    """One of lm-evaluation-harness's groups."""
+
+    name: str
+    metrics: tuple[str, ...]  # those that it averages
+    by_size: bool  # whether a task weighs by its number of items
 
 
 def roll_up(

@@ -7,34 +7,12 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from looped_common.errors import UserError
-from looped_common.files import sha256_json
 
 # The row length at which attention costs about as much as the rest of a block, at the families' widths.
 _ATTENTION_PARITY = 2048
 # Bounds the mask, which is square.
 _MAX_NODES = 4096
-
-
-@dataclass(frozen=True)
-class Item:
-    pairs: list[tuple[str, str]]  # a context and a continuation for each choice
-    lengths: list[int]  # what acc_norm divides by: each choice's characters
-    golds: list[int]  # the right choices; none if the label names no choice
-    difficulty: int | None = None
-
-
-@dataclass(frozen=True)
-class Task:
-    name: str
-    items: list[Item]
-    partial: bool  # a limit, a short file or too few BBH subtasks left items out
-    headline: str
-    answer_is_fixed: bool  # the definition puts the right choice in one place, as SciQ's does
-    sha256: str  # of the whole split's rows
-
-    def prompt_hash(self) -> str:
-        """Of the items as worded, since two task files can make different questions of the same rows."""
-        return sha256_json([[item.pairs, item.lengths, item.golds] for item in self.items])
+_PAIRS_AT_ONCE = 1024
 
 
 class Query(NamedTuple):
@@ -119,43 +97,43 @@ def in_batches(trees: Sequence[Tree], tokens: int, padding: int) -> Iterator[lis
         yield batch
 
 
-_ITEMS_AT_ONCE = 256
-
-
-@dataclass(frozen=True)
-class Encoded:
-    queries: list[Query]  # one for each choice; `scored` is 0 where the continuation has no tokens of its own
-    truncated: bool
-
-
 @dataclass(frozen=True)
 class Encoder:
+    """Splits text into contexts and continuations exactly as lm-evaluation-harness does."""
+
     tokenizer: Tokenizer
     eos_token: str | None
     context_length: int
+    end_tokens: Sequence[str] = ()  # others that end an answer
 
-    def encode(self, items: Sequence[Item]) -> Iterator[Encoded]:
-        for start in range(0, len(items), _ITEMS_AT_ONCE):
-            batch = items[start : start + _ITEMS_AT_ONCE]
-            texts = list({text for item in batch for pair in item.pairs for text in (pair[0].rstrip(), "".join(pair))})
-            encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            ids = {text: tuple(encoding.ids) for text, encoding in zip(texts, encodings, strict=True)}
-            for item in batch:
-                # Trailing spaces belong to the continuation, whose tokens are the whole's beyond the context's.
-                yield self._item([(ids[pair[0].rstrip()], ids["".join(pair)]) for pair in item.pairs])
+    def tokens(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
+        return [tuple(each.ids) for each in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def _item(self, pairs: Sequence[tuple[tuple[int, ...], tuple[int, ...]]]) -> Encoded:
-        queries, truncated = [], False
-        for context, whole in pairs:
-            continuation = whole[len(context) :]
-            tokens = (context or self._empty_context()) + continuation
-            # The last token is never read, so one more than the context length fits.
-            truncated |= len(tokens) > self.context_length + 1
-            queries.append(Query(tokens[-self.context_length - 1 :], min(len(continuation), self.context_length)))
-        return Encoded(queries, truncated)
+    def continuations(self, pairs: Sequence[tuple[str, str]]) -> Iterator[tuple[Query, bool]]:
+        """Each pair's query, and whether it was truncated. `scored` is 0 if the continuation adds no token."""
+        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+            # Trailing spaces belong to the continuation, whose tokens are the whole's beyond the context's.
+            batch = [(pair[0].rstrip(), "".join(pair)) for pair in pairs[start : start + _PAIRS_AT_ONCE]]
+            texts = list({text for pair in batch for text in pair})
+            ids = dict(zip(texts, self.tokens(texts), strict=True))
+            for context, whole in batch:
+                continuation = ids[whole][len(ids[context]) :]
+                tokens = (ids[context] or (self.separator,)) + continuation
+                # The last token is never read, so one more than the context length fits.
+                query = Query(tokens[-self.context_length - 1 :], min(len(continuation), self.context_length))
+                yield query, len(query.tokens) < len(tokens)
 
-    def _empty_context(self) -> tuple[int, ...]:
-        separator = None if self.eos_token is None else self.tokenizer.token_to_id(self.eos_token)
-        if separator is None:
-            raise UserError("an item has an empty context, which needs a separator; save the model with eos_token=")
-        return (separator,)
+    def windows(self, text: str) -> list[Query]:
+        """Queries that score each token of `text` once, the first after a separator."""
+        from lm_eval.utils import get_rolling_token_windows
+
+        (tokens,) = self.tokens([text])
+        windows = get_rolling_token_windows(list(tokens), self.separator, self.context_length, context_len=1)
+        return [Query((*inputs, targets[-1]), len(targets)) for inputs, targets in windows]
+
+    @property
+    def separator(self) -> int:
+        token = None if self.eos_token is None else self.tokenizer.token_to_id(self.eos_token)
+        if token is None:
+            raise UserError("a text with no context must follow a separator; save the model with eos_token=")
+        return token

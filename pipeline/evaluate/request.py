@@ -1,22 +1,27 @@
 """What to evaluate, and whether a folder already holds the answer."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+import data_prep
+from looped_common import limits
 from looped_common.errors import UserError, suggest
 from looped_common.files import read_text, sha256_file, sha256_json
 from looped_common.settings import Settings, as_options, as_text, parse_numbers
-from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, GROUPS, TASKS
+from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, DEFINITIONS, GROUPS, TASKS, TEXT
 from pipeline.runs.freshness import finished_record, is_of_weights
-from pipeline.runs.scores import FORMAT_VERSION, RECORD
+from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.scores import CHECKPOINT_SCORES, FORMAT_VERSION, RECORD
 
 # The model's own bound, which cannot be imported without torch.
 MAX_LOOPS = 1024
+FEWSHOT_SEED = 1234  # the harness's
 
 
 class EvalRequest(Settings):
@@ -34,11 +39,22 @@ class EvalRequest(Settings):
     headline: Literal["auto", "acc", "acc_norm"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     batch_tokens: int | None = Field(None, ge=1)
+    num_fewshot: int | None = Field(None, ge=0, le=limits.SHOTS)
+    fewshot_seed: int = FEWSHOT_SEED
+    text: tuple[str, ...] = ()
+    text_column: str = "text"
+    checkpoints: bool = False
+    force: bool = False
 
     @field_validator("model", "out", "task_data", "data")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and path.expanduser()
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: Any) -> Any:
+        return tuple(map(str, value if isinstance(value, list | tuple) else [] if value is None else [value]))
 
     @field_validator("loops", mode="before")
     @classmethod
@@ -65,46 +81,93 @@ class EvalRequest(Settings):
 
     @property
     def task_names(self) -> tuple[str, ...]:
-        """`data` alone asks for no tasks."""
+        """The harness's tasks. `data` or `text` alone asks for none."""
         if self.tasks is None:
-            return () if self.data is not None and self.task_data is None else TASKS
+            return () if (self.data is not None or self.text) and self.task_data is None else TASKS
         members = GROUPS | {"all": TASKS}
         return tuple(dict.fromkeys(task for name in self.tasks for task in members.get(name, [name])))
 
     def arguments(self) -> list[str]:
         """This request as the arguments of `looped`."""
-        return ["eval", str(self.model.absolute()), *as_options(self, ["model"])]
+        switches = [key for key, value in self if value is True]
+        options = [f"--text={pattern}" for pattern in self.text] + [f"--{key.replace('_', '-')}" for key in switches]
+        return ["eval", str(self.model.absolute()), *as_options(self, ["model", "text", *switches]), *options]
 
 
-DEFINITIONS = Path(__file__).with_name("definitions")
+def split_by_checkpoint(request: EvalRequest) -> list[EvalRequest]:
+    """One request for each model to score. The last writes to `request.out`, and is of the run's newest weights."""
+    if not request.checkpoints:
+        return [request]
+    run = RunFolder(request.model.resolve().parent if request.model.name == "model" else request.model)
+    if not run.exists():
+        raise UserError(f"{request.model}: is not a run's folder, which --checkpoints needs")
+    steps = [step for step in run.checkpoint_steps() if step < run.info()["steps"] or not run.is_finished()]
+    if not steps and not run.is_finished():
+        raise UserError(f"{run.path}: has no checkpoint yet")
+    places = [(path, request.out / "checkpoints" / path.name) for path in map(run.checkpoint, steps)]
+    earlier = [request.model_copy(update={"model": path, "out": out, "checkpoints": False}) for path, out in places]
+    return [*earlier, request.model_copy(update={"model": run.model if run.is_finished() else earlier[-1].model})]
+
+
+def read_documents(request: EvalRequest) -> tuple[list[str], bool]:
+    """Those that `--text` scores, and whether the limit left any out."""
+    texts, documents, size = data_prep.read_texts(request.text, request.text_column), [], 0
+    for text in islice(texts, request.limit):
+        documents.append(text)
+        if (size := size + len(text)) > limits.SCORED_TEXT:
+            raise UserError(f"--text: has over {limits.SCORED_TEXT:,} characters; give fewer files, or --limit")
+    if not documents:
+        raise UserError(f"--text: there is no text in {', '.join(request.text)}")
+    return documents, next(texts, None) is not None
 
 
 def is_up_to_date(request: EvalRequest) -> bool:
     """Whether `request.out` holds the finished answer to `request`. Data on the Hub is taken to be unchanged."""
-    folder = request.model if (request.model / "config.json").is_file() else request.model / "model"
-    record = finished_record(request.out / RECORD, FORMAT_VERSION)
     try:
-        return (
-            record is not None
-            and record["inputs_sha256"] == hash_inputs(request, folder, record["tasks"])
-            and is_of_weights(record, folder / "model.safetensors")
-        )
+        return not request.force and all(map(_is_answered, split_by_checkpoint(request)))
     except (UserError, OSError, KeyError):
         return False
 
 
-def hash_inputs(request: EvalRequest, model: Path, tasks: Iterable[str]) -> str:
-    """All that decides the results, but for the weights. Files count by content, so folders may move."""
+def _is_answered(request: EvalRequest) -> bool:
+    folder = request.model if (request.model / "config.json").is_file() else request.model / "model"
+    record = finished_record(request.out / RECORD, FORMAT_VERSION)
+    if record is None or (request.checkpoints and CHECKPOINT_SCORES not in record["files"]):
+        return False
+    return (
+        record["inputs_sha256"] == hash_inputs(request, folder, record.get("shots", dict.fromkeys(record["tasks"], 0)))
+        and is_of_weights(record, folder / "model.safetensors")
+        and (not request.text or record["task_hashes"][TEXT] == sha256_json(read_documents(request)[0]))
+        and ("shots" in record or not _has_shots_by_default(request))
+    )
+
+
+def _has_shots_by_default(request: EvalRequest) -> bool:
+    """A record without `shots` is from when every task was scored zero-shot, whatever it was defined with."""
+    if set(request.task_names) <= set(TASKS):
+        return False
+    from pipeline.evaluate.lookup import find_definitions
+
+    return any(definition.shots for definition in find_definitions(request.task_names, request.bbh_subtasks))
+
+
+def hash_inputs(request: EvalRequest, model: Path, shots: Mapping[str, int]) -> str:
+    """All that decides the results, but for the weights and the text. Files count by content, so folders may move."""
     files = [model / "config.json", model / "tokenizer.json"]
     if request.data is not None:
         files.append(request.data / "manifest.json")
     settings = request.model_dump(include={"loops", "limit", "sequences", "headline", "precision"})
+    if request.text:
+        settings[TEXT] = True
     if request.task_names:
         settings |= {"tasks": request.task_names, "bbh": request.bbh_subtasks, "lm_eval": version("lm-eval")}
+        settings |= request.model_dump(include={"num_fewshot", "fewshot_seed"}, exclude_defaults=True)
         files += sorted(path for path in DEFINITIONS.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
         files += _with_references([Path(name) for name in request.task_names if name.endswith(".yaml")])
         if request.task_data is not None:
-            files += [request.task_data / f"{task}.jsonl" for task in tasks]
+            files += [request.task_data / f"{task}.jsonl" for task in shots]
+            examples = (request.task_data / f"{task}.fewshot.jsonl" for task, count in shots.items() if count)
+            files += filter(Path.is_file, examples)
     return sha256_json([settings, [sha256_file(path) for path in files]])
 
 

@@ -1,198 +1,222 @@
-"""Tasks and validation sequences as pieces of work, and their results as rows for each item and as scores."""
+"""From each item's result to the rows of items.parquet and of scores.csv: by task, by difficulty and by group."""
 
-import sys
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
-from functools import partial
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
-from data_prep import ShardReader
 from looped_common.files import sha256_json
-from looped_common.intervals import Estimate, mean_of_estimates, proportion, sample_mean
-from pipeline.evaluate.catalog import DIFFICULTY, GROUPS, VALIDATION, roll_up
-from pipeline.evaluate.queries import Encoder, Task, Tree, grow_trees, in_batches
-from pipeline.evaluate.scorer import Scorer
-from pipeline.evaluate.work import PIECE_TOKENS, ByLoops, Piece
+from looped_common.intervals import Estimate, mean_of_estimates, proportion, sample_mean, standard_errors
+from pipeline.evaluate.catalog import GROUPS, Group
 from pipeline.model import Layout
-from pipeline.runs.scores import Score
+from pipeline.runs.scores import Score, is_share
 
-ITEM_SCHEMA = pa.schema(
-    {"task": pa.string(), "item": pa.int64(), "loops": pa.int64(), "logprobs": pa.list_(pa.float64())}
-    | {"gold": pa.int64(), "acc": pa.int8(), "acc_norm": pa.int8(), "score": pa.int8(), "difficulty": pa.int64()}
-    | dict.fromkeys(("truncated", "malformed", "non_finite"), pa.bool_())
-)
-
-
-class EncodedTask:
-    def __init__(self, task: Task, encoder: Encoder) -> None:
-        self.task = task
-        encoded = list(encoder.encode(task.items))
-        trees = grow_trees(query for item in encoded for query in item.queries if query.scored)
-        self._trees = {_hash(piece): piece for piece in in_batches(trees, PIECE_TOKENS, padding=sys.maxsize)}
-
-        # [items, most choices]: where each choice's log-probability is among the results. -1 stands for none.
-        slots = {query: slot for slot, query in enumerate(query for tree in trees for query in tree.queries)}
-        self._counts = np.array([len(item.pairs) for item in task.items])
-        self._offered = np.arange(self._counts.max()) < self._counts[:, None]
-        self._slots = np.full(self._offered.shape, -1)
-        self._slots[self._offered] = [slots.get(query, -1) for item in encoded for query in item.queries]
-        self._lengths = np.ones(self._offered.shape)
-        self._lengths[self._offered] = [length for item in task.items for length in item.lengths]
-        self._right = np.zeros_like(self._offered)
-        for row, item in enumerate(task.items):
-            self._right[row, item.golds] = True
-
-        self._truncated = np.array([item.truncated for item in encoded])
-        empty_choice = (self._offered & ((self._slots < 0) | (self._lengths == 0))).any(1)
-        self._malformed = ~self._right.any(1) | (self._counts < 2) | empty_choice
-
-    def pieces(self, scorer: Scorer) -> list[Piece]:
-        return [Piece(key, sum(map(len, trees)), partial(scorer.logprobs, trees)) for key, trees in self._trees.items()]
-
-    def tabulate(self, results: Mapping[str, ByLoops], loops: int) -> pa.Table:
-        """This task's rows of items.parquet at one loop count."""
-        logprobs = np.concatenate([*(results[key][loops] for key in self._trees), [-np.inf]])[self._slots]
-        # argmax would pick a NaN, and give a diverged model the score of always answering A.
-        non_finite = ~np.isfinite(np.where(self._slots < 0, 0, logprobs)).all(1)
-        rows, items = np.arange(len(logprobs)), self.task.items
-        with np.errstate(divide="ignore", invalid="ignore"):
-            ranked_by = {"acc": logprobs, "acc_norm": logprobs / self._lengths}
-        # The first of equal choices wins, as in the harness.
-        correct = {key: self._right[rows, values.argmax(1)] & ~non_finite for key, values in ranked_by.items()}
-        offsets = np.concatenate([[0], self._counts.cumsum()]).astype(np.int32)
-        return pa.table(
-            {
-                "task": pa.repeat(self.task.name, len(rows)),
-                "item": rows,
-                "loops": np.full(len(rows), loops),
-                "logprobs": pa.ListArray.from_arrays(offsets, logprobs[self._offered]),
-                "gold": [item.golds[0] if item.golds else None for item in items],
-                **{key: values.astype(np.int8) for key, values in correct.items()},
-                "score": correct[self.task.headline].astype(np.int8),
-                "difficulty": [item.difficulty for item in items],
-                "truncated": self._truncated,
-                "malformed": self._malformed,
-                "non_finite": non_finite,
-            },
-            schema=ITEM_SCHEMA,
-        )
-
-
-def _hash(trees: Sequence[Tree]) -> str:
-    targets = [query.tokens[-query.scored :] for tree in trees for query in tree.queries]
-    return sha256_json([[(tree.tokens, tree.positions, tree.predictors) for tree in trees], targets])
-
-
-METRICS = ("acc", "acc_norm")
+FLAGS = ("truncated", "malformed", "non_finite")
+_JACKKNIFE_BLOCKS = 30
 
 
 @dataclass(frozen=True)
-class _Facts:
-    """The columns of a score that do not depend on the metric."""
+class Item:
+    pairs: Sequence[Sequence[Any]]  # what is asked of the model: a context and a continuation for each choice
+    lengths: Sequence[int] = ()  # what acc_norm divides by: each choice's characters
+    golds: Sequence[int] = ()  # the right choices; none if the label names no choice
+    difficulty: int | None = None
+    chance: float | None = None  # None where there is nothing to choose from
 
-    n: int
-    partial: bool
-    chance: float
-    majority: float
-    truncated: int
-    malformed: int
-    non_finite: int
+    @property
+    def is_malformed(self) -> bool:
+        return self.chance is not None and (not self.golds or len(self.lengths) == 1 or 0 in self.lengths)
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    items: list[Item]
+    partial: bool  # a limit, a short file or too few BBH subtasks left items out
+    headline: str
+    sha256: str  # of the whole split's rows
+    answer_is_fixed: bool = False  # the definition puts the right choice in one place, as SciQ's does
+    shots: int = 0
+    groups: tuple[Group, ...] = ()
+    difficulty_unit: str | None = None
+
+    @cached_property
+    def prompt_hash(self) -> str:
+        """Of the items as worded, since two task files can make different questions of the same rows."""
+        return sha256_json([[item.pairs, item.lengths, item.golds] for item in self.items])
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`parts` has a value for each item. Their mean is the metric's value, and their spread gives its error."""
+
+    parts: np.ndarray
+    estimate: Estimate
+    lower_is_better: bool = False
 
     @classmethod
-    def of(cls, task: Task, table: pa.Table, rows: np.ndarray) -> "_Facts":
-        items = [task.items[row] for row in rows]
-        chance = fmean(len(item.golds) / max(len(item.pairs), 1) for item in items)
+    def mean(cls, values: np.ndarray, lower_is_better: bool = False) -> "Metric":
+        is_binary = ((values == 0) | (values == 1)).all()
+        return cls(values, proportion(values) if is_binary else sample_mean(values), lower_is_better)
+
+    @classmethod
+    def ratio(cls, totals: np.ndarray, weights: np.ndarray, lower_is_better: bool = False) -> "Metric":
+        """Σ totals / Σ weights, by the delta method."""
+        if (weights == weights[0]).all():
+            return cls.mean(totals / weights, lower_is_better)
+        value = totals.sum() / weights.sum()
+        parts = value + (totals - value * weights) / weights.mean()
+        return cls(parts, sample_mean(parts), lower_is_better)
+
+    @classmethod
+    def jackknife(cls, statistic: Callable[[np.ndarray], float], count: int) -> "Metric":
+        """For any `statistic` of the items that a mask keeps, such as F1 or BLEU, by leaving out a block at a time."""
+        value, blocks = statistic(np.ones(count, bool)), min(count, _JACKKNIFE_BLOCKS)
+        if blocks < 2:
+            return cls(np.full(count, value), Estimate(value, None, None))
+        block = np.arange(count) % blocks
+        without = np.array([statistic(block != number) for number in range(blocks)])[block]
+        scale = math.sqrt((blocks - 1) * (count - 1)) * standard_errors(blocks - 1) / standard_errors()
+        parts = value + scale * (without.mean() - without)
+        return cls(parts, sample_mean(parts)._replace(value=value))
+
+    def exponential(self) -> "Metric":
+        """A loss as a perplexity."""
+        estimate = Estimate(*(None if each is None else float(np.exp(each)) for each in self.estimate))
+        return replace(self, parts=estimate.value * (1 + self.parts - self.estimate.value), estimate=estimate)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One task's results at one loop count."""
+
+    task: Task
+    metrics: dict[str, Metric]
+    columns: dict[str, Any] = field(default_factory=dict)  # further ones of items.parquet
+
+    @property
+    def headline(self) -> str:
+        """A task's own code may report other metrics than it declares."""
+        return self.task.headline if self.task.headline in self.metrics else next(iter(self.metrics))
+
+    def table(self, loops: int, schema: pa.Schema) -> pa.Table:
+        items = self.task.items
+        columns = {"task": pa.repeat(self.task.name, len(items)), "item": np.arange(len(items))}
+        columns |= {"loops": np.full(len(items), loops), "score": self.metrics[self.headline].parts}
+        columns |= {name: self.metrics[name].parts for name in ("acc", "acc_norm") if name in self.metrics}
+        columns["gold"] = [item.golds[0] if item.golds else None for item in items]
+        columns["difficulty"] = [item.difficulty for item in items]
+        columns |= dict.fromkeys(FLAGS, np.zeros(len(items), bool)) | self.columns
+        return pa.table([columns.get(name, pa.nulls(len(items))) for name in schema.names], schema.names).cast(schema)
+
+
+def item_schema(is_binary: bool) -> pa.Schema:
+    """`is_binary` if every item is either right or wrong."""
+    return pa.schema(
+        {"task": pa.string(), "item": pa.int64(), "loops": pa.int64(), "logprobs": pa.list_(pa.float64())}
+        | {"gold": pa.int64()}
+        | dict.fromkeys(("acc", "acc_norm", "score"), pa.int8() if is_binary else pa.float64())
+        | {"difficulty": pa.int64()}
+        | dict.fromkeys(FLAGS, pa.bool_())
+        | {"text": pa.string(), "metrics": pa.string()}
+    )
+
+
+def place(loops: int, layout: Layout) -> dict[str, Any]:
+    """The columns of a score that say how deep the model ran."""
+    return {"loops": loops, "depth": layout.executed_depth(loops), "regime": layout.regime(loops)}
+
+
+def summarize(sheets: Sequence[Sheet], loops: int, layout: Layout) -> list[Score]:
+    """All the scores at one loop count."""
+    scores, where = [], place(loops, layout)
+    for sheet in sheets:
+        name, rows = sheet.task.name, np.arange(len(sheet.task.items))
+        scores += _scores(sheet, rows, task=name, kind="subtask" if name.startswith("bbh/") else "task", **where)
+    scores += _bbh(scores)
+    headlines = {score.task: score for score in scores if score.headline}
+    for group, members in GROUPS.items():
+        if all(member in headlines and is_share(headlines[member].metric) for member in members):
+            scores += _mean([headlines[member] for member in members], task=group, kind="group", metric="score")
+    scores += _harness_groups([sheet.task for sheet in sheets], scores)
+    for sheet in (sheet for sheet in sheets if sheet.task.difficulty_unit):
+        levels = np.array([item.difficulty for item in sheet.task.items])
+        for level in np.unique(levels):
+            name = f"{sheet.task.name}/{sheet.task.difficulty_unit}_{level}"
+            scores += _scores(sheet, np.flatnonzero(levels == level), task=name, kind="difficulty", **where)
+    return scores
+
+
+def group_weights(tasks: Sequence[Task]) -> dict[Group, dict[str, int]]:
+    """What each task weighs in each of the harness's groups."""
+    weights: dict[Group, dict[str, int]] = defaultdict(dict)
+    for task in tasks:
+        for group in task.groups:
+            weights[group][task.name] = len(task.items) if group.by_size else 1
+    return weights
+
+
+def _scores(sheet: Sheet, rows: np.ndarray, **names: Any) -> Iterator[Score]:
+    """Each metric over some of a task's items."""
+    task, items = sheet.task, [sheet.task.items[row] for row in rows]
+    facts: dict[str, Any] = {"n": len(rows), "partial": task.partial, "shots": task.shots}
+    facts |= {flag: int(sheet.columns[flag][rows].sum()) for flag in FLAGS if flag in sheet.columns}
+    baselines: dict[str, Any] = {}
+    if chances := [item.chance for item in items if item.chance is not None]:
         commonest = max(Counter(gold for item in items for gold in item.golds).values(), default=0)
         # Always picking SciQ's last choice would score 100%, but a model is never shown that order.
-        majority = chance if task.answer_is_fixed else commonest / len(items)
-        counts = {key: int(table[key].to_numpy()[rows].sum()) for key in ("truncated", "malformed", "non_finite")}
-        return cls(len(items), task.partial, chance, majority, **counts)
-
-    @classmethod
-    def combine(cls, parts: Sequence["_Facts"]) -> "_Facts":
-        ways: dict[str, Any] = {"partial": any, "chance": fmean, "majority": fmean}
-        return cls(**{f.name: ways.get(f.name, sum)(getattr(part, f.name) for part in parts) for f in fields(cls)})
-
-
-def summarize(tasks: Sequence[Task], tables: Mapping[str, pa.Table], loops: int, layout: Layout) -> Iterator[Score]:
-    """All the scores at one loop count. `tables` holds each task's rows of items.parquet."""
-    where: dict[str, Any] = {"loops": loops, "depth": layout.executed_depth(loops), "regime": layout.regime(loops)}
-
-    def score(name: str, kind: str, metric: str, headline: bool, estimate: Estimate, facts: _Facts) -> Score:
-        interval: dict[str, Any] = {"value": estimate.value, "ci_low": estimate.low, "ci_high": estimate.high}
-        return Score(task=name, kind=kind, metric=metric, headline=headline, **where, **interval, **asdict(facts))
-
-    facts = roll_up({t.name: _Facts.of(t, tables[t.name], np.arange(len(t.items))) for t in tasks}, _Facts.combine)
-    estimates = {
-        metric: roll_up({t.name: proportion(tables[t.name][metric].to_numpy()) for t in tasks}, mean_of_estimates)
-        for metric in (*METRICS, "score")
-    }
-    headlines = roll_up({task.name: task.headline for task in tasks}, lambda metrics: metrics[0])
-    for name in facts:
-        if name in GROUPS:
-            yield score(name, "group", "score", True, estimates["score"][name], facts[name])
-            continue
-        kind = "subtask" if name.startswith("bbh/") else "task"
-        for metric in METRICS:
-            yield score(name, kind, metric, metric == headlines[name], estimates[metric][name], facts[name])
-
-    for task in (task for task in tasks if task.name in DIFFICULTY):
-        table = tables[task.name]
-        levels = table["difficulty"].to_numpy()
-        for level in np.unique(levels):
-            name, rows = f"{task.name}/{DIFFICULTY[task.name]}_{level}", np.flatnonzero(levels == level)
-            for metric in METRICS:
-                estimate = proportion(table[metric].to_numpy()[rows])
-                yield score(name, "difficulty", metric, metric == task.headline, estimate, _Facts.of(task, table, rows))
+        majority = fmean(chances) if task.answer_is_fixed else commonest / len(items)
+        baselines = {"chance": fmean(chances), "majority": majority}
+    for name, metric in sheet.metrics.items():
+        value, low, high = (metric if len(rows) == len(task.items) else Metric.mean(metric.parts[rows])).estimate
+        own = {"metric": name, "headline": name == sheet.headline, "lower_is_better": metric.lower_is_better}
+        own |= baselines if name.startswith("acc") else {}
+        yield Score(value=value, ci_low=low, ci_high=high, **names, **facts, **own)  # type: ignore[arg-type]
 
 
-class Validation:
-    """The first `count` sequences of a validation split."""
+def _bbh(scores: Sequence[Score]) -> list[Score]:
+    subtasks = dict.fromkeys((score.task for score in scores if score.kind == "subtask"), 1)
+    return [mean for rows in _in_common(scores, subtasks) for mean in _mean(rows, task="bbh", kind="task")]
 
-    def __init__(self, reader: ShardReader, count: int | None) -> None:
-        self.reader, self.fingerprint, self.length = reader, reader.manifest.fingerprint, reader.manifest.seq_len
-        self.count = min(count or len(reader), len(reader))
-        step = max(PIECE_TOKENS // self.length, 1)
-        spans = [range(start, min(start + step, self.count)) for start in range(0, self.count, step)]
-        self._spans = {sha256_json([self.fingerprint, span.start, span.stop]): span for span in spans}
 
-    def pieces(self, scorer: Scorer) -> list[Piece]:
-        def score(span: range, loop_counts: Sequence[int]) -> ByLoops:
-            return scorer.sequence_losses(torch.from_numpy(self.reader.read(np.asarray(span))), loop_counts)
+def _harness_groups(tasks: Sequence[Task], scores: Sequence[Score]) -> list[Score]:
+    """The means that each group declares, and that of its tasks' headline metric if they share one."""
+    means = []
+    for group, weights in group_weights(tasks).items():
+        for rows in _in_common(scores, weights):
+            if rows[0].metric.partition("/")[0] in group.metrics or all(row.headline for row in rows):
+                means += _mean(rows, [weights[row.task] for row in rows], task=group.name, kind="group")
+    return means
 
-        return [Piece(key, len(span) * self.length, partial(score, span)) for key, span in self._spans.items()]
 
-    def tabulate(
-        self, results: Mapping[str, ByLoops], loop_counts: Sequence[int], layout: Layout
-    ) -> tuple[pa.Table, list[Score]]:
-        """Each sequence's loss, and their mean, at each loop count."""
-        tables, scores = [], []
-        for loops in loop_counts:
-            loss, state_norm = np.concatenate([results[key][loops] for key in self._spans]).T
-            index = {"sequence": np.arange(self.count), "loops": np.full(self.count, loops)}
-            tables.append(pa.table(index | {"loss": loss, "state_norm": state_norm}))
-            mean = sample_mean(loss)
-            scores.append(
-                Score(
-                    task=VALIDATION,
-                    loops=loops,
-                    depth=layout.executed_depth(loops),
-                    metric="loss",
-                    value=mean.value,
-                    n=self.count,
-                    ci_low=mean.low,
-                    ci_high=mean.high,
-                    regime=layout.regime(loops),
-                    kind=VALIDATION,
-                    headline=True,
-                    partial=self.count < len(self.reader),
-                    non_finite=int((~np.isfinite(loss)).sum()),
-                )
-            )
-        return pa.concat_tables(tables), scores
+def _in_common(scores: Sequence[Score], tasks: Mapping[str, int]) -> list[list[Score]]:
+    """For each metric that all of `tasks` have, their scores."""
+    by_metric = defaultdict(list)
+    for score in scores:
+        if score.task in tasks:
+            by_metric[score.metric].append(score)
+    return [rows for rows in by_metric.values() if len(rows) == len(tasks)]
+
+
+def _mean(scores: Sequence[Score], weights: Sequence[int] | None = None, **names: Any) -> list[Score]:
+    """Their mean; or nothing, as scores with different shots are never mixed."""
+    if len({score.shots for score in scores}) > 1:
+        return []
+    factors = np.ones(len(scores)) if weights is None else np.divide(weights, fmean(weights))
+    estimates = np.array([(score.value, score.ci_low, score.ci_high) for score in scores], float) * factors[:, None]
+    value, low, high = mean_of_estimates([Estimate(*row) for row in estimates.tolist()])
+    columns: dict[str, Any] = {"value": value, "ci_low": low, "ci_high": high}
+    if np.isnan(estimates).any():
+        columns |= {"ci_low": None, "ci_high": None}
+    columns |= {key: sum(getattr(score, key) for score in scores) for key in ("n", *FLAGS)}
+    for key in ("chance", "majority"):
+        values = [getattr(score, key) for score in scores]
+        columns[key] = None if None in values else fmean(values, weights)
+    flags = {"partial": any(score.partial for score in scores), "headline": all(score.headline for score in scores)}
+    return [replace(scores[0], **columns | flags | names)]

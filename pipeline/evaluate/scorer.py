@@ -19,6 +19,7 @@ class Scorer:
     def __init__(self, model: LoopedLM, precision: Precision = "auto", batch_tokens: int | None = None) -> None:
         self.model, self.precision = model, precision
         self.device = model.embed_tokens.weight.device
+        self.chosen_batch_tokens = batch_tokens
         self.batch_tokens = batch_tokens or (PIECE_TOKENS if self.device.type == "cuda" else _CPU_BATCH_TOKENS)
         expect_changing_shapes()
 
@@ -30,23 +31,26 @@ class Scorer:
                 parts[result.loops].append(torch.stack((result.loss, result.state_norm.double()), dim=1))
         return {loops: torch.cat(values).cpu().numpy() for loops, values in parts.items()}
 
-    def logprobs(self, trees: Sequence[Tree], loop_counts: Sequence[int]) -> ByLoops:
-        """One log-probability for each of the trees' queries, in order, at each loop count."""
+    def logprobs(self, trees: Sequence[Tree], loop_counts: Sequence[int], greedy: bool = False) -> ByLoops:
+        """One log-probability for each of the trees' queries, in order, at each loop count.
+
+        With `greedy`, [queries, 2]: beside it, how many of the query's tokens were not the likeliest.
+        """
         batches = in_batches(trees, self.batch_tokens, padding=self.batch_tokens // 32)
-        parts = [self._score_batch(batch, loop_counts) for batch in batches]
+        parts = [self._score_batch(batch, loop_counts, greedy) for batch in batches]
         return {loops: np.concatenate([part[loops] for part in parts]) for loops in loop_counts}
 
     @torch.no_grad()
-    def _score_batch(self, trees: Sequence[Tree], loop_counts: Sequence[int]) -> ByLoops:
+    def _score_batch(self, trees: Sequence[Tree], loop_counts: Sequence[int], greedy: bool) -> ByLoops:
         input_ids, context = _rows(trees, self.device)
         targets = _Targets(
             trees, input_ids.shape[1], chunk_rows(self.model.config.vocab_size, self.device), self.device
         )
         # Made once: small tensors kept between one count's logits and the next's would stop a CPU reusing that memory.
-        results = torch.empty(len(loop_counts), len(targets), device=self.device)
+        results = torch.empty(len(loop_counts), 1 + greedy, len(targets), device=self.device)
         with autocast(self.precision, self.device):
             for state in self.model.sweep(input_ids, loop_counts, context):
-                results[loop_counts.index(state.loop)] = targets.token_logprobs(self.model, self.model.read_out(state))
+                targets.measure(self.model, self.model.read_out(state), out=results[loop_counts.index(state.loop)])
         # Copied only now, so that a GPU is not made to wait at every loop count.
         return dict(zip(loop_counts, map(targets.sum_by_query, results.cpu().numpy()), strict=True))
 
@@ -77,7 +81,7 @@ class _Targets:
         distinct, rows = np.unique(nodes, return_inverse=True)
         order = np.argsort(rows, kind="stable")
         self._owners = np.repeat(np.arange(len(queries)), [query.scored for query in queries])[order]
-        sizes = np.bincount(rows // chunk).tolist()
+        self._sizes = sizes = np.bincount(rows // chunk).tolist()
         self._chunks = list(
             zip(
                 torch.from_numpy(distinct).to(device).split(chunk),
@@ -90,11 +94,15 @@ class _Targets:
     def __len__(self) -> int:
         return len(self._owners)
 
-    def token_logprobs(self, model: LoopedLM, hidden: Tensor) -> Tensor:
+    def measure(self, model: LoopedLM, hidden: Tensor, out: Tensor) -> None:
+        """Each token's log-probability in `out[0]`; in `out[1]`, if there is one, whether another was likelier."""
         states = hidden.flatten(0, 1)
-        return torch.cat(
-            [model.lm_head(states[nodes]).float().log_softmax(-1)[rows, tokens] for nodes, rows, tokens in self._chunks]
-        )
+        for (nodes, rows, tokens), part in zip(self._chunks, out.split(self._sizes, dim=1), strict=True):
+            logits = model.lm_head(states[nodes])
+            part[0] = logits.float().log_softmax(-1)[rows, tokens]
+            if len(part) > 1:
+                part[1] = logits.argmax(-1)[rows] != tokens
 
-    def sum_by_query(self, token_logprobs: np.ndarray) -> np.ndarray:
-        return np.bincount(self._owners, weights=token_logprobs)
+    def sum_by_query(self, measured: np.ndarray) -> np.ndarray:
+        sums = [np.bincount(self._owners, weights=row) for row in measured]
+        return sums[0] if len(sums) == 1 else np.stack(sums, axis=1)

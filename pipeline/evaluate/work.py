@@ -31,11 +31,14 @@ class Store:
 
     folder: Path
     scorer: str  # a hash of the weights, the config, the tokenizer and the precision
+    force: bool = False  # take nothing from it
 
     def name(self, piece: Piece) -> str:
         return sha256_json([self.scorer, piece.content])[:32]
 
     def read(self, piece: Piece) -> ByLoops:
+        if self.force:
+            return {}
         try:
             with (self.folder / f"{self.name(piece)}.npz").open("rb") as file, np.load(file) as stored:
                 return {int(loops): stored[loops] for loops in stored.files}
@@ -48,24 +51,29 @@ class Store:
 
 
 def complete(pieces: Sequence[Piece], loop_counts: Sequence[int], store: Store, ranks: Ranks) -> dict[str, ByLoops]:
-    """Every piece's results under its `content`, scoring only the loop counts that the store lacks."""
+    """Every piece's results under its `content`, scoring only the loop counts that the store lacks.
+
+    Results travel through the process group. The store only saves work, so a file that NFS hides costs only time.
+    """
     # Largest first: dealing them out then balances the ranks.
     ordered = sorted({piece.content: piece for piece in pieces}.values(), key=lambda piece: -piece.tokens)
     if len(set(ranks.gather(sha256_json([list(loop_counts), [store.name(piece) for piece in ordered]])))) > 1:
         raise UserError("the ranks differ in their model, data, precision or options; give them all the same")
 
-    mine = ranks.share(ordered)
-    results = {piece.content: store.read(piece) for piece in mine}
-    pending = [piece for piece in mine if not results[piece.content].keys() >= set(loop_counts)]
-    stored = sum(ranks.gather(len(mine) - len(pending)))
-    if stored and ranks.is_main:
-        note(f"{stored} of {len(ordered)} pieces of work are already in {store.folder}")
+    def shared(mine: dict[str, ByLoops]) -> dict[str, ByLoops]:
+        return {content: values for share in ranks.gather(mine) for content, values in share.items()}
 
+    results = shared({piece.content: store.read(piece) for piece in ranks.share(ordered)})
+    unfinished = [piece for piece in ordered if not results[piece.content].keys() >= set(loop_counts)]
+    if len(unfinished) < len(ordered) and ranks.is_main:
+        note(f"{len(ordered) - len(unfinished)} of {len(ordered)} pieces of work are already in {store.folder}")
+
+    mine = ranks.share(unfinished)
     label = "tokens scored" if ranks.size == 1 else f"tokens scored by rank 0 of {ranks.size}"
-    with Progress(label, sum(piece.tokens for piece in pending), quiet=not (ranks.is_main and pending)) as progress:
-        for piece in pending:
+    with Progress(label, sum(piece.tokens for piece in mine), quiet=not (ranks.is_main and mine)) as progress:
+        for piece in mine:
             known = results[piece.content]
             known |= piece.score([loops for loops in loop_counts if loops not in known])
             store.write(piece, known)
             progress.advance(piece.tokens)
-    return {content: values for share in ranks.gather(results) for content, values in share.items()}
+    return results | shared({piece.content: results[piece.content] for piece in mine})

@@ -189,7 +189,8 @@ def data_recipe(config: "RunConfig") -> Recipe | None:
 def snapshot_tasks(request: EvalRequest, download: bool) -> None:
     """Check the tasks now rather than after training and, if asked, copy their data from the Hub."""
     if request.task_names and request.task_data:
-        from pipeline.evaluate.sources import check_files, fetch_tasks, find_definitions
+        from pipeline.evaluate.lookup import find_definitions
+        from pipeline.evaluate.sources import check_files, fetch_tasks
 
-        definitions = find_definitions(request.task_names, request.bbh_subtasks)
+        definitions = find_definitions(request.task_names, request.bbh_subtasks, request.num_fewshot)
         (fetch_tasks if download else check_files)(definitions, request.task_data)

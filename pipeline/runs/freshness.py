@@ -8,6 +8,9 @@ from typing import Any
 
 from looped_common.errors import UserError
 from looped_common.files import read_json, sha256_file
+from looped_common.lock import WriterLock
+
+LOCK = ".lock"  # in a result's folder: two writers would leave one's record vouching for the other's files
 
 
 def identify_weights(path: Path, earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -57,3 +60,10 @@ def make_output_folder(path: Path) -> None:
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
         raise UserError(f"{path}: cannot be written to ({error.strerror}); choose another --out") from error
+
+
+def check_free(path: Path) -> None:
+    """Refuse a folder that cannot be written to or is in use, before any ranks are started."""
+    make_output_folder(path)
+    with WriterLock(path / LOCK):
+        pass

@@ -69,8 +69,8 @@ def read_record(folder: str | Path) -> dict[str, Any]:
     return read_json(Path(folder, RECORD), FORMAT_VERSION)
 
 
-def write_scores(folder: Path, scores: Iterable[Score]) -> None:
-    write_csv(folder / SCORES, [asdict(score) for score in scores], floats="")
+def write_scores(folder: Path, scores: Iterable[Score], name: str = SCORES) -> None:
+    write_csv(folder / name, [asdict(score) for score in scores], floats="")
 
 
 def read_scores(folder: str | Path) -> list[Score]:

@@ -9,6 +9,7 @@ from pytest import approx
 
 from data_prep import read_manifest
 from looped_common.errors import UserError
+from looped_common.lock import WriterLock
 from pipeline.analyze import AnalysisRequest, analyze, is_up_to_date
 from tests.analyze.helpers import analysed, rows
 from tests.convert.samples import byte_model, looped, save
@@ -73,7 +74,7 @@ def test_with_nothing_beyond_the_horizon_there_is_a_message_and_no_lag_file(data
     out = analysed(byte_model(layout="2x2"), data, tmp_path, loops=4, sequences=2)
     (out / "lags.png").touch()
     analysed(byte_model(layout="2x2"), data, tmp_path, loops=2, sequences=1)
-    assert {path.stem for path in out.iterdir()} == {"analysis", "measurements", "geometry", "interaction"}
+    assert {path.stem for path in out.glob("[!.]*")} == {"analysis", "measurements", "geometry", "interaction"}
     messages = capsys.readouterr().err
     assert "no lag summary: at 2 loops, no pair of blocks beyond K=2" in messages
     assert "no intervals" in messages
@@ -85,7 +86,7 @@ def test_a_diverged_model_gets_a_message_not_nan(data, tmp_path):
     model.initial.a.data = torch.full((32,), 1e12)
     with pytest.raises(UserError, match="overflow or are NaN from loop 4 on"):
         analysed(model, data, tmp_path, loops=6, sequences=2)
-    assert not any((tmp_path / "analysis").iterdir())
+    assert not any((tmp_path / "analysis").glob("[!.]*"))
 
 
 def test_only_what_is_out_of_date_is_done_again(model, data, tmp_path, capsys, no_pictures):
@@ -129,6 +130,16 @@ def test_weights_that_change_while_they_are_read_are_refused(model, data, tmp_pa
     monkeypatch.setattr("pipeline.analyze.run.load_model", lambda *_: save(byte_model(layout="2x2", seed=1), model))
     with pytest.raises(UserError, match="changed while it was being read"):
         analyze(AnalysisRequest(model=model, data=data, out=tmp_path / "out"))
+
+
+def test_a_second_writer_is_refused_and_changes_nothing(model, data, tmp_path, no_pictures):
+    request = AnalysisRequest(model=model, data=data, out=tmp_path / "out", loops=2, sequences=2)
+    analyze(request)
+    with WriterLock(request.out / ".lock"):
+        for ranks in (1, 2):
+            with pytest.raises(UserError, match="out: is in use by process"):
+                looped("analyze", model, "--data", data, "--out", request.out, "--loops", 3, "--nproc", ranks)
+    assert is_up_to_date(request)
 
 
 def test_a_nonloop_model_runs_once_by_default(data, tmp_path, no_pictures):

@@ -26,10 +26,10 @@ def tokenizer_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def save_model(tmp_path_factory, tokenizer_file):
-    def save(folder=None, **settings):
+    def save(folder=None, lineage=None, **settings):
         folder = folder or tmp_path_factory.mktemp("model")
         model = tiny_model(vocab_size=VOCABULARY, **settings)
-        model.save(folder, tokenizer=tokenizer_file, eos_token=EOS, lineage={"step": 7})
+        model.save(folder, tokenizer=tokenizer_file, eos_token=EOS, lineage=lineage or {"step": 7})
         return folder
 
     return save
@@ -53,3 +53,9 @@ def shards(tmp_path_factory, tokenizer_file):
 @pytest.fixture(scope="session")
 def task_data(tmp_path_factory):
     return write_tasks(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing takes most of a tiny evaluation's time."""
+    monkeypatch.setattr("pipeline.evaluate.run.draw_curves", lambda *_: None)

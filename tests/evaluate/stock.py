@@ -1,6 +1,7 @@
 """Stock lm-evaluation-harness on a transformers model: the oracle of the tests and the peer of the benchmark."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import datasets
@@ -10,48 +11,63 @@ import transformers
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-import pipeline.evaluate
+from pipeline.convert.exporting import export_model
+from pipeline.evaluate.catalog import DEFINITIONS
 
 _FOLDERS = ("sciq", "arc", "piqa", "winogrande", "openbookqa", "hellaswag", "commonsense_qa")
+_FOLDERS += ("gsm8k", "lambada", "wikitext")
 _SHAPE = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
 
 
-def stock_tasks(names, task_data, scratch):
-    """The harness's task objects under Looped's names, changed only in where their data is."""
+def stock_tasks(names, task_data, scratch, **changes):
+    """The harness's task objects under Looped's names, changed only in where their data is, and by `changes`."""
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    folders = [Path(lm_eval.tasks.__file__).with_name(folder) for folder in _FOLDERS]
-    folders.append(Path(pipeline.evaluate.__file__).with_name("definitions"))
-    manager = TaskManager(include_path=folders, include_defaults=False)
-    tasks = {}
+    manager, tasks = _manager(), {}
     for name in names:
-        entry = manager.task_index[name.replace("bbh/", "bbh_mc_")]
+        source = Path(name) if name.endswith(".yaml") else manager.task_index[name.replace("bbh/", "bbh_mc_")].yaml_path
+        name = source.stem if name.endswith(".yaml") else name
+        files = {"test": task_data / f"{name}.jsonl", "train": task_data / f"{name}.fewshot.jsonl"}
+        files = {split: str(path) for split, path in files.items() if path.exists()}
         local = {
-            "include": str(entry.yaml_path),
+            "include": str(source),
             "dataset_path": "json",
             "dataset_name": None,
-            "dataset_kwargs": {"data_files": {"test": str(task_data / f"{name}.jsonl")}, "cache_dir": str(scratch)},
-            "training_split": None,
+            "dataset_kwargs": {"data_files": files, "cache_dir": str(scratch)},
+            "training_split": "train" if "train" in files else None,
             "validation_split": None,
             "test_split": "test",
         }
-        path = scratch / f"{entry.name}.yaml"
-        path.write_text(json.dumps(local))
+        path = scratch / f"stock-{source.stem}.yaml"
+        path.write_text(json.dumps(local | changes))
         (tasks[name],) = manager.load([str(path)])["tasks"].values()
     return tasks
 
 
-def stock_results(lm, tasks, limit=None):
-    """For each task, its metrics and each item's log-probabilities."""
-    by_own_name = {task.config.task: task for task in tasks.values()}
-    output = lm_eval.evaluate(lm, {"tasks": by_own_name}, limit=limit, bootstrap_iters=0, log_samples=True)
+@cache
+def _manager():
+    folders = [Path(lm_eval.tasks.__file__).with_name(folder) for folder in _FOLDERS]
+    return TaskManager(include_path=[*folders, DEFINITIONS], include_defaults=False)
+
+
+def stock_results(lm, tasks, limit=None, shots=None):
+    """For each task, its metrics under Looped's names, and each item's log-probabilities or generated text."""
+    options = {"limit": limit, "num_fewshot": shots, "bootstrap_iters": 0, "task_manager": _manager()}
+    output = lm_eval.simple_evaluate(lm, tasks=list(tasks.values()), **options)
     results = {}
     for name, task in tasks.items():
-        metrics, samples = output["results"][task.config.task], output["samples"][task.config.task]
-        results[name] = (
-            {metric: metrics[f"{metric},none"] for metric in ("acc", "acc_norm") if f"{metric},none" in metrics},
-            [[logprob for logprob, _ in sample["filtered_resps"]] for sample in samples],
-        )
+        found, samples = output["results"][task.config.task], output["samples"][task.config.task]
+        filters = list(dict.fromkeys(sample["filter"] for sample in samples))
+        keys = [key for key in found if "," in key and "_stderr" not in key]
+        metrics = {key.replace(",", "/") if len(filters) > 1 else key.partition(",")[0]: found[key] for key in keys}
+        responses = ([first for first, *_ in sample["resps"]] for sample in samples if sample["filter"] == filters[0])
+        results[name] = metrics, [[each[0] if isinstance(each, tuple) else each for each in own] for own in responses]
     return results
+
+
+def exported_lm(folder, loops, out, batch_size):
+    """`looped export --unroll`, loaded as any user of the harness would."""
+    export_model(folder, out, unroll=loops)
+    return HFLM(str(out), dtype="float32", batch_size=batch_size, device="cuda" if torch.cuda.is_available() else "cpu")
 
 
 def unrolled_lm(model, loops, tokenizer_file, eos_token, batch_size):

@@ -23,6 +23,7 @@ def test_loop_counts():
     [
         ({}, TASKS),
         ({"data": "d"}, ()),
+        ({"text": "*.txt"}, ()),
         ({"data": "d", "task_data": "t"}, TASKS),
         ({"data": "d", "tasks": "all,boolq,piqa"}, (*TASKS, "boolq")),
         ({"tasks": "piqa, sciq,piqa"}, ("piqa", "sciq")),
@@ -46,6 +47,9 @@ def test_which_tasks_are_run(options, tasks):
         ("--bbh-subtasks=snark", "--bbh-subtasks: .* did you mean 'snarks'"),
         ("--precision=fp16", "--precision: input should be 'auto', 'bf16' or 'fp32'"),
         ("--sequences=3", "--sequences: .* needs --data"),
+        ("--num-fewshot=-1", "--num-fewshot: input should be greater"),
+        ("--num-fewshot=1", r".* lacks sciq\.fewshot\.jsonl"),
+        ("--text=absent.txt", "absent.txt: no such file"),
     ],
 )
 def test_bad_options(model_folder, task_data, tmp_path, option, message):
@@ -79,17 +83,25 @@ print(sorted({"lm_eval", "datasets", "transformers", "mlflow"} & set(sys.modules
 def test_two_ranks_give_the_scores_of_one(save_model, task_data, shards, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     options = {"model": save_model(variant="huginn"), "task_data": task_data, "data": shards, "precision": "fp32"}
-    options |= {"tasks": "piqa,winogrande,bbh", "bbh_subtasks": "snarks,navigate", "loops": "1,5"}
+    (tmp_path / "say.yaml").write_text(
+        "task: sciq\ntest_split: test\ndoc_to_text: question\ndoc_to_target: support\nnum_fewshot: 2\n"
+        "generation_kwargs: {max_gen_toks: 4}\n"
+    )
+    (tmp_path / "a,b.txt").write_text("the river")
+    options |= {"tasks": f"piqa,winogrande,bbh,{tmp_path}/say.yaml", "bbh_subtasks": "snarks,navigate", "loops": "1,5"}
+    options |= {"text": tmp_path / "a,b.txt"}
     one, two = (
         EvalRequest(out=tmp_path / "one", **options),
         EvalRequest(out=tmp_path / "two", batch_tokens=64, **options),
     )
     evaluate(one)
-    result = CliRunner().invoke(app, [*two.arguments(), "--nproc=2"], catch_exceptions=False)
+    result = CliRunner().invoke(
+        app, [*two.model_copy(update={"force": True}).arguments(), "--nproc=2"], catch_exceptions=False
+    )
 
     assert result.exit_code == 0
     assert is_up_to_date(two)
     assert [s.value for s in read_scores(two.out)] == pytest.approx([s.value for s in read_scores(one.out)], abs=1e-5)
     first, second = (pq.read_table(request.out / "items.parquet") for request in (one, two))
-    assert first.drop_columns("logprobs") == second.drop_columns("logprobs")
+    assert first.drop_columns(["logprobs", "score"]) == second.drop_columns(["logprobs", "score"])
     np.testing.assert_allclose(*(np.concatenate(t["logprobs"].to_pylist()) for t in (first, second)), atol=1e-4)

@@ -1,14 +1,19 @@
 """What an evaluation reports, from items to groups."""
 
+import json
 import math
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 
+from data_prep import load_tokenizer
 from pipeline import load_model
 from pipeline.evaluate import EvalRequest, evaluate, read_item_scores, read_record, read_scores, roll_up
 from pipeline.evaluate.display import print_scores
+from tests.commands import looped
 from tests.evaluate.samples import EOS, read_rows, write_rows
 
 KNOWLEDGE = [("sciq", "acc_norm"), ("arc_easy", "acc_norm"), ("piqa", "acc_norm")]
@@ -73,7 +78,7 @@ def test_scores_by_difficulty_and_their_baselines(full, task_data):
     assert scores["sciq", "acc"].majority == 0.25
 
 
-def test_limits_and_missing_tasks_are_marked(model_folder, task_data, tmp_path, capsys):
+def test_limits_and_missing_tasks_are_marked(model_folder, task_data, tmp_path, capsys, no_pictures):
     options = {"tasks": "sciq,arc_easy,piqa,clutrr", "limit": 3, "loops": "4", "headline": "acc"}
     print_scores(evaluate(EvalRequest(model=model_folder, task_data=task_data, out=tmp_path, **options)))
 
@@ -87,7 +92,7 @@ def test_limits_and_missing_tasks_are_marked(model_folder, task_data, tmp_path, 
         assert text in printed
 
 
-def test_ties_malformed_items_and_empty_contexts(model_folder, tmp_path, capsys):
+def test_ties_malformed_items_and_empty_contexts(model_folder, tmp_path, capsys, no_pictures):
     same = dict.fromkeys(("distractor1", "distractor2", "distractor3", "correct_answer"), "cold water")
     write_rows(tmp_path / "sciq.jsonl", [{"support": "", "question": "is", **same}])
     choices = {"text": ["the bird", "a stone"], "label": ["A", "B"]}
@@ -119,11 +124,80 @@ def test_a_diverged_model_scores_nothing(model_folder, tokenizer_file, task_data
     model = load_model(model_folder)
     model.history.lags[0].data.fill_(math.nan)  # first used in the third loop
     model.save(tmp_path / "model", tokenizer=tokenizer_file, eos_token=EOS)
-    options = {"tasks": "piqa", "task_data": task_data, "data": shards, "loops": "2,3"}
+    (tmp_path / "say.yaml").write_text(
+        "task: sciq\ntest_split: test\ndoc_to_text: question\ndoc_to_target: ''\ngeneration_kwargs: {max_gen_toks: 3}\n"
+    )
+    write_rows(tmp_path / "text.jsonl", [{"text": "the river"}])
+    options = {"tasks": f"piqa,{tmp_path}/say.yaml", "task_data": task_data, "data": shards, "loops": "2,3"}
+    options["text"] = tmp_path / "text.jsonl"
     print_scores(evaluate(EvalRequest(model=tmp_path / "model", out=tmp_path, **options)))
 
     sound, diverged = by_name(tmp_path, 2), by_name(tmp_path, 3)
     assert sound["piqa", "acc"].non_finite == 0
     assert (diverged["piqa", "acc"].value, diverged["piqa", "acc"].non_finite) == (0, 8)
+    # Its answers are empty, and so are this task's targets.
+    assert (diverged["sciq", "exact_match"].value, diverged["sciq", "exact_match"].non_finite) == (0, 8)
+    assert math.isnan(diverged["text", "bits_per_byte"].value)
     assert math.isnan(diverged["validation", "loss"].value)
     assert "Non-finite items" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("by_size", [True, False])
+def test_a_harness_group_gets_its_mean(model_folder, task_data, tmp_path, by_size, no_pictures):
+    for task, count in (("piqa", 8), ("arc_easy", 3)):
+        write_rows(tmp_path / f"{task}.jsonl", read_rows(task_data / f"{task}.jsonl")[:count])
+    means = [{"metric": "acc", "weight_by_size": by_size}]
+    group = {"group": "pair", "task": ["piqa", "arc_easy"], "aggregate_metric_list": means}
+    (tmp_path / "pair.yaml").write_text(json.dumps(group))
+    evaluate(
+        EvalRequest(model=model_folder, task_data=tmp_path, tasks=[f"{tmp_path}/pair.yaml"], loops=2, out=tmp_path)
+    )
+
+    scores = by_name(tmp_path, 2)
+    right = [[row["acc"] for row in items(tmp_path, task, 2)] for task in ("piqa", "arc_easy")]
+    assert np.mean(right[0]) != np.mean(right[1])
+    expected = np.mean(right[0] + right[1]) if by_size else np.mean([np.mean(each) for each in right])
+    assert (scores["pair", "acc"].value, scores["pair", "acc"].n) == (pytest.approx(expected), 11)
+    tasks = {task: values.mean() for task, values in read_item_scores(tmp_path, 2).items()}
+    assert scores["pair", "acc_norm"].headline
+    assert roll_up(tasks, groups=read_record(tmp_path)["groups"])["pair"] == pytest.approx(
+        scores["pair", "acc_norm"].value
+    )
+
+
+def test_scores_with_different_shots_are_not_mixed(model_folder, task_data, tmp_path, capsys, no_pictures):
+    members = ["clutrr", {"task": "piqa", "num_fewshot": 0}]
+    group = {"group": "pair", "task": members, "aggregate_metric_list": [{"metric": "acc"}]}
+    (tmp_path / "pair.yaml").write_text(json.dumps(group))
+    options = {"task_data": task_data, "tasks": [f"{tmp_path}/pair.yaml"], "num_fewshot": 2, "loops": 2}
+    scores = evaluate(EvalRequest(model=model_folder, out=tmp_path, **options))
+
+    assert {(score.task, score.shots) for score in scores if score.kind != "difficulty"} == {("clutrr", 2), ("piqa", 0)}
+    warnings = capsys.readouterr().err
+    for caveat in ("pair: has no mean", "piqa: defined as zero-shot", "clutrr: shots come from the scored split"):
+        assert caveat in warnings
+
+
+def test_the_loss_and_bits_per_byte_of_any_text(save_model, tokenizer_file, tmp_path, capsys):
+    texts = ["the cold river", "Café ☕ under a stone", " ".join(["the red bird sees light"] * 8)]
+    write_rows(tmp_path / "a,b.jsonl", [{"body": text} for text in [*texts, "left out"]])
+    folder = save_model(max_position_embeddings=24)
+    options = ["--text", tmp_path / "a,*.jsonl", "--text-column=body", "--limit=3", "--loops=3", "--nproc=1"]
+    with patch("pipeline.tracking.try_sync"):
+        assert looped("eval", folder, *options, "--out", tmp_path / "out") == 0
+
+    model, tokenizer, nats, count = load_model(folder), load_tokenizer(tokenizer_file), 0, 0
+    for text in texts:
+        ids = torch.tensor([tokenizer.token_to_id(EOS), *tokenizer.encode(text).ids])
+        for first in range(1, len(ids), 24):  # each window scores what is new, with as much before it as fits
+            end = min(first + 24, len(ids))
+            logits = model(ids[None, max(end - 25, 0) : end - 1], loops=3).logits[0, first - end :]
+            nats += torch.nn.functional.cross_entropy(logits, ids[first:end], reduction="sum").item()
+        count += len(ids) - 1
+    assert len(ids) > 25
+    scores = by_name(tmp_path / "out", 3)
+    assert scores["text", "loss"].value == pytest.approx(nats / count, rel=1e-5)
+    bits = scores["text", "bits_per_byte"]
+    assert bits.value == pytest.approx(nats / math.log(2) / len("".join(texts).encode()), rel=1e-5)
+    assert (bits.headline, bits.lower_is_better, bits.partial, bits.n) == (True, True, True, 3)
+    assert f"{bits.value:.4f} ±" in capsys.readouterr().out

@@ -7,14 +7,16 @@ import pyarrow.parquet as pq
 import pytest
 
 from looped_common.errors import UserError
-from pipeline.evaluate import EvalRequest, evaluate, is_up_to_date
+from pipeline.evaluate import EvalRequest, evaluate, is_up_to_date, read_record
+from pipeline.evaluate.answers import answer
 from pipeline.evaluate.scorer import Scorer
+from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.scores import read_checkpoint_scores
 from tests.evaluate.samples import read_rows, write_rows
 
 
 @pytest.fixture
-def options(model_folder, task_data, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.evaluate.run.draw_curves", lambda *_: None)  # most of these tests' time
+def options(model_folder, task_data, tmp_path, no_pictures):
     model, data = shutil.copytree(model_folder, tmp_path / "model"), shutil.copytree(task_data, tmp_path / "tasks")
     return {"model": model, "task_data": data, "tasks": "piqa,sciq,arc_easy", "loops": "1,3", "out": tmp_path / "out"}
 
@@ -117,3 +119,81 @@ def test_stale_work_is_never_used(options, save_model, tmp_path, what):
 
     assert not is_up_to_date(EvalRequest(**options))
     assert before != run(options) == run(options, out=tmp_path / "fresh")
+
+
+def test_force_scores_everything_again(options, scored):
+    run(options)
+    assert not is_up_to_date(EvalRequest(**options, force=True))
+    run(options, force=True)
+    assert scored == [[1, 3]] * 6
+    assert is_up_to_date(EvalRequest(**options))
+
+
+def test_shots_and_text_count_among_the_inputs(options, tmp_path):
+    shots, text = options["task_data"] / "piqa.fewshot.jsonl", tmp_path / "notes.txt"
+    write_rows(shots, read_rows(options["task_data"] / "piqa.jsonl"))
+    text.write_text("the river")
+    options |= {"tasks": "piqa", "num_fewshot": 2, "text": text}
+    before = run(options)
+    assert is_up_to_date(EvalRequest(**options))
+    for change in ({"num_fewshot": None}, {"num_fewshot": 1}, {"fewshot_seed": 1}, {"text": None}):
+        assert not is_up_to_date(EvalRequest(**options | change))
+    for path in (shots, text):
+        path.write_text(path.read_text().replace("the", "a"))
+        assert not is_up_to_date(EvalRequest(**options))
+        assert before != (before := run(options))
+
+
+@pytest.mark.parametrize("shots", [None, 2])
+def test_a_record_from_before_shots_holds_only_for_a_zero_shot_task(options, tmp_path, shots):
+    task = {"task": "piqa", "output_type": "multiple_choice", "test_split": "test", "num_fewshot": shots}
+    task |= {"doc_to_text": "goal", "doc_to_choice": ["red", "blue"], "doc_to_target": "label"}
+    (tmp_path / "mine.yaml").write_text(json.dumps(task))
+    run(options := options | {"tasks": str(tmp_path / "mine.yaml")})
+    edit_json(options["out"] / "evaluation.json", lambda record: record.pop("shots"))
+    assert is_up_to_date(EvalRequest(**options)) == (shots is None)
+
+
+def test_generated_answers_are_stored_by_loop_count(options, tmp_path, monkeypatch):
+    (tmp_path / "say.yaml").write_text(
+        "task: sciq\ntest_split: test\ndoc_to_text: question\ndoc_to_target: support\n"
+        "generation_kwargs: {max_gen_toks: 4}\n"
+    )
+    run(options := options | {"tasks": str(tmp_path / "say.yaml")})
+    fresh, asked = run(options, loops="1-3", out=tmp_path / "fresh"), []
+    monkeypatch.setattr("pipeline.evaluate.exams.answer", lambda *given: asked.append(given[-1]) or answer(*given))
+    assert run(options, loops="1-3") == fresh
+    assert asked == [[2]]
+
+
+def test_every_kept_checkpoint_is_scored(options, save_model, shards, scored, tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    folder.create({"id": "x", "steps": 30}, {})
+
+    def save(place, step):
+        return save_model(place, seed=step, lineage={"run_id": "x", "step": step, "tokens": 100 * step})
+
+    def curve():
+        rows = read_checkpoint_scores(options["out"])
+        return {(s.step, s.tokens): s.value for s in rows if (s.task, s.loops) == ("validation", 3)}
+
+    def alone(model):
+        return evaluate(EvalRequest(model=model, data=shards, loops=3, out=tmp_path / "alone"))[0].value
+
+    options |= {"tasks": "piqa", "data": shards, "checkpoints": True}
+    with pytest.raises(UserError, match="is not a run's folder"):
+        run(options)
+    options["model"] = folder.path
+    expected = {(step, 100 * step): alone(save(folder.checkpoint(step), step)) for step in (10, 20)}
+    run(options)  # while it trains
+    assert (curve(), len(scored)) == (pytest.approx(expected), 2)
+
+    shutil.rmtree(folder.checkpoint(10))
+    assert is_up_to_date(EvalRequest(**options))
+    save(folder.checkpoint(30), 30)
+    expected[30, 3000] = alone(save(folder.model, 30))
+    assert not is_up_to_date(EvalRequest(**options))
+    run(options, model=folder.model)
+    assert (curve(), len(scored)) == (pytest.approx(expected), 3)
+    assert read_record(options["out"])["lineage"]["step"] == 30
+    assert (options["out"] / "checkpoints.png").read_bytes().startswith(b"\x89PNG")

@@ -4,7 +4,9 @@ import random
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer, models
 
+from pipeline.evaluate.answers import Stopping, answer
 from pipeline.evaluate.queries import Query, grow_trees, in_batches
 from pipeline.evaluate.scorer import Scorer
 from pipeline.model import LoopState
@@ -26,10 +28,10 @@ def plain_logprob(model, query, loops):
     return logprobs[0, -query.scored :].sum().item()
 
 
-def score(model, queries, loop_counts, **options):
+def score(model, queries, loop_counts, greedy=False, **options):
     trees = grow_trees(queries)
     ordered = [query for tree in trees for query in tree.queries]
-    results = Scorer(model, **{"precision": "fp32"} | options).logprobs(trees, loop_counts)
+    results = Scorer(model, **{"precision": "fp32"} | options).logprobs(trees, loop_counts, greedy)
     return {loops: [values[ordered.index(query)] for query in queries] for loops, values in results.items()}
 
 
@@ -91,3 +93,45 @@ def test_batches_keep_to_their_budgets_and_lose_no_tree(seed):
         assert filled <= 64
         assert filled - sum(map(len, batch)) <= 6
     assert len(batches) < len(trees)
+
+
+def test_a_continuation_is_greedy_only_if_all_its_tokens_are():
+    model, context = tiny_model(), (5, 6, 7)
+    first, second = plain_answer(model, context, 3, lambda answer: len(answer) == 2)
+    queries = [Query((*context, first, second), 2), Query((*context, first, second + 1), 2), Query((*context, 8, 9), 1)]
+    misses = [miss for _, miss in score(model, queries, [3], greedy=True)[3]]
+    assert misses == [0, 1, plain_answer(model, (*context, 8), 3, bool) != [9]]
+
+
+@torch.no_grad()
+def plain_answer(model, prompt, loops, has_ended):
+    tokens = []
+    while not has_ended(tokens):
+        tokens.append(model(torch.tensor([[*prompt, *tokens]]), loops=loops).logits[0, -1].argmax().item())
+    return tokens
+
+
+def letters(count):
+    return Tokenizer(models.WordLevel({"abcdefg"[token % 7] + str(token): token for token in range(count)}, "a0"))
+
+
+@pytest.mark.parametrize("scheme", ["history-channel", "i-h-lg", "noise", "huginn"])
+@pytest.mark.parametrize(("shots", "batch_tokens"), [((), None), (tuple(range(20, 30)), 60)])
+def test_answers_equal_a_plain_loop_over_each_prompt(scheme, shots, batch_tokens):
+    model, rng = tiny_model(**SCHEMES[scheme]), random.Random(4)
+    prompts = [(*shots, *rng.choices(range(97), k=length)) for length in (7, 6, 4, 4, 1)]
+    found = answer(Scorer(model, "fp32", batch_tokens), prompts, Stopping(letters(97), ("a", "b"), 5), [1, 3])
+
+    def has_ended(tokens):
+        return len(tokens) == 5 or any(token % 7 < 2 for token in tokens)
+
+    for loops, answers in found.items():
+        expected = [plain_answer(model, prompt, loops, has_ended) for prompt in prompts]
+        assert [row[row >= 0].tolist() for row in answers] == expected
+
+
+def test_shots_and_prompts_pass_through_the_core_once_for_all_loop_counts():
+    model, shots, tokens = tiny_model(), tuple(range(40)), []
+    model.core[0].register_forward_hook(lambda _, inputs, out: tokens.append(out.shape[:-1].numel()))
+    answer(Scorer(model, "fp32"), [(*shots, n, 1, 2) for n in (50, 51, 52)], Stopping(letters(97), (), 4), [2, 5])
+    assert sum(tokens) == 5 * (40 + 3 * 2) + (2 + 5) * 3 * 4

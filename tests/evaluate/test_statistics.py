@@ -3,6 +3,7 @@ import pytest
 
 from looped_common.intervals import mean_of_estimates, proportion
 from pipeline.evaluate import GROUPS, roll_up
+from pipeline.evaluate.results import Metric
 
 # Overall, Knowledge and Reasoning, as Zhuang et al. publish them.
 PUBLISHED = [
@@ -45,3 +46,30 @@ def test_a_group_interval_covers_the_truth_95_times_in_100():
     truth = np.mean([share for share, _ in tasks])
     estimates = [mean_of_estimates([proportion(rng.random(n) < share) for share, n in tasks]) for _ in range(500)]
     assert np.mean([estimate.low <= truth <= estimate.high for estimate in estimates]) == pytest.approx(0.95, abs=0.025)
+
+
+def f1(truth, guess):
+    return 2 * (truth & guess).sum() / (truth.sum() + guess.sum())
+
+
+def bits_per_byte(rng):
+    sizes = rng.integers(10, 500, 100)
+    return 1.5, Metric.ratio(sizes * rng.normal(1.5, 0.3, 100), sizes)
+
+
+def perplexity(rng):
+    return np.exp(3), Metric.ratio(rng.normal(3, 2, 100), np.ones(100)).exponential()
+
+
+def f1_score(rng):
+    truth = rng.random(200) < 0.5
+    guess = truth ^ (rng.random(200) < 0.2)
+    return 0.8, Metric.jackknife(lambda kept: f1(truth[kept], guess[kept]), 200)
+
+
+@pytest.mark.parametrize("draw", [bits_per_byte, perplexity, f1_score])
+def test_intervals_of_what_is_no_plain_mean_cover_the_truth(draw):
+    rng = np.random.default_rng(1)
+    drawn = [draw(rng) for _ in range(500)]
+    assert np.mean([m.estimate.low <= truth <= m.estimate.high for truth, m in drawn]) == pytest.approx(0.95, abs=0.025)
+    assert [m.parts.mean() for _, m in drawn] == pytest.approx([m.estimate.value for _, m in drawn])

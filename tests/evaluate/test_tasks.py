@@ -2,12 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from looped_common.errors import UserError
 from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, SIZES
-from pipeline.evaluate.sources import check_files, fetch_tasks, find_definitions
+from pipeline.evaluate.lookup import find_definitions
+from pipeline.evaluate.sources import check_files, fetch_tasks
 from pipeline.evaluate.tasks import load_tasks
+from tests.commands import looped
 from tests.evaluate.samples import read_rows, write_rows
 
 PIQA = {"goal": "Boil café water\u2028fast", "sol1": "heat", "sol2": "cool", "label": 0}
@@ -123,9 +126,9 @@ def test_a_task_file_replaces_the_task_of_its_name(task_data, tmp_path):
     (task,) = load(task_data, str(path), "piqa")
     assert task.items[0].pairs[0][0] == f"How to {read_rows(task_data / 'piqa.jsonl')[0]['goal']}?"
     (stock,), (again,) = load(task_data, "piqa"), load(task_data, "piqa")
-    assert task.sha256 == stock.sha256 and task.prompt_hash() != stock.prompt_hash() == again.prompt_hash()
+    assert task.sha256 == stock.sha256 and task.prompt_hash != stock.prompt_hash == again.prompt_hash
 
-    for change, message in [({"task": "overall"}, "one name"), ({"output_type": "loglikelihood"}, "multiple_choice")]:
+    for change, message in [({"task": "overall"}, "one name"), ({"unsafe_code": True}, "as code")]:
         path.write_text(json.dumps(definition | change))
         with pytest.raises(UserError, match=message):
             load(task_data, str(path))
@@ -151,8 +154,8 @@ def test_other_harness_tasks_work_by_name(task_data, tmp_path):
 
     refused = {
         "helaswag": "unknown task 'helaswag'; did you mean 'hellaswag'",
-        "gsm8k": "not multiple_choice",
-        "truthfulqa_mc2": "process_results",
+        "humaneval": "runs the model's output as code",
+        "mmmu_val": "needs images or audio",
         "bbh/snarks": "--bbh-subtasks",
     }
     for name, message in refused.items():
@@ -162,9 +165,42 @@ def test_other_harness_tasks_work_by_name(task_data, tmp_path):
 
 @pytest.mark.slow
 def test_every_name_in_the_harness_is_found(task_data):
-    from pipeline.evaluate.sources import _harness_index, _skim_harness
+    from lm_eval.tasks import TaskManager
+
+    from pipeline.evaluate.lookup import _words_by_folder
 
     assert [task.name for task in load(task_data, "ai2_arc")] == ["arc_challenge", "arc_easy"]
-    (skimmed, words), index = _skim_harness(), _harness_index()
-    assert [name for name in index if name not in skimmed and name not in words] == []
-    assert [name for name in skimmed.keys() & index.keys() if index[name].yaml_path not in (skimmed[name], None)] == []
+    index, words = TaskManager().task_index, _words_by_folder()
+    named = {name: name if entry.yaml_path else min(entry.tags) for name, entry in index.items()}
+    folders = {name: next(filter(words.__contains__, index[task].yaml_path.parents)) for name, task in named.items()}
+    assert [name for name, folder in folders.items() if name not in words[folder]] == []
+
+
+def test_a_snapshot_has_the_split_that_shots_come_from(tmp_path):
+    files = {split: str(tmp_path / f"{split}.jsonl") for split in ("test", "train")}
+    for split in files:
+        write_rows(tmp_path / f"{split}.jsonl", [{"q": f"{split} {n}", "a": "yes"} for n in range(3)])
+    definition = {"task": "mine", "output_type": "loglikelihood", "doc_to_text": "q", "doc_to_target": "a"}
+    definition |= {"dataset_path": "json", "dataset_kwargs": {"data_files": files, "cache_dir": str(tmp_path)}}
+    definition |= {"test_split": "test", "training_split": "train", "fewshot_config": {"sampler": "first_n"}}
+    (path := tmp_path / "mine.yaml").write_text(json.dumps(definition))
+    plain, with_shots = (find_definitions([str(path)], [], shots) for shots in (None, 2))
+
+    fetch_tasks(plain, tmp_path / "snapshot")
+    with pytest.raises(UserError, match=r"lacks mine\.fewshot\.jsonl"):
+        check_files(with_shots, tmp_path / "snapshot")
+    assert looped("fetch-tasks", tmp_path / "snapshot", "--tasks", path) == 0
+    (task,) = load_tasks(with_shots, tmp_path / "snapshot", None)
+    assert task.items[1].pairs[0] == ("train 0 yes\n\ntrain 1 yes\n\ntest 1", "yes")
+
+
+def test_the_harnesses_groups_and_tasks_written_in_python_are_found(tmp_path):
+    subjects = find_definitions(["mmlu"], [], shots=5)
+    assert (len(subjects), {(each.shots, each.shot_split) for each in subjects}) == (57, {(5, "dev")})
+    (anatomy,) = (each for each in subjects if each.name == "mmlu_anatomy")
+    assert anatomy.groups == (("mmlu_stem", ("acc",), True), ("mmlu", ("acc",), True))
+
+    write_rows(tmp_path / "fda.jsonl", [{"text": "Name: ", "value": "Ann"}, {"text": "Town:", "value": "Oslo"}])
+    (fda,) = load(tmp_path, "fda")
+    _, metrics = fda.grade(["It is ann.", "Bergen"], failed=np.zeros(2, bool))
+    assert (fda.items[0].pairs[0][0], fda.headline, metrics["contains"].estimate.value) == ("Name:", "contains", 0.5)

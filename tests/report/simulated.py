@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 
 from looped_common.files import write_json
 from pipeline.evaluate import TASKS
-from pipeline.evaluate.queries import Item, Task
-from pipeline.evaluate.results import summarize
+from pipeline.evaluate.catalog import DIFFICULTY
+from pipeline.evaluate.results import Item, Metric, Sheet, Task, item_schema, summarize
 from pipeline.generate import latency
 from pipeline.runs.freshness import identify_weights
 from pipeline.runs.run_folder import Attempt, RunFolder
@@ -121,9 +121,9 @@ def write_evaluation(run, arm, seed):
             broken = int((~np.isfinite(loss)).sum())
             scores.append(Score(*where, None, None, layout.regime(loops), "validation", True, False, non_finite=broken))
         if tasks:
-            tables = {task.name: _answers(task, (arm.name, seed), loops, shortfall) for task in tasks}
-            items += tables.values()
-            scores += summarize(tasks, tables, loops, layout)
+            sheets = [_answers(task, (arm.name, seed), loops, shortfall) for task in tasks]
+            items += [sheet.table(loops, item_schema(is_binary=True)) for sheet in sheets]
+            scores += summarize(sheets, loops, layout)
     write_scores(run.evaluation, scores)
     files = {name: parts for name, parts in (("validation.parquet", sequences), ("items.parquet", items)) if parts}
     for name, parts in files.items():
@@ -136,8 +136,8 @@ def write_evaluation(run, arm, seed):
 
 def _task(name, arm):
     levels = LEVELS.get(name, [0])
-    items = [Item([("", "")] * 4, [1] * 4, [row % 4], levels[row % len(levels)]) for row in range(arm.items)]
-    return Task(name, items, arm.items < 40, "acc", False, arm.task_data)
+    items = [Item([("", "")] * 4, [1] * 4, [row % 4], levels[row % len(levels)], 0.25) for row in range(arm.items)]
+    return Task(name, items, arm.items < 40, "acc", arm.task_data, difficulty_unit=DIFFICULTY.get(name))
 
 
 def _answers(task, model, loops, shortfall):
@@ -146,9 +146,7 @@ def _answers(task, model, loops, shortfall):
     own = random(task.name, model).random((2, count))
     luck = np.where(own[0] < 0.7, random(task.name).random(count), own[1])
     right = (luck + 0.03 * random(task.name, model, loops).normal(size=count) < chance).astype(np.int8)
-    columns = {"task": [task.name] * count, "loops": np.full(count, loops), "difficulty": difficulty}
-    columns |= dict.fromkeys(("acc", "acc_norm", "score"), right)
-    return pa.table(columns | dict.fromkeys(("truncated", "malformed", "non_finite"), np.zeros(count, bool)))
+    return Sheet(task, dict.fromkeys(("acc", "acc_norm"), Metric.mean(right)))
 
 
 def write_latency(run, layout, device="a CPU", pace=1.0):

@@ -1,0 +1,214 @@
+"""What a model is scored on. An exam turns into pieces of work, and their results into a sheet a loop count."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from looped_common.errors import UserError
+from looped_common.files import sha256_json
+from pipeline.evaluate.answers import Prompt, Stopping, answer
+from pipeline.evaluate.catalog import TEXT
+from pipeline.evaluate.queries import Encoder, Query, Tree, grow_trees, in_batches
+from pipeline.evaluate.results import Item, Metric, Sheet, Task
+from pipeline.evaluate.scorer import Scorer
+from pipeline.evaluate.work import PIECE_TOKENS, ByLoops, Piece
+
+if TYPE_CHECKING:  # lm_eval takes seconds to import, and the validation loss does not need it
+    from pipeline.evaluate.tasks import HarnessTask
+
+Results = Mapping[str, ByLoops]
+
+# Decoding feeds one token a row, so it needs many more rows to keep a GPU busy.
+_ANSWER_PIECE_TOKENS = 4 * PIECE_TOKENS
+
+
+class Exam(Protocol):
+    @property
+    def task(self) -> Task: ...
+
+    def pieces(self, scorer: Scorer) -> list[Piece]: ...
+
+    def mark(self, results: Results, loops: int) -> Sheet: ...
+
+
+class _Likelihoods:
+    """Requests for a log-probability, each of which is the sum over some queries."""
+
+    def __init__(self, requests: Sequence[Sequence[Query]], greedy: bool = False) -> None:
+        queries = [query for request in requests for query in request]
+        trees = grow_trees(query for query in queries if query.scored)
+        batches = in_batches(trees, PIECE_TOKENS, padding=sys.maxsize)
+        self._trees, self._greedy = {_hash(batch) + "greedy" * greedy: batch for batch in batches}, greedy
+        slots = {query: slot for slot, query in enumerate(query for tree in trees for query in tree.queries)}
+        self._slots = np.array([slots.get(query, -1) for query in queries], int)  # -1 if it has no tokens to score
+        self._owners = np.repeat(np.arange(len(requests)), [len(request) for request in requests])
+        self._count = len(requests)
+        self.is_empty = self._sum(self._slots < 0) > 0
+
+    def pieces(self, scorer: Scorer) -> list[Piece]:
+        score = partial(scorer.logprobs, greedy=True) if self._greedy else scorer.logprobs
+        return [Piece(key, sum(map(len, trees)), partial(score, trees)) for key, trees in self._trees.items()]
+
+    def collect(self, results: Results, loops: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each request's log-probability, and whether greedy decoding is known to give its tokens."""
+        unscored = [[-np.inf, 1]] if self._greedy else [-np.inf]
+        found = np.concatenate([*(results[key][loops] for key in self._trees), unscored])[self._slots]
+        if self._greedy:
+            return self._sum(found[:, 0]), self._sum(found[:, 1]) == 0
+        return self._sum(found), np.zeros(self._count, bool)
+
+    def _sum(self, by_query: np.ndarray) -> np.ndarray:
+        return np.bincount(self._owners, by_query, self._count)
+
+
+def _hash(trees: Sequence[Tree]) -> str:
+    targets = [query.tokens[-query.scored :] for tree in trees for query in tree.queries]
+    return sha256_json([[(tree.tokens, tree.positions, tree.predictors) for tree in trees], targets])
+
+
+class _Answers:
+    """Requests for generated text."""
+
+    def __init__(self, requests: Sequence[tuple[Prompt, Stopping]]) -> None:
+        self._requests = requests
+        self._batches: dict[str, tuple[list[Prompt], Stopping]] = {}
+        for stopping in dict.fromkeys(stopping for _, stopping in requests):
+            distinct = {prompt for prompt, own in requests if own == stopping}
+            prompts = sorted(distinct, key=lambda prompt: (-len(prompt), prompt))
+            while prompts:
+                size = max(_ANSWER_PIECE_TOKENS // (len(prompts[0]) + stopping.most_tokens), 1)
+                batch, prompts = prompts[:size], prompts[size:]
+                key = sha256_json([batch, stopping.texts, stopping.most_tokens])
+                self._batches[key] = batch, stopping
+
+    def pieces(self, scorer: Scorer) -> list[Piece]:
+        return [
+            Piece(key, sum(len(each) + stop.most_tokens for each in prompts), partial(answer, scorer, prompts, stop))
+            for key, (prompts, stop) in self._batches.items()
+        ]
+
+    def collect(self, results: Results, loops: int) -> list[tuple[str, bool]]:
+        """Each request's text, and whether the model gave NaN or infinity."""
+        found = {
+            (prompt, stopping): stopping.read(tokens)
+            for key, (prompts, stopping) in self._batches.items()
+            for prompt, tokens in zip(prompts, results[key][loops], strict=True)
+        }
+        return [found[request] for request in self._requests]
+
+
+class HarnessExam:
+    """Answers the requests of one of lm-evaluation-harness's tasks."""
+
+    def __init__(self, task: "HarnessTask", encoder: Encoder) -> None:
+        self.task, self._encoder = task, encoder
+        self._requests = [request for own in task.requests for request in own]
+        self._items = np.repeat(np.arange(len(task.items)), [len(own) for own in task.requests])
+        self._generates = np.array([request.request_type == "generate_until" for request in self._requests])
+        self._truncated = np.zeros(len(self._requests), bool)
+        self._answers = _Answers([self._prompt(index) for index in np.flatnonzero(self._generates)])
+
+    def _prompt(self, index: int) -> tuple[Prompt, Stopping]:
+        encoder, request = self._encoder, self._requests[index]
+        texts, most_tokens = self.task.stopping_of(request)
+        if (room := encoder.context_length - most_tokens) < 1:
+            raise UserError(
+                f"{self.task.name}: its answers take up to {most_tokens} tokens, which leaves no room in the model's "
+                f"context of {encoder.context_length}; lower generation_kwargs.max_gen_toks in a task file of your own"
+            )
+        (tokens,) = encoder.tokens(request.args[:1])
+        self._truncated[index] = len(tokens) > room
+        ends = tuple(filter(None, (encoder.eos_token, *encoder.end_tokens)))
+        return tokens[-room:] or (encoder.separator,), Stopping(encoder.tokenizer, texts + ends, most_tokens)
+
+    @cached_property
+    def _likelihoods(self) -> _Likelihoods:
+        """Not before it is needed: checking a request should not wait for the tokenizer."""
+        pairs = self._encoder.continuations(
+            [each.args for each in self._requests if each.request_type == "loglikelihood"]
+        )
+        queries = []
+        for index, request in enumerate(self._requests):
+            if request.request_type == "loglikelihood":
+                query, self._truncated[index] = next(pairs)
+                queries.append([query])
+            elif request.request_type == "loglikelihood_rolling":
+                queries.append(self._encoder.windows(*request.args))
+        return _Likelihoods(queries, self.task.needs_greedy)
+
+    def pieces(self, scorer: Scorer) -> list[Piece]:
+        return self._likelihoods.pieces(scorer) + self._answers.pieces(scorer)
+
+    def mark(self, results: Results, loops: int) -> Sheet:
+        task, scored = self.task, ~self._generates
+        logprobs, is_greedy = self._likelihoods.collect(results, loops)
+        answers = self._answers.collect(results, loops)
+        empty, failed = np.zeros((2, len(self._requests)), bool)
+        empty[scored] = self._likelihoods.is_empty
+        failed[scored] = ~np.isfinite(logprobs) & ~empty[scored]
+        failed[self._generates] = [has_failed for _, has_failed in answers]
+
+        pairs, texts = zip(logprobs.tolist(), is_greedy.tolist(), strict=True), (text for text, _ in answers)
+        respond = {"loglikelihood": pairs.__next__, "loglikelihood_rolling": lambda: next(pairs)[0]}
+        responses = [respond.get(request.request_type, texts.__next__)() for request in self._requests]
+        grades, metrics = task.grade(responses, self._in_any(failed))
+
+        offsets = np.searchsorted(self._items[scored], np.arange(len(task.items) + 1)).astype(np.int32)
+        columns: dict[str, Any] = {"logprobs": pa.ListArray.from_arrays(offsets, logprobs)}
+        columns |= {"truncated": self._in_any(self._truncated), "non_finite": self._in_any(failed)}
+        columns["malformed"] = self._in_any(empty) | [item.is_malformed for item in task.items]
+        if answers:
+            by_item = dict(zip(self._items[self._generates].tolist(), (text for text, _ in answers), strict=True))
+            columns["text"] = [by_item.get(item) for item in range(len(task.items))]
+        if grades.keys() - {"acc", "acc_norm"}:
+            columns["metrics"] = _as_json(grades, len(task.items))
+        return Sheet(task, metrics, columns)
+
+    def _in_any(self, requests: np.ndarray) -> np.ndarray:
+        """For each item, whether it holds of any of its requests."""
+        return np.bincount(self._items, requests, len(self.task.items)) > 0
+
+
+class TextExam:
+    """The loss on documents. Bits per byte do not depend on how a tokenizer cuts them."""
+
+    def __init__(self, documents: Sequence[str], is_cut: bool, encoder: Encoder) -> None:
+        self._documents, self._encoder = documents, encoder
+        self.task = Task(TEXT, [Item([[text]]) for text in documents], is_cut, "bits_per_byte", sha256_json(documents))
+
+    @cached_property
+    def _windows(self) -> list[list[Query]]:
+        return [self._encoder.windows(text) for text in self._documents]
+
+    @cached_property
+    def _likelihoods(self) -> _Likelihoods:
+        return _Likelihoods(self._windows)
+
+    def pieces(self, scorer: Scorer) -> list[Piece]:
+        return self._likelihoods.pieces(scorer)
+
+    def mark(self, results: Results, loops: int) -> Sheet:
+        logprobs, _ = self._likelihoods.collect(results, loops)
+        tokens = np.array([sum(query.scored for query in windows) for windows in self._windows])
+        sizes = np.array([len(text.encode()) for text in self._documents])
+        metrics = {
+            "loss": Metric.ratio(-logprobs, tokens, lower_is_better=True),
+            "bits_per_byte": Metric.ratio(-logprobs / math.log(2), sizes, lower_is_better=True),
+        }
+        counts = {"tokens": dict(enumerate(tokens.tolist())), "bytes": dict(enumerate(sizes.tolist()))}
+        columns = {"logprobs": logprobs[:, None].tolist(), "metrics": _as_json(counts, len(sizes))}
+        return Sheet(self.task, metrics, columns | {"non_finite": ~np.isfinite(logprobs)})
+
+
+def _as_json(grades: Mapping[str, Mapping[int, Any]], count: int) -> list[str]:
+    def plain(value: Any) -> Any:
+        return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+
+    rows = ({name: values[item] for name, values in grades.items() if item in values} for item in range(count))
+    return [json.dumps(row, default=plain) for row in rows]

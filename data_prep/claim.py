@@ -172,12 +172,11 @@ class Claim:
 
     def _files_as_released(self) -> list[str] | None:
         """The first release chose a folder's files by other rules. What it began or made stays this recipe's."""
-        plan = self.workspace.plan()
-        if plan:
-            made_from, is_all = plan.candidates, True
-        elif (self.folder / MANIFEST).exists():
+        if (self.folder / MANIFEST).exists():
             manifest = read_manifest(self.folder)
             made_from, is_all = [file.name for file in manifest.source.files], self._has_read_all(manifest)
+        elif plan := self.workspace.plan():
+            made_from, is_all = plan.candidates, True
         else:
             return None
         names = self._in_order(find_files_as_released(self.recipe.input, self.folder))

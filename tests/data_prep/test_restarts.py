@@ -169,6 +169,34 @@ def test_parts_and_whole_runs_at_the_same_time(recipe, undisturbed):
     assert all_bytes(made.out) == undisturbed
 
 
+def test_of_two_recipes_at_once_one_gets_the_folder(recipe, bpe, texts):
+    def run(seq_len):
+        try:
+            prepare(recipe(seq_len=seq_len), workers=1)
+        except UserError as error:
+            os._exit(3 if "different recipe" in str(error) else 1)
+
+    children = {seq_len: FORK.Process(target=run, args=[seq_len]) for seq_len in (32, 64)}
+    for child in children.values():
+        child.start()
+    for child in children.values():
+        child.join()
+    assert sorted(child.exitcode for child in children.values()) == [0, 3]
+    assert children[read_manifest(recipe().out).seq_len].exitcode == 0
+    assert_holds(recipe().out, bpe, texts)
+
+
+def test_under_slurm_the_last_step_waits_for_receipts_that_nfs_still_hides(recipe, undisturbed, monkeypatch, tmp_path):
+    made = recipe()
+    prepare_part(made, 0, 1)
+    receipt = next(made.out.glob("unfinished/tasks/*.json"))
+    hidden = receipt.rename(tmp_path / "hidden")
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setattr("time.sleep", lambda _: hidden.exists() and hidden.rename(receipt))
+    finish(made, workers=1)
+    assert all_bytes(made.out) == undisturbed
+
+
 def test_purged_ledgers_are_made_again(recipe):
     right, made = recipe("right", tokens=3000), recipe(tokens=3000)
     prepare_part(made, 0, 1)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from data_prep.generators import GENERATORS, DataGenerator
+from data_prep.generators import DataGenerator
 from data_prep.manifest import IGNORE, Manifest, read_manifest
 from data_prep.recipe import Recipe
 
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from data_prep.tokenizer import load_tokenizer, tokenizer_hash
 
 __all__ = [
-    "GENERATORS",
     "IGNORE",
     "DataGenerator",
     "Level",

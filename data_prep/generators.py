@@ -1,10 +1,11 @@
 """Generated tasks, whose items have a known difficulty: the base class, the registry and the three that ship."""
 
 import math
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
 from random import Random
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -20,29 +21,30 @@ class DataGenerator(Settings):
     """A task, whose fields are the keys of a recipe's `generator`. It may draw only from `rng` and `seed`."""
 
     unit: ClassVar[str] = "steps"  # of difficulty
+    plugin_code: ClassVar[str | None] = None  # the hash of the plugin that it comes from
 
     seed: int = 0  # the recipe's
     items: int = Field(default=100_000, gt=0, le=limits.GENERATED_ITEMS)
     test_items: int = Field(default=256, gt=0, le=limits.GENERATED_TEST_ITEMS)  # of each difficulty
 
-    def vocabulary(self) -> list[str]:
-        raise NotImplementedError
+    @abstractmethod
+    def vocabulary(self) -> list[str]: ...
 
+    @abstractmethod
     def trained(self) -> range:
         """The difficulties of training items."""
-        raise NotImplementedError
 
+    @abstractmethod
     def tested(self) -> range:
         """The difficulties of the held-out task, which should go beyond those."""
-        raise NotImplementedError
 
+    @abstractmethod
     def item(self, rng: Random, difficulty: int) -> Item:
         """It counts as solved if every label is predicted."""
-        raise NotImplementedError
 
+    @abstractmethod
     def chance(self, difficulty: int) -> float:
         """The share of items that the best blind guess solves."""
-        raise NotImplementedError
 
     def training_item(self, rng: Random) -> Item:
         return self.item(rng, rng.choice(self.trained()))
@@ -52,42 +54,14 @@ class DataGenerator(Settings):
         return max(len(self.training_item(rng)[0]) for _ in range(256))
 
 
-GeneratorT = TypeVar("GeneratorT", bound=type[DataGenerator])
-
-
-class _Generators(dict[str, type[DataGenerator]]):
-    def add(self, name: str) -> Callable[[GeneratorT], GeneratorT]:
-        def register(generator: GeneratorT) -> GeneratorT:
-            if name in self:
-                raise ValueError(f"the name '{name}' is taken")
-            if not issubclass(generator, DataGenerator):
-                raise TypeError(f"the generator '{name}' must be a subclass of DataGenerator")
-            self[name] = generator
-            return generator
-
-        return register
-
-
-GENERATORS = _Generators()
-
-
-def build_generator(keys: Mapping[str, Any], seed: Any) -> DataGenerator:
-    """From a recipe's `generator` and `seed`."""
-    options = dict(keys)
-    name = str(options.pop("name", ""))
-    if name not in GENERATORS:
-        raise UserError(f"generator.name: there is no generator '{name}'; {suggest(name, GENERATORS)}")
-    return validate(GENERATORS[name], {"seed": seed} | options, f"generator {name}")
-
-
 class _Walk(DataGenerator):
     """A walk with a label after each step. Labels are never inputs, so step n takes n steps of thought."""
 
     steps: int
     test_steps: int
 
-    def walk(self, rng: Random, steps: int) -> Item:
-        raise NotImplementedError
+    @abstractmethod
+    def walk(self, rng: Random, steps: int) -> Item: ...
 
     def trained(self) -> range:
         return range(1, self.steps + 1)
@@ -106,7 +80,6 @@ class _Walk(DataGenerator):
         return words, [label if at == asked else None for at, label in enumerate(labels)]
 
 
-@GENERATORS.add("chain")
 class Chain(_Walk):
     """A value, then permutations to apply to it: `3 f1 f4 f0`. The word problem of a group, as in state tracking."""
 
@@ -151,7 +124,6 @@ def _group_size(permutations: list[list[int]]) -> int:
     return len(group)
 
 
-@GENERATORS.add("hops")
 class Hops(_Walk):
     """k-hop lookup: pairs of a node and its successor, a start, and `>` for each hop: `2 0 0 1 1 2 : 0 > >`."""
 
@@ -180,7 +152,6 @@ class Hops(_Walk):
         return 1 / (self.nodes - 1)  # the walk never comes back to its start
 
 
-@GENERATORS.add("addition")
 class Addition(DataGenerator):
     """Two numbers and their sum, each from its last digit: `7 5 + 6 8 = 3 4 1`. The sum is predicted digit by digit."""
 
@@ -206,3 +177,19 @@ class Addition(DataGenerator):
 
     def chance(self, difficulty: int) -> float:
         return 10.0**-difficulty
+
+
+# A plugin adds to these through `pipeline.extend.GENERATORS`.
+GENERATORS: dict[str, type[DataGenerator]] = {"chain": Chain, "hops": Hops, "addition": Addition}
+
+
+def build_generator(keys: Mapping[str, Any], seed: Any) -> DataGenerator:
+    """From a recipe's `generator` and `seed`."""
+    options = dict(keys)
+    name = str(options.pop("name", ""))
+    if name not in GENERATORS:
+        advice = f"{suggest(name, GENERATORS)} (your own must be listed in `plugins`)"
+        raise UserError(f"generator.name: there is no generator '{name}'; {advice}")
+    if missing := sorted(GENERATORS[name].__abstractmethods__):
+        raise UserError(f"generator.name: the class of '{name}' must define {', '.join(missing)}")
+    return validate(GENERATORS[name], {"seed": seed} | options, f"generator {name}")

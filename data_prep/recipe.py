@@ -71,6 +71,8 @@ class Recipe(Reading):
     split: str = "train"
     revision: str = "main"
     generator: dict[str, Any] | None = None
+    plugins: list[dict[str, str]] = Field(default_factory=list)  # each one's name and text, once `pipeline` has run it
+    _generator: DataGenerator | None = None
 
     tokenizer: str
     tokenizer_revision: str = "main"
@@ -92,6 +94,13 @@ class Recipe(Reading):
     def _accept_paths(cls, value: Any) -> Any:
         patterns = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return [os.fspath(pattern) if isinstance(pattern, os.PathLike) else pattern for pattern in patterns]
+
+    @field_validator("plugins", mode="before")
+    @classmethod
+    def _run_no_code(cls, value: Any) -> Any:
+        if value and not (isinstance(value, list) and all(isinstance(plugin, Mapping) for plugin in value)):
+            raise ValueError("in Python, call pipeline.extend.load_plugin(FILE) first, and leave this key out")
+        return value or []
 
     @field_validator("tokenizer", "out", "downloads", mode="before")
     @classmethod
@@ -115,12 +124,15 @@ class Recipe(Reading):
             given += [*self.columns] * (self.kind != "text") + ["tokenizer"] * (self.tokenizer != _GENERATED)
             if given:
                 raise ValueError(f"a generator makes generator.items items and its own tokenizer; leave out {given[0]}")
+            self._generator = build_generator(self.generator, self.seed)
         elif bool(self.input) == bool(self.dataset):
             raise ValueError("give a generator, or either input (local files) or dataset (a Hub name) and not both")
         return self
 
     def build_generator(self) -> DataGenerator:
-        return build_generator(self.generator or {}, self.seed)
+        """Of the class that its name had when the recipe was read, whatever plugins were loaded since."""
+        assert self._generator
+        return self._generator.model_copy()
 
     @property
     def download_folder(self) -> Path:
@@ -142,6 +154,6 @@ class Recipe(Reading):
         if self.generator:
             generator = self.build_generator()
             # With its defaults, and the hash of a user's file, so that edited code never passes for the old.
-            identity = {"name": self.generator["name"], "plugin_code": getattr(type(generator), "plugin_code", None)}
+            identity = {"name": self.generator["name"], "plugin_code": generator.plugin_code}
             settings["generator"] = identity | generator.model_dump(mode="json")
         return settings

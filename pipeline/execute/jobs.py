@@ -183,6 +183,10 @@ def data_recipe(config: "RunConfig") -> Recipe | None:
     tree = dict(given) if isinstance(given, dict) else {"extends": given}
     parent = tree.pop("extends", None)
     tree = merge(read_tree(find_config(parent)) if parent else {}, tree | {"out": config.data.path})
+    if tree.get("plugins"):
+        from pipeline.train.plugins import with_loaded_plugins
+
+        tree = with_loaded_plugins(tree, "data.recipe")
     return validate(Recipe, tree, "data.recipe")
 
 

@@ -3,16 +3,34 @@
 import ast
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import data_prep
+from data_prep import generators
 from looped_common.errors import UserError
-from pipeline.model.registry import REGISTRIES, Plugin, Registry
+from looped_common.settings import Tree
+from pipeline.model.registry import REGISTRIES, PartT, Plugin, Registry
 
-GENERATORS = Registry("generator.name", data_prep.DataGenerator)
-GENERATORS.update(data_prep.GENERATORS)
+
+class _Generators(Registry):
+    """Passes each on to `data_prep`, which knows nothing of plugins."""
+
+    def add(self, name: str) -> Callable[[PartT], PartT]:
+        register = super().add(name)
+
+        def share(generator: Any) -> Any:
+            generators.GENERATORS[name] = register(generator)
+            owners = (code for code, parts in self._by_plugin.items() if parts.get(name) is generator)
+            generator.plugin_code = next(owners, None)  # a data folder records it
+            return generator
+
+        return share
+
+
+GENERATORS = _Generators("generator.name", generators.DataGenerator)
+GENERATORS.update(generators.GENERATORS)
 
 
 def load_plugins(entries: Any, source: str) -> list[Plugin]:
@@ -27,10 +45,13 @@ def load_plugins(entries: Any, source: str) -> list[Plugin]:
             plugins[-1].load(path)
     _refuse_rivals(plugins, source)
     for plugin in plugins:
-        for name, generator in GENERATORS.added_by(plugin.code).items():
-            generator.plugin_code = plugin.code  # a data folder records it
-            data_prep.GENERATORS[name] = generator
+        generators.GENERATORS.update(GENERATORS.added_by(plugin.code))  # another version may have been loaded since
     return plugins
+
+
+def with_loaded_plugins(recipe: Tree, source: str) -> Tree:
+    """A data recipe that holds its plugins' text, as a job on another node needs it."""
+    return recipe | {"plugins": [asdict(plugin) for plugin in load_plugins(recipe.get("plugins"), source)]}
 
 
 def _plugin_file(entry: str, source: str) -> Path:

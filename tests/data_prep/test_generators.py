@@ -1,6 +1,7 @@
 """Generated tasks, read back as words and solved by code that shares nothing with the generators."""
 
 import itertools
+import re
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -9,9 +10,7 @@ from scipy.stats import binomtest
 from tokenizers import Tokenizer
 
 from data_prep import (
-    GENERATORS,
     IGNORE,
-    DataGenerator,
     Recipe,
     ShardReader,
     fetch,
@@ -25,9 +24,15 @@ from data_prep import (
 )
 from data_prep.generators import Chain
 from looped_common.errors import UserError
+from looped_common.yaml_files import dump_yaml
+from pipeline.execute.jobs import data_recipe
+from pipeline.runs.provenance import SOURCE
+from pipeline.train.config import build_config
+from tests.commands import looped
 from tests.data_prep.file_server import FileServer
 from tests.data_prep.helpers import EOS, all_bytes
 
+MODEL = {"family": "qwen", "layout": "1x4"}
 SMALL = {"name": "chain", "items": 300, "test_items": 4, "test_steps": 13}
 
 
@@ -157,42 +162,68 @@ def test_the_seed_alone_decides_the_folder(tmp_path, monkeypatch):
         assert len(read_task(local_folder(server.url, tmp_path / "cache", shards=False))) == 13
 
 
-class Parity(DataGenerator):
-    bits: int = 10
-    answers: str = "01"
-
-    def vocabulary(self):
-        return ["0", "1"]
-
-    def trained(self):
-        return range(self.bits - 2, self.bits + 1)
-
-    def tested(self):
-        return range(self.bits, self.bits + 2)
-
-    def item(self, rng, difficulty):
-        words = rng.choices("01", k=difficulty)
-        return words, [None] * (difficulty - 1) + [self.answers[words.count("1") % 2]]
-
-    def chance(self, difficulty):
-        return 0.5
+@pytest.fixture
+def parity(tmp_path, monkeypatch):
+    """The manual's plugin, and a recipe beside it."""
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "idea").mkdir()
+    (source,) = re.findall(r"(?s)```python\n(# parity.py.*?)```", (SOURCE / "docs/data.md").read_text())
+    (folder / "parity.py").write_text(source)
+    (folder / "recipe.yaml").write_text(
+        "plugins: [parity.py]\ngenerator: {name: parity, bits: 10, items: 50}\nout: out"
+    )
+    return folder / "parity.py"
 
 
-def test_a_users_generator_is_known_by_its_code(tmp_path, monkeypatch):
-    monkeypatch.setitem(GENERATORS, "parity", Parity)
-    monkeypatch.setattr(Parity, "plugin_code", "first", raising=False)
-    keys = {"generator": {"name": "parity", "items": 50}, "out": tmp_path / "out"}
-    with pytest.raises(UserError, match="made the word 'y', which is not in its vocabulary"):
-        prepare(Recipe(**keys | {"generator": {"name": "parity", "answers": "0y"}}))
-    assert prepare(Recipe(**keys)).seq_len == 10
-    train, (easier, harder) = stored(tmp_path / "out", "train"), read_task(tmp_path / "out")
-    assert all(labels == {len(words) - 1: str(words.count("1") % 2)} for words, labels in train)
-    assert 50 < len(easier.inputs) < 256 and harder.name == "parity/steps_11"  # a tenth of the 1,024 that there are
-    monkeypatch.setattr(Parity, "plugin_code", "edited")
-    with pytest.raises(UserError, match="plugin_code first, not edited"):
-        prepare(Recipe(**keys))
-    with pytest.raises(ValueError, match="'chain' is taken"):
-        GENERATORS.add("chain")(Parity)
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def is_parity(folder, odd=1):
+    items = stored(folder, "train")
+    return all(labels == {len(words) - 1: str(int(words.count("1") % 2 == odd))} for words, labels in items)
+
+
+def test_a_users_generator_is_known_by_its_code(parity, tmp_path, capsys):
+    assert looped("data", "prepare", "idea/recipe.yaml") == 0 and is_parity(tmp_path / "out")
+    level = read_task("out")[2]
+    assert level.name == "parity/bits_10" and 50 < len(level.inputs) < 256  # a tenth of the 1,024 that there are
+    edit(parity, "# parity.py", "# another comment")
+    assert looped("data", "prepare", "idea/recipe.yaml") == 0
+    edit(parity, "% 2", "% 2 ^ 1")
+    assert looped("data", "prepare", "idea/recipe.yaml") == 1
+    assert "different recipe, made with generator.plugin_code" in capsys.readouterr().err
+
+
+def test_a_configs_recipe_keeps_its_version_of_a_plugin_and_takes_it_to_a_job(parity, tmp_path):
+    def recipe(out):
+        data = {"path": out, "recipe": {"generator": {"name": "parity", "items": 50}}}
+        return data_recipe(build_config([{"plugins": [str(parity)], "model": MODEL, "data": data}], "config"))
+
+    first, for_job = recipe("first"), recipe("job").model_dump(mode="json")
+    edit(parity, "% 2", "% 2 ^ 1")
+    second = recipe("second")
+    parity.unlink()
+    prepare(first), prepare(second)
+    (tmp_path / "job.yaml").write_text(dump_yaml(for_job))
+    assert looped("data", "prepare", "job.yaml") == 0
+    assert is_parity(tmp_path / "first") and is_parity(tmp_path / "job") and is_parity(tmp_path / "second", odd=0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("% 2", "% 2 + 1", "made the word '2', which is not in its vocabulary"),
+        ("% 2", "% 0", r"parity\.py, line \d+: ZeroDivisionError"),
+        ("def chance", "def luck", "must define chance"),
+        ('add("parity")', 'add("chain")', "'chain' is taken"),
+    ],
+)
+def test_a_faulty_generator_is_named(parity, tmp_path, capsys, old, new, message):
+    edit(parity, old, new)
+    assert looped("data", "prepare", "idea/recipe.yaml") == 1
+    assert re.search(message, capsys.readouterr().err) and not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
@@ -203,6 +234,7 @@ def test_a_users_generator_is_known_by_its_code(tmp_path, monkeypatch):
         ({"generator": SMALL | {"items": 10**12}}, "items"),
         ({"generator": {"name": "hops", "nodes": 8}}, "at least twice"),
         ({"generator": SMALL, "tokenizer": "gpt2"}, "leave out tokenizer"),
+        ({"generator": SMALL, "plugins": ["mine.py"]}, "call pipeline.extend.load_plugin"),
         ({"generator": SMALL, "tokens": 100}, "leave out tokens"),
         ({"generator": SMALL, "seq_len": 8}, "an item of 13 words; raise seq_len"),
     ],

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from looped_common.errors import UserError
+from looped_common.files import read_json, sha256_file
 from looped_common.lock import WriterLock, is_held
 from looped_common.progress import note
 from looped_common.yaml_files import read_yaml
@@ -15,6 +16,8 @@ from pipeline.execute.jobs import job_names
 from pipeline.runs.finder import find_runs, find_studies, kind_of
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.study_folder import StudyFolder
+
+_MODEL_FILES = ("config.json", "model.safetensors")
 
 
 def cancel(folder: Path) -> dict[str, str]:
@@ -115,7 +118,7 @@ def _why_orphaned(run: RunFolder, was_dropped: bool) -> str | None:
 
 def _spare_checkpoints(run: RunFolder) -> Iterator[Spare]:
     checkpoints = [run.checkpoint(step) for step in run.checkpoint_steps()]
-    if run.is_finished() and (run.model / "model.safetensors").is_file():
+    if checkpoints and _has_whole_model(run):
         reason = "a checkpoint of a finished run"
     elif checkpoints and _is_whole(checkpoints.pop()):
         reason = "a checkpoint before the newest"
@@ -123,6 +126,16 @@ def _spare_checkpoints(run: RunFolder) -> Iterator[Spare]:
         return
     yield from (Spare(path, run, reason) for path in checkpoints)
     yield from (Spare(path, run, "a damaged checkpoint") for path in sorted(run.checkpoints.glob("damaged-*")))
+
+
+def _has_whole_model(run: RunFolder) -> bool:
+    """Otherwise the newest checkpoint stays, since `looped train` restores the model from it."""
+    newest = run.checkpoint(run.checkpoint_steps()[-1])
+    try:
+        sums = read_json(newest / "checkpoint.json")["sha256"]
+        return run.is_finished() and all(sha256_file(run.model / name) == sums[name] for name in _MODEL_FILES)
+    except (UserError, OSError, KeyError):
+        return False
 
 
 def _is_whole(checkpoint: Path) -> bool:

@@ -31,7 +31,7 @@ def make_run(name, checkpoints=(), finished=False, parent=None, milestones=()):
         sums = {path.name: sha256_file(path) for path in run.checkpoint(step).iterdir()}
         write_json(run.checkpoint(step) / "checkpoint.json", {"format_version": 1, **lineage, "sha256": sums})
     for part in ("config.json", "model.safetensors") if finished else ():
-        write_text(run.model / part, "{}")
+        write_text(run.model / part, (run.checkpoint(checkpoints[-1]) / part).read_text() if checkpoints else "{}")
     return run
 
 
@@ -78,6 +78,7 @@ def test_prune_deletes_only_what_it_listed_and_only_on_yes(capsys):
     make_run("fork", [4], parent=done.checkpoint(3))
     make_run("stopped", [1, 2])
     (make_run("newest-is-damaged", [1, 2]).checkpoint(2) / "model.safetensors").write_text("cut")
+    (make_run("model-is-damaged", [1], finished=True).model / "model.safetensors").write_text("y" * 500_000)
     live = make_run("live", [1, 2])
     make_run("never-saved")
     (make_run("among-notes").path / "notes.txt").touch()

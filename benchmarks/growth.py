@@ -33,7 +33,7 @@ class Cost(NamedTuple):
 
 def measure(folder: Path, *arguments: str, expect: int = 0) -> Cost:
     # Through a small process in between, since a child's peak memory starts at its parent's.
-    relay = "import resource as r, subprocess as s, sys; c = s.call(sys.argv[1:], stdout=s.DEVNULL)"
+    relay = "import resource as r, subprocess as s, sys; c = s.call(sys.argv[1:], stdout=s.DEVNULL, timeout=120)"
     relay += "; print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss); sys.exit(c)"
     command = [sys.executable, "-S", "-c", relay, sys.executable, "-m", "pipeline", *arguments]
     began, environment = perf_counter(), os.environ | {"PYTHONPATH": str(SOURCE), "MLFLOW_TRACKING_URI": ""}

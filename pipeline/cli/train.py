@@ -42,11 +42,11 @@ def train(
     root = Path(config.run.dir).expanduser().parent if config.run.dir else Path(config.run.root)
     if submission := submission_for(cluster, dry_run, root, nproc=nproc, nodes=nodes):
         check_settings(config, submission.profile.ranks)
-        data_job = submission.queued("finish", Path(str(config.data.path)).expanduser())
-        if not (dry_run or data_job) and (run := preflight(config, submission.profile.ranks).run).is_finished():
+        data_jobs = [submission.queued("finish", Path(source).expanduser()) for source in config.data.weights]
+        if not (dry_run or any(data_jobs)) and (run := preflight(config, submission.profile.ranks).run).is_finished():
             print(f"Already finished; the model is in {run.model}")
         else:
-            submit_training(submission, config := with_absolute_paths(config), [data_job])
+            submit_training(submission, config := with_absolute_paths(config), data_jobs)
             note(f"The run's folder is {config.run.dir}")
         return
     placement = Placement.from_options(nproc, nodes)

@@ -1,4 +1,7 @@
-"""Bounds far above real use, so that absurd input is refused at once. docs/limits.md lists them."""
+"""Bounds far above real use, so that absurd input is refused at once. docs/limits.md lists them.
+
+A model's own are in pipeline/model, which exports carry without this package.
+"""
 
 from looped_common.errors import UserError
 
@@ -9,6 +12,9 @@ NUMBER_DIGITS = 100
 NUMBERS_IN_A_LIST = 100_000  # as in --loops 1-7,14
 ARMS = 10_000  # the runs of one study: arms times seeds, and tuning's trials
 GLOBAL_BATCH = 10_000_000
+STEPS = 1_000_000_000_000
+TIMEOUT_MINUTES = 1_000_000
+LATENCY_BATCH = 100_000
 SEQUENCE_LENGTH = 10_000_000
 GENERATED_ITEMS = 1_000_000_000
 GENERATED_TEST_ITEMS = 100_000  # of one difficulty

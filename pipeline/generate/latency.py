@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 
+from looped_common import limits
 from looped_common.errors import UserError
 from looped_common.files import write_json
 from looped_common.lock import WriterLock
@@ -37,7 +38,7 @@ class LatencyRequest(Settings):
     loops: tuple[Annotated[int, Field(ge=1, le=MAX_LOOPS)], ...] | None = Field(default=None, min_length=1)
     prompt_tokens: int | None = Field(default=None, ge=1)
     new_tokens: int | None = Field(default=None, ge=2)
-    batch: int = Field(default=1, ge=1)
+    batch: int = Field(default=1, ge=1, le=limits.LATENCY_BATCH)
     repeats: int = Field(default=3, ge=1)
     device: str | None = None
     precision: Precision = "auto"

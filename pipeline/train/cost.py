@@ -6,6 +6,7 @@ from collections import Counter, deque
 from functools import cache
 from statistics import median
 
+from looped_common import limits
 from pipeline.devices import Ranks, peak_flops, peak_memory
 from pipeline.model.cost import Cost, skeleton
 from pipeline.train.config import RunConfig
@@ -40,7 +41,9 @@ def varies_by_step(config: RunConfig) -> bool:
 def total_steps(config: RunConfig, seq_len: int) -> int | None:
     train = config.train
     tokens = train.flops / mean_flops_per_token(config, seq_len) if train.flops else train.tokens
-    return math.ceil(tokens / (train.global_batch * seq_len)) if tokens else train.steps
+    steps = math.ceil(tokens / (train.global_batch * seq_len)) if tokens else train.steps
+    limits.check_limit("the steps that train.steps, train.tokens or train.flops asks for", steps or 0, limits.STEPS)
+    return steps
 
 
 class Meter:

@@ -84,7 +84,7 @@ class TrainSettings(Settings):
     validate_sequences: PositiveInt = 64
     validate_loops: list[LoopCount] | None = None
     max_skipped: PositiveInt = 5
-    timeout_minutes: PositiveFloat = 20
+    timeout_minutes: Annotated[float, Field(gt=0, le=limits.TIMEOUT_MINUTES)] = 20
     peak_tflops: PositiveFloat | None = None
 
     @model_validator(mode="after")

@@ -6,6 +6,7 @@ from looped_common import limits
 from looped_common.errors import UserError
 from looped_common.settings import parse_numbers
 from looped_common.yaml_files import parse_yaml
+from pipeline.model.config import _LARGEST
 from pipeline.runs.provenance import SOURCE
 from tests.commands import refusal
 
@@ -42,6 +43,22 @@ def test_an_absurd_argument(capsys, argument):
     assert "over the limit" in line and len(line) < 300
 
 
+@pytest.mark.parametrize(
+    ("setting", "limit"),
+    [
+        ("train.global_batch=1e12", "10000000"),
+        ("train.timeout_minutes=1e20", "1000000"),
+        ("train.steps=1e15", "1000000000000"),
+        ("train.flops=1e60", "1000000000000"),
+        *((f"model.{key}=1e20", "") for key in ("hidden_size", "vocab_size")),
+        *((f"model.{key}={10**20}", str(most)) for key, most in _LARGEST.items()),
+    ],
+)
+def test_an_absurd_setting(capsys, setting, limit):
+    line = refusal(capsys, "plan", "qwen/4x7", setting)
+    assert setting.partition("=")[0] in line and limit in line.replace(",", "") and len(line) < 300
+
+
 def test_a_long_chain_of_extends(capsys, tmp_path):
     for number in range(60):
         (tmp_path / f"{number}.yaml").write_text(f"extends: {number + 1}.yaml")
@@ -59,4 +76,5 @@ def test_ordinary_aliases_work():
 
 def test_the_docs_list_every_limit():
     page = (SOURCE / "docs/limits.md").read_text()
-    assert [name for name, value in vars(limits).items() if name.isupper() and f"| {value:,} |" not in page] == []
+    every = {name: value for name, value in vars(limits).items() if name.isupper()} | _LARGEST
+    assert [name for name, value in every.items() if f"| {value:,} |" not in page] == []

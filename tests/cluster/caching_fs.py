@@ -49,7 +49,8 @@ class CachingView(mfusepy.Operations):
 
     def readdir(self, path, fh):
         self.folders.pop(path, None)
-        return [".", "..", *os.listdir(self.server + path)]  # noqa: PTH208
+        with os.scandir(self.server + path) as entries:  # glibc skips an entry that has no inode number
+            return [(entry.name, {"st_ino": entry.inode()}, 0) for entry in entries]
 
     def open(self, path, flags):
         try:

@@ -70,7 +70,7 @@ test-all: setup ## All three kinds of test at once, as CI runs them
 
 test-gpu: setup ## The tests that need a GPU, and then the training benchmark on it
 	$(BIN)/pytest -m gpu $(ARGS)
-	$(BIN)/python -m benchmarks.train_model
+	$(BIN)/python -m benchmarks.train_model bf16 speed
 
 bench: setup ## Every benchmark beside its peer; needs an idle machine and LOOPED_TEST_DATA
 	@set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name; done

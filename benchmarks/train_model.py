@@ -1,4 +1,4 @@
-"""Forward and backward, beside transformers' Qwen3 layers repeated in a loop. Needs only torch and transformers.
+"""Forward and backward, beside transformers' Qwen3 layers repeated in a loop.
 
     python -m benchmarks.train_model [speed] [memory] [loops]
 
@@ -13,13 +13,19 @@ from statistics import median, quantiles
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from data_prep import IGNORE
 from pipeline.devices import autocast, peak_flops, peak_memory, resolve_precision, return_freed_memory
 from pipeline.model import LoopedLM, ModelConfig
 from pipeline.model.cost import forward_flops_per_token
-from pipeline.train.engine import compile_blocks
-from pipeline.train.loss import cross_entropy
+from pipeline.train import fused
+from pipeline.train.batches import MicroBatch
+from pipeline.train.draws import Paths
+from pipeline.train.objectives import Final
+from pipeline.train.objectives import measure as measure_losses
+from pipeline.train.settings import TrainSettings
 
 SEQ_LEN = 2048
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -39,7 +45,8 @@ Pass = Callable[[], Tensor]
 
 def looped(widths: dict[str, int], layout: str = "4x7", **settings: Any) -> LoopedLM:
     torch.manual_seed(0)
-    return LoopedLM(ModelConfig(family="qwen", layout=layout, **widths, **settings)).to(DEVICE)
+    with DEVICE:
+        return LoopedLM(ModelConfig(family="qwen", layout=layout, **widths, **settings))
 
 
 def tokens(config: ModelConfig, sequences: int) -> Tensor:
@@ -48,15 +55,16 @@ def tokens(config: ModelConfig, sequences: int) -> Tensor:
 
 
 def our_pass(model: LoopedLM, sequences: int = 1, precision: Any = "auto", compiled: bool = False) -> Pass:
-    if compiled and (obstacle := compile_blocks(model, DEVICE)):
-        raise SystemExit(obstacle)
-    ids = tokens(model.config, sequences)
+    if compiled:
+        fused.compile_the_rest(model)
+    ids, objective = tokens(model.config, sequences), Final(TrainSettings(compile=compiled), model.config)
+    batch = MicroBatch(ids, F.pad(ids[:, 1:], (0, 1), value=IGNORE))
+    targets = (batch.labels != IGNORE).sum()
 
     def run() -> Tensor:
         model.zero_grad()
         with autocast(precision, DEVICE):
-            hidden = model.read_out(model.unroll(model.embed(ids)))[:, :-1].flatten(0, 1)
-            loss = cross_entropy(hidden, model.lm_head.weight, ids[:, 1:].flatten(), compiled=compiled)
+            loss = measure_losses(model, objective, batch, Paths(model.layout.loops), targets)["loss"]
         loss.backward()
         return loss.detach()
 
@@ -75,7 +83,8 @@ def peer_pass(widths: dict[str, int], sequences: int = 1) -> Pass:
         num_hidden_layers=layout.core,
         use_cache=False,
     )
-    model = Qwen3ForCausalLM(stock).to(DEVICE).train()
+    with DEVICE:
+        model = Qwen3ForCausalLM(stock).train()
     weights = {name.replace("core.", "layers."): value for name, value in ours.named_parameters()}
     model.model.load_state_dict(weights)
     model.model.layers = nn.ModuleList(list(model.model.layers) * layout.loops)
@@ -122,6 +131,8 @@ def compare_speed(arguments: argparse.Namespace) -> None:
         "Looped, compiled": our_pass(looped(TIMED_WIDTHS), count, compiled=True),
         "Looped, compiled, H+LG": our_pass(looped(TIMED_WIDTHS, **H_LG), count, compiled=True),
     }
+    if ON_GPU:
+        passes["Looped, compiled, dense injection"] = our_pass(looped({}, initial="dense"), count, compiled=True)
     losses = [run().item() for run in passes.values()]  # also the warm-up
     if max(losses) - min(losses) > (0.02 if ON_GPU else 1e-4):
         raise SystemExit(f"the losses differ: {losses}")

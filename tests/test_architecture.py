@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md."""
+"""The rules of CONTRIBUTING.md."""
 
 import ast
 import re

@@ -8,7 +8,7 @@ from pipeline.runs.provenance import SOURCE
 from pipeline.study.arms import StudySettings
 from pipeline.train.config import RunConfig
 
-PAGES = [SOURCE / "README.md", *sorted(SOURCE.glob("docs/*.md"))]
+PAGES = [*sorted(SOURCE.glob("*.md")), *sorted(SOURCE.glob("docs/*.md"))]
 SECTIONS = ("data", "train", "optim", "run")
 KEYS = {
     "config": [f"{name}.{key}" for name in SECTIONS for key in RunConfig.model_fields[name].annotation.model_fields],

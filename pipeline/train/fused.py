@@ -69,9 +69,13 @@ def stand_in(model: LoopedLM) -> StandIn:
         inputs = inputs._replace(
             cos=torch.cat((inputs.cos, inputs.cos), -1), sin=torch.cat((-inputs.sin, inputs.sin), -1)
         )
+        block, update = compiled(_block), None
         for weights, modulation in zip(joined[part], modulations, strict=True):
-            x = call(compiled(_block), x, weights, modulation, inputs, sizes, recompute=model.recomputes_blocks(part))
-        return x
+            if model.recomputes_blocks(part):  # which is to keep one tensor for each block, not two
+                x = compiled(_add)(*call(block, x, None, weights, modulation, inputs, sizes, recompute=True))
+            else:
+                x, update = block(x, update, weights, modulation, inputs, sizes)
+        return x if update is None else compiled(_add)(x, update)
 
     return run
 
@@ -116,20 +120,29 @@ def _join(block: Any) -> _Weights:
     )
 
 
-def _block(x: Tensor, weights: _Weights, modulation: Modulation, inputs: AttentionInputs, sizes: _Sizes) -> Tensor:
+def _add(x: Tensor, update: Tensor) -> Tensor:
+    return x + update
+
+
+def _block(
+    x: Tensor, update: Tensor | None, weights: _Weights, modulation: Modulation, inputs: AttentionInputs, sizes: _Sizes
+) -> tuple[Tensor, Tensor]:
+    """It leaves its last update for the next block to add, in one kernel with that block's first norm."""
+
     def normed(x: Tensor, branch: int) -> Tensor:
         dtype = weights.qkv.rounded.dtype
         if modulation.scale is None:
             return _Normalise.apply(x, sizes.eps, dtype)
         return modulation.scaled(F.rms_norm(x, x.shape[-1:], eps=sizes.eps), branch).to(dtype)
 
+    x = x if update is None else x + update
     qkv = weights.qkv.times(normed(x, ATTENTION)).unflatten(-1, (-1, sizes.head_dim))
     q, k, v = qkv.split((sizes.heads, sizes.kv_heads, sizes.kv_heads), 2)
     q = _NormaliseAndRotate.apply(q, weights.q_norm, inputs.cos, inputs.sin, sizes.eps)
     k = _NormaliseAndRotate.apply(k, weights.k_norm, inputs.cos, inputs.sin, sizes.eps)
     x = x + modulation.gated(weights.output.times(attend(q, k, v, inputs)), ATTENTION)
     gate, up = weights.gate_up.times(normed(x, FEED_FORWARD)).chunk(2, -1)
-    return x + modulation.gated(weights.down.times(F.silu(gate) * up), FEED_FORWARD)
+    return x, modulation.gated(weights.down.times(F.silu(gate) * up), FEED_FORWARD)
 
 
 class _Sink(torch.autograd.Function):

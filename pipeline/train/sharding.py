@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero import stage_1_and_2
 from torch import Tensor, nn
 
 from pipeline.model import LoopedLM
@@ -65,6 +66,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def attach(self, engine: Any) -> None:
         """Learn how `engine` has cut the parameters, and allocate the state of this rank's part."""
         self._zero = engine.zero_optimization_stage() > 0
+        if engine.zero_optimization_stage() in (1, 2):
+            _wait_less(engine.optimizer)
         pieces = {piece.name: piece for piece in _locate(engine, self._parameters)}
         self._parts = [
             _Part(rule, [pieces[name] for name in names], self._config) for rule, names in self._names.items()
@@ -124,6 +127,17 @@ class _Part:
         for piece in self.pieces:
             within = replace(piece, offset=max(piece.offset - self._stretches[piece.shard].start, 0))
             yield from ((f"{piece.name}/{name}", within, values) for name, values in self._state[piece.shard].items())
+
+
+def _wait_less(zero: Any) -> None:
+    """Its `step` waits for the GPU to learn whether the norm is finite. These two would wait three times more."""
+
+    def clip(gradients: list[Tensor], norm: Tensor) -> None:
+        if zero.clip_grad:
+            torch._foreach_mul_(gradients, 1 / ((norm + 1e-6) / zero.clip_grad).clamp(min=1))
+
+    zero.unscale_and_clip_grads = clip
+    stage_1_and_2.mask_nan_or_inf_with_val_inplace = lambda norm, device: norm.nan_to_num_(-1, -1, -1)
 
 
 def _locate(engine: Any, parameters: dict[str, nn.Parameter]) -> list[Piece]:

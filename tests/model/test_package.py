@@ -1,15 +1,15 @@
 """The model package stands alone, and its manual is true."""
 
 import ast
-import importlib
 import re
-import shutil
+import shlex
 import sys
 from dataclasses import fields
 from pathlib import Path
 
 import pipeline.model
 from pipeline import ModelConfig
+from tests.commands import looped
 
 PACKAGE = Path(pipeline.model.__file__).parent
 MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
@@ -44,19 +44,11 @@ def test_the_manuals_python_example_runs(tmp_path, monkeypatch):
     assert names["by_loops"][21].equal(names["logits"])
 
 
-def test_the_manuals_new_scheme_works(tmp_path, monkeypatch):
-    """Follows the manual's steps in a copy of the package."""
-    scheme, test = python_blocks("Adding a scheme")
-    copy = shutil.copytree(PACKAGE, tmp_path / "extended_model", ignore=shutil.ignore_patterns("__pycache__"))
-    with (copy / "conditioning.py").open("a", encoding="utf-8") as file:
-        file.write(f"\n\n{scheme}")
-    monkeypatch.syspath_prepend(tmp_path)
-    names = {}
-    exec(test.replace("from pipeline import", "from extended_model import"), names)
-    names["test_gated_initial"](tmp_path)
-
-    model = names["load_model"](tmp_path)
-    flops = importlib.import_module("extended_model.cost").forward_flops_per_token
-    assert model.initial.hidden_matrices() == [model.initial.gate]
-    with_scheme, model.initial = flops(model, 16), None
-    assert with_scheme - flops(model, 16) == 2 * model.layout.loops * model.config.hidden_size**2
+def test_the_manuals_plugin_passes_its_check_and_its_study_is_sound(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = MANUAL.with_name("plugins.md").read_text(encoding="utf-8")
+    for text, name in re.findall(r"(?s)```\w+\n(# (idea\.\w+)\n.*?)```", page):
+        Path(name).write_text(text)
+    assert looped(*shlex.split(re.search("looped (check .*)", page)[1]), "model.layout=1x3") == 0
+    assert looped("plan", "idea.yaml") == 0
+    assert "It starts as BaseLoop" in (printed := capsys.readouterr().out) and re.search(r"Gated.* 4,096", printed)

@@ -15,6 +15,11 @@ if [[ -n ${LOOPED_STOP_FILE:-} ]]; then
 fi
 export PYTHONSAFEPATH=1
 
+worker=${WORKER:-pipeline.train.worker}
+if [[ $worker == pipeline.train.worker && -z ${LOOPED_STOP_FILE:-} && ! -f ${1:-} ]]; then
+    worker=pipeline.cli.worker # the same, but it also looks for the name among the built-in studies' arms
+fi
+
 # This is `accelerate launch`, less the seconds that it would spend collecting garbage and importing MLflow.
 launch='import gc, sys
 gc.set_threshold(20_000); sys.modules["mlflow"] = None
@@ -26,4 +31,4 @@ exec "${PYTHON:-python}" -c "$launch" \
     --num_machines "$nodes" --num_processes "$((nodes * nproc))" \
     --machine_rank "${NODE_RANK:-${SLURM_NODEID:-0}}" \
     --main_process_ip "${MAIN_HOST:-127.0.0.1}" --main_process_port "${MAIN_PORT:-29500}" \
-    --module "${WORKER:-pipeline.cli.worker}" "$@"
+    --module "$worker" "$@"

@@ -1,4 +1,4 @@
-"""What launch/accelerate.sh starts by default: the training worker, taking every name that `looped train` takes."""
+"""What launch/accelerate.sh starts for a name: the training worker, taking every name that `looped train` takes."""
 
 from typing import TYPE_CHECKING
 

@@ -42,6 +42,7 @@ NodeName=n1 NodeAddr={n1} CPUs=2
 NodeName=n2 NodeAddr={n2} CPUs=2
 PartitionName=main Nodes=n1,n2 Default=YES PriorityTier=1
 PartitionName=urgent Nodes=n1,n2 PriorityTier=2 PreemptMode=OFF
+PartitionName=closed Nodes=n1,n2 State=DOWN
 """
 # Each command has its own host name and mounts. The working directory is entered again, through the cache.
 BECOME_NODE = """

@@ -1,4 +1,4 @@
-"""`make test-cluster`: the user's commands, through a real sbatch."""
+"""`make test-cluster`: the user's commands, through a real sbatch, on a file system that caches as NFS does."""
 
 import csv
 import json
@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,11 +17,11 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from data_prep import read_manifest
-from looped_common.settings import LAUNCH
+from looped_common.settings import LAUNCH, flatten, parse_overrides
 from pipeline.evaluate import read_scores
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.study_folder import StudyFolder
-from pipeline.train.config import build_config
+from pipeline.study.lookup import load_config
 from pipeline.train.reference import read_split, train_plainly
 from tests.cluster.private_slurm import ADDRESSES, INTERFACE, PROGRAMS, private_slurm, wait_until
 from tests.conftest import missing_tool
@@ -34,17 +35,28 @@ PROFILE = {
     "nodes": 2,
     "cpus_per_node": 1,
     "time": "30:00",
-    "setup": [f"export GLOO_SOCKET_IFNAME={INTERFACE}"],
+    "setup": [f"export GLOO_SOCKET_IFNAME={INTERFACE} OMP_NUM_THREADS=1"],
     "data_parts": 2,
     "evaluate": {"nodes": 2},
     "cpu": {"cpus_per_node": 1},
 }
+# In a job each step takes a second, so that a rank killed too early cannot have saved by luck.
+SLOW_PLUGIN = """
+import os, time
+from pipeline.extend import SCHEDULES, Schedule
+
+@SCHEDULES.add("slow")
+class Slow(Schedule):
+    def shape(self, step):
+        time.sleep("RANK" in os.environ and "SLURM_JOB_ID" in os.environ)
+        return 1 / step
+"""
 
 
 @pytest.fixture(scope="module")
 def slurm():
     if absent := [program for program in PROGRAMS if not shutil.which(program)]:
-        missing_tool(f"needs {', '.join(absent)}: install Debian's slurm-wlm, munge and iproute2")
+        missing_tool(f"needs {', '.join(absent)}: install Debian's slurm-wlm, munge, iproute2 and fuse3")
     if os.geteuid():
         missing_tool("needs root, to make network namespaces")
     with tempfile.TemporaryDirectory(prefix="slurm-") as root, private_slurm(Path(root)) as running:
@@ -52,15 +64,16 @@ def slurm():
 
 
 @pytest.fixture
-def home(tmp_path):
+def home(slurm):
     """A working folder whose name would break an unquoted script, with text to pack and a profile."""
-    folder = tmp_path / "it's 100%j $(touch injected) #1"
+    folder = Path(tempfile.mkdtemp(dir=slurm.shared), "it's 100%j $(touch injected) #1")
     make_data(folder / "source")
     recipe = {"input": "source/text.jsonl", "tokenizer": "source/tokenizer.json", "out": "shards", "seq_len": 16}
     (folder / "recipe.yaml").write_text(json.dumps(recipe | {"val_fraction": 0.1, "task_bytes": 4000}))
     (folder / "cluster.yaml").write_text(json.dumps(PROFILE))
     yield folder
-    assert not list(tmp_path.rglob("injected"))
+    slurm.run("scancel", "--me")
+    assert not list(slurm.shared.rglob("injected"))
 
 
 def logs(home):
@@ -71,16 +84,46 @@ def weights(run):
     return load_file(run.model / "model.safetensors")
 
 
-def test_data_array_then_training_that_is_warned_preempted_and_cancelled(slurm, home):
-    # Steps of a second or two, so that a rank killed too early cannot have saved by luck.
-    slow_steps = {"steps": 10, "global_batch": 160, "micro_batch": 1, "allow_repeats": True}
-    config = tiny_run("shards", "runs/disturbed", train=slow_steps)
-    (home / "run.yaml").write_text(json.dumps(config))
-    run, submit = RunFolder(home / "runs/disturbed"), ("train", "run.yaml", "--cluster", "cluster.yaml")
+def test_the_nodes_cache_as_nfs_does(slurm, home):
+    def on(node, script):
+        return subprocess.run(slurm.on(node, "sh", "-c", script), cwd=home, capture_output=True, text=True).stdout
+
+    assert on("n2", "cat note || echo missing") == "missing\n"
+    on("n1", "echo a > note")
+    assert on("n2", "cat note || echo missing; ls | grep note; stat -c %s note") == "missing\nnote\n2\n"
+    on("n1", "echo b >> note")
+    assert on("n2", "stat -c %s note; cat note") == "2\na\nb\n"
+
+
+def train_by_hand(slurm, home, *arguments):
+    shared = {"NODES": "2", "MAIN_HOST": ADDRESSES["n1"], "PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": INTERFACE}
+    hosts = [
+        subprocess.Popen(
+            slurm.on(node, LAUNCH / "accelerate.sh", *arguments),
+            env=slurm.environment | shared | {"NODE_RANK": str(rank)},
+            cwd=home,
+        )
+        for rank, node in enumerate(ADDRESSES)
+    ]
+    assert [host.wait(timeout=300) for host in hosts] == [0, 0]
+
+
+def test_a_warned_preempted_and_cancelled_job_equals_a_launch_by_hand_and_one_process(slurm, home, monkeypatch):
+    (home / "slow.py").write_text(SLOW_PLUGIN)
+    tree = tiny_run("shards", plugins=["slow.py"], optim={"schedule": "slow"}, train={"steps": 16, "micro_batch": 3})
+    del tree["model"]["layout"]
+    tree["data"] = {"mix": {"shards": 2, str(make_data(home / "other", seed=1)): 1}}  # the job waits for `shards`
+    arm = ["qwen-7x4-adaln", *(f"{key}={json.dumps(value)}" for key, value in flatten(tree).items())]
+    run, submit = (
+        RunFolder(home / "runs/disturbed"),
+        ("train", *arm, "run.dir=runs/disturbed", "--cluster=cluster.yaml"),
+    )
     slurm.looped("data", "prepare", "recipe.yaml", "--cluster", "cluster.yaml", cwd=home)
-    job = re.search(r"Submitted job (\d+)", slurm.looped(*submit, cwd=home))[1]
-    assert f"is already job {job}" in slurm.looped(*submit, cwd=home)
-    (home / "run.yaml").write_text("the queued job has its own copy")
+    with ThreadPoolExecutor() as pool:
+        at_once = "".join(pool.map(lambda _: slurm.looped(*submit, cwd=home), range(2)))
+    (job,) = re.findall(r"Submitted job (\d+)", at_once)
+    assert f"is already job {job}" in at_once
+    (home / "slow.py").write_text("the queued job has its own copy")
 
     def wait_for_steps(attempt):
         def is_training():
@@ -95,8 +138,10 @@ def test_data_array_then_training_that_is_warned_preempted_and_cancelled(slurm, 
     wait_for_steps(attempt=2)
     slurm.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
     wait_for_steps(attempt=3)
-    slurm.run("scancel", job)
-    (home / "run.yaml").write_text(json.dumps(config))
+    status = slurm.on("n2", sys.executable, "-m", "pipeline", "status")
+    assert re.search("disturbed .* running", subprocess.check_output(status, cwd=home, text=True))
+    assert f"Cancelled job {job}" in slurm.looped("cancel", "disturbed", cwd=home)
+    (home / "slow.py").write_text(SLOW_PLUGIN)
     assert "Submitted job" in slurm.looped(*submit, cwd=home), "a cancelled job must not requeue"
     wait_until(lambda: not slurm.queue(), explain=lambda: logs(home))
 
@@ -104,27 +149,15 @@ def test_data_array_then_training_that_is_warned_preempted_and_cancelled(slurm, 
     assert [each.outcome for each in attempts] == ["stopped", "stopped", "stopped", "finished"], logs(home)
     assert all("saved step" in each.reason for each in attempts[:3]), logs(home)
     assert [each.slurm_job for each in attempts[:3]] == [job] * 3
-    assert [record["step"] for record in run.metrics()] == list(range(1, 11))
+    assert [record["step"] for record in run.metrics()] == list(range(1, 17))
     assert read_manifest(home / "shards").train == read_manifest(home / "source/data").train
-    slurm.looped("train", "run.yaml", "run.dir=runs/undisturbed", "--nproc=2", cwd=home)
+
+    train_by_hand(slurm, home, *arm, "run.dir=runs/undisturbed")
     torch.testing.assert_close(weights(run), weights(RunFolder(home / "runs/undisturbed")), atol=0, rtol=0)
-
-
-def test_the_accelerate_script_by_hand_on_two_hosts_equals_one_process(slurm, home):
-    tree = tiny_run(home / "source/data", home / "run")
-    (home / "run.yaml").write_text(json.dumps(tree))
-    shared = {"NODES": "2", "MAIN_HOST": ADDRESSES["n1"], "PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": INTERFACE}
-    hosts = [
-        subprocess.Popen(
-            slurm.on(node, LAUNCH / "accelerate.sh", home / "run.yaml"),
-            env=slurm.environment | shared | {"NODE_RANK": str(rank)},
-        )
-        for rank, node in enumerate(ADDRESSES)
-    ]
-    assert [host.wait(timeout=300) for host in hosts] == [0, 0]
-    run = RunFolder(home / "run")
-    expected = train_plainly(build_config([tree], "test"), [record["lr"] for record in run.metrics()]).model
-    assert run.attempts()[0].ranks == 2
+    monkeypatch.chdir(home)
+    config = load_config(arm[0], parse_overrides(arm[1:]))
+    expected = train_plainly(config, [record["lr"] for record in run.metrics()]).model
+    assert (config.model.time, {each.ranks for each in attempts}) == ("adaln", {2})
     torch.testing.assert_close(weights(run), dict(expected.named_parameters()), atol=1e-5, rtol=0)
 
 
@@ -159,3 +192,24 @@ def test_a_study_completes_though_one_arm_diverges(slurm, home):
     assert (good.analysis / "geometry.csv").is_file(), logs(home)
     page = (folder.report / "index.html").read_text()
     assert "explodes" in page and "diverged" in page
+
+
+def test_cancel_stops_a_studys_jobs_and_no_others(slurm, home):
+    (home / "closed.yaml").write_text(json.dumps(PROFILE | {"partition": "closed"}))  # where jobs only wait
+    for name in ("first", "second"):
+        arms = [{"name": "shared"}, {"name": name, "model.layout": f"1x{len(name)}"}]
+        study = {"base": tiny_run("source/data"), "arms": arms, "evaluate": {"tasks": "none"}, "analyze": False}
+        (home / f"{name}.yaml").write_text(json.dumps(study))
+        slurm.looped("study", f"{name}.yaml", "--cluster=closed.yaml", cwd=home)
+    slurm.run("sbatch", "--partition=closed", "--job-name=report-first", "--wrap=true")
+
+    def queued():
+        names = slurm.run("squeue", "--noheader", "--format=%j").split()
+        return sorted(re.sub(r"(-[0-9a-f]{8}(-eval)?)?\.[0-9a-f]{6}$", "", name) for name in names)
+
+    assert "the study 'second' is waiting for it" in slurm.looped("cancel", "first", cwd=home)
+    of_second = [f"{stage}-qwen-{layout}" for stage in ("eval", "train") for layout in ("1+2x4+1", "1x6")]
+    assert queued() == sorted([*of_second, "report-second", "report-first"])
+    slurm.looped("cancel", "runs/studies/second", cwd=home)
+    assert queued() == ["report-first"]
+    assert "is no study or run" in slurm.run(sys.executable, "-m", "pipeline", "cancel", "frist", cwd=home, check=False)

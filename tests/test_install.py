@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import sysconfig
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -15,6 +16,7 @@ from data_prep import read_manifest
 from pipeline.evaluate import read_scores
 from pipeline.runs.finder import find_runs
 from pipeline.runs.provenance import SOURCE
+from pipeline.runs.study_folder import StudyFolder
 from tests.commands import looped
 
 pytestmark = pytest.mark.slow
@@ -27,7 +29,7 @@ def run(*command, **options):
 
 
 def install(folder, requirement):
-    """Returns a function that runs a command in `folder`, with the new environment active."""
+    """Returns a function that runs a command with the new environment active."""
     venv = folder / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     run(sys.executable, "-m", "pip", "--python", venv, "install", "--no-deps", "--ignore-installed", requirement)
@@ -35,16 +37,29 @@ def install(folder, requirement):
     (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     variables = {"PATH": f"{venv / 'bin'}:{os.environ['PATH']}", "PYTHONPATH": "", "HF_HOME": str(folder / ".hub")}
 
-    def installed(*command):
-        return run(*command, cwd=folder, env=os.environ | variables)
+    def installed(*command, cwd=folder):
+        return run(*command, cwd=cwd, env=os.environ | variables)
 
     assert venv in Path(installed("python", "-c", "import pipeline; print(pipeline.__file__)")).parents
     return installed
 
 
-def test_a_wheel_runs_the_demo_with_tasks_and_a_second_demo_retrains_nothing(tmp_path, real_data):
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, SOURCE)
-    installed = install(tmp_path, next(tmp_path.glob("*.whl")))
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder := tmp_path_factory.mktemp("wheel"), SOURCE)
+    return install(folder, next(folder.glob("*.whl")))
+
+
+@pytest.fixture
+def installed(wheel, tmp_path):
+    return partial(wheel, cwd=tmp_path)
+
+
+def stamps(runs):
+    return {path: path.stat().st_mtime_ns for each in runs for path in each.path.rglob("*") if path.is_file()}
+
+
+def test_a_wheel_runs_the_demo_with_tasks_and_a_second_demo_retrains_nothing(installed, tmp_path, real_data):
     smaller = ("train.steps=4", "evaluate.sequences=4", "evaluate.limit=1", "evaluate.loops=[1,4]")
     demo = ("looped", "demo", f"--task-data={real_data}/tasks", "analyze.sequences=2", *smaller)
     shown = installed(*demo)
@@ -55,13 +70,55 @@ def test_a_wheel_runs_the_demo_with_tasks_and_a_second_demo_retrains_nothing(tmp
     with (runs[0].evaluation / "scores.csv").open() as file:
         assert {"sciq", "hellaswag", "proofwriter", "clutrr", "bbh"} <= {row["task"] for row in csv.DictReader(file)}
 
-    def stamps():
-        return {path: path.stat().st_mtime_ns for each in runs for path in each.path.rglob("*") if path.is_file()}
-
-    before = stamps()
+    before = stamps(runs)
     installed(*demo)
-    assert stamps() == before
+    assert stamps(runs) == before
     assert "--nodes=2" in installed("looped", "train", "qwen/4x7", "--cluster=example", "--dry-run")
+
+
+IDEA = """
+from pipeline.extend import INITIAL, InitialScheme
+
+@INITIAL.add("blend")
+class Blend(InitialScheme):
+    def forward(self, hidden, anchor):
+        return 0.9 * hidden + 0.1 * anchor
+"""
+STUDY = """
+plugins: [idea.py]
+base:
+  model: {family: qwen, layout: 1x2, hidden_size: 16, intermediate_size: 32, head_dim: 8, vocab_size: 32}
+  model.num_attention_heads: 2
+  model.num_key_value_heads: 1
+  data: {path: chain, recipe: {generator: {name: chain, items: 400, test_items: 4}}}
+  train: {steps: 4, global_batch: 8}
+arms: [{name: BaseLoop}, {name: Mine, model.initial: blend}]
+evaluate: {tasks: none, loops: 1-3}
+analyze: false
+"""
+
+
+def test_a_plugin_and_a_study_give_a_report_and_an_edit_retrains_only_its_arm(installed, tmp_path):
+    def study(idea):
+        (tmp_path / "idea.py").write_text(idea)
+        installed("looped", "study", "mine.yaml", "--nproc=2")
+        folder = StudyFolder.open(tmp_path / "runs/studies/mine")
+        assert "Mine" in (folder.report / "index.html").read_text()
+        return [member.run for member in folder.members]
+
+    def losses(folder):
+        return [score.value for score in read_scores(folder) if score.task == "validation"]
+
+    (tmp_path / "mine.yaml").write_text(STUDY)
+    baseline, earlier = study(IDEA)
+    before = stamps([baseline, earlier])
+    same, edited = study(IDEA.replace("0.9 * hidden", "0.1 * hidden"))
+    assert same == baseline and edited != earlier and stamps([baseline, earlier]) == before
+    assert [[attempt.ranks for attempt in each.attempts()] for each in (baseline, earlier, edited)] == [[2]] * 3
+
+    installed("looped", "eval", earlier.path, "--data=chain", "--loops=1-3", "--out=again", "--trust-code")
+    assert losses(tmp_path / "again") == pytest.approx(losses(earlier.evaluation), abs=1e-6)
+    assert losses(tmp_path / "again") != pytest.approx(losses(edited.evaluation), abs=1e-4)
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ def _show_run(run: "Plan") -> None:
         "checkpoint": format_bytes(run["checkpoint_bytes"]),
     }
     if run["steps"]:
-        rows["length"] = f"{run['steps']:,} steps, {format_count(run['tokens'])} tokens"
+        rows["length"] = f"{run['steps']:,} steps, {format_count(run['tokens'])} tokens, {run['flops']:.3g} FLOPs"
         rows["data"] = format_bytes(run["data_bytes"])
         for number, source in enumerate(run["sources"], 1):
             epochs = "not prepared yet" if source["epochs"] is None else f"{source['epochs']:.3g} epochs"
@@ -90,13 +90,15 @@ def _show_study(study: "Plan") -> None:
             "adapters": f"{arm['adapter_parameters']:,}",
             "FLOPs/token": format_count(arm["flops_per_token"]).replace("B", "G"),
             "tokens": format_count(arm["tokens"] or 0),
+            "FLOPs": f"{arm['flops'] or 0:.3g}",
             "memory": format_bytes(arm["memory_bytes"]),
             "GPU-hours": f"{arm['gpu_hours'] or 0:,.1f}",
         }
         for arm in study["arms"]
     )
     first = study["arms"][0]
-    print(f"{study['runs']} runs, {study['gpu_hours']:,.1f} GPU-hours {_assumed(first)}.")
+    trials = f" ({study['trials']} of them trials for tuning)" if study["trials"] else ""
+    print(f"{study['runs']} runs{trials}, {study['gpu_hours']:,.1f} GPU-hours {_assumed(first)}.")
     print(f"Memory is for each of {first['gpus']} GPUs. `looped plan ARM` gives a built-in arm in full.")
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from looped_common.errors import UserError
-from looped_common.tables import show
+from looped_common.tables import one_line, show
 from pipeline.cli.shared import Cluster, DryRun, Nproc, Overrides, submission_for
 
 if TYPE_CHECKING:
@@ -56,6 +56,14 @@ def study(
         _conclude(run_study(found, Placement.from_options(nproc, None)))
 
 
+@app.command("after-trials", hidden=True)
+def after_trials(folder: Path) -> None:
+    """The Slurm job that follows a study's trials: it picks each arm's best, and submits the rest."""
+    from pipeline.study.running import submit_after_trials
+
+    _refuse_failures(submit_after_trials(folder))
+
+
 @app.command()
 def report(
     which: Annotated[
@@ -79,12 +87,14 @@ def _conclude(folder: "StudyFolder") -> None:
 
 
 def _write_report(folder: "StudyFolder") -> None:
-    from pipeline.report import summary_table, write_report
+    from pipeline.report import read_answers, summary_table, write_report
     from pipeline.tracking import try_sync, ui_command
 
     page = write_report(folder)
     try_sync(folder.path)
     show(summary_table(folder))
+    for answer in read_answers(folder):
+        show(one_line(answer))
     if (plot := folder.report / "validation_loss.png").is_file():
         print(f"Plot:   {plot}")
     print(f"Report: {page}\nMLflow: {_as_started(ui_command(folder.path))}")
@@ -99,6 +109,6 @@ def _as_started(command: str) -> str:
 
 
 def _refuse_failures(folder: "StudyFolder") -> None:
-    if failed := [member for member in folder.members if member.error]:
-        first = f"{failed[0].arm}, seed {failed[0].seed}: {failed[0].error}"
-        raise UserError(f"{len(failed)} of {len(folder.members)} runs could not be done; the first is {first}")
+    if failed := [member for member in folder.everyone if member.error]:
+        first = f"{failed[0].label}: {failed[0].error}"
+        raise UserError(f"{len(failed)} of {len(folder.everyone)} runs could not be done; the first is {first}")

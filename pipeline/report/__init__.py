@@ -1,5 +1,5 @@
 """A study's results as one page, with figures and tables for a paper. It is made from files alone."""
 
-from pipeline.report.page import summary_table, write_report
+from pipeline.report.page import read_answers, summary_table, write_report
 
-__all__ = ["summary_table", "write_report"]
+__all__ = ["read_answers", "summary_table", "write_report"]

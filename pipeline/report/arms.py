@@ -8,14 +8,14 @@ from functools import cached_property
 
 import numpy as np
 
-from pipeline.model import Layout, LoopedLM
-from pipeline.model.cost import forward_flops_per_token, skeleton
-from pipeline.report.measures import HEADLINES, LOSS, Measure
+from pipeline.model import Layout
+from pipeline.report.measures import HEADLINES, LOSS, OVERALL, Measure
 from pipeline.report.runs import Basis, Evaluation, Problem, Run, Training, mismatch
 from pipeline.runs.study_folder import StudyFolder
 
 # Where the tables look: the loop count as a multiple of K.
 LANDMARKS = {"K/2": 0.5, "K": 1, "2K": 2, "3K": 3}
+SAME_BUDGET = 0.01  # adapters add a few FLOPs, and a run ends on a whole step
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +42,6 @@ class Arm:
     def layout(self) -> Layout:
         return self.training.config.model.shape
 
-    @cached_property
-    def model(self) -> LoopedLM:
-        return skeleton(self.training.config.model)
-
     @property
     def loops(self) -> list[int]:
         return self.evaluation.loops
@@ -55,7 +51,16 @@ class Arm:
         return [self.layout.executed_depth(loops) for loops in self.loops]
 
     def flops(self, loops: int) -> int:
-        return forward_flops_per_token(self.model, self.training.seq_len, loops)
+        return self.training.cost.forward_flops(loops)
+
+    def budget_against(self, other: "Arm") -> str:
+        """Such as `1.5× the tokens`. Empty if both had the same tokens and FLOPs to train with."""
+        ratios = {
+            "tokens": self.training.tokens / other.training.tokens,
+            "FLOPs": self.training.flops / other.training.flops,
+        }
+        unequal = {name: ratio for name, ratio in ratios.items() if abs(math.log(ratio)) > SAME_BUDGET}
+        return " and ".join(f"{ratio:.2f}× the {name}" for name, ratio in unequal.items())
 
     def has(self, measure: Measure) -> bool:
         return bool(self.evaluations) and measure.task in self.evaluation.scores
@@ -68,11 +73,14 @@ class Arm:
         rows = [[score.value for score in each.scores[measure.task]] for each in self.evaluations.values()]
         return measure.scale * np.where(np.isfinite(rows), rows, np.nan)
 
-    def items(self) -> dict[str, np.ndarray]:
-        """Each item's mean over the seeds, [items, loops], by task."""
+    def items(self, columns: Sequence[int] | np.ndarray | slice = slice(None)) -> dict[str, np.ndarray]:
+        """Each item's mean over the seeds, [items, loops], by task. `columns` picks among the loop counts."""
         seeds = [evaluation.items for evaluation in self.evaluations.values()]
         tasks = [task for task in seeds[0] if all(task in items for items in seeds)]
-        return {task: np.array([items[task] for items in seeds], dtype=np.float64).mean(0) for task in tasks}
+        return {task: np.array([items[task][:, columns] for items in seeds], np.float64).mean(0) for task in tasks}
+
+    def by_seed(self, measure: Measure, loops: int) -> dict[int, float]:
+        return dict(zip(self.evaluations, self.values(measure)[:, self.loops.index(loops)].tolist(), strict=True))
 
     def nominal_loops(self, landmark: str) -> int:
         return math.ceil(LANDMARKS[landmark] * self.layout.loops)
@@ -122,7 +130,7 @@ def _unlike(run: Run, other: Run) -> str:
     recipe, other_recipe = run.training.config.recipe(), other.training.config.recipe()
     # Each seed may start from a parent of its own.
     own = {"train.seed", "model.noise_seed", "train.init_from", "train.fork_from"}
-    changed = [key for key in recipe if key not in own and recipe[key] != other_recipe.get(key)]
+    changed = [key for key in recipe | other_recipe if key not in own and recipe.get(key) != other_recipe.get(key)]
     return f"trained with another {changed[0]}" if changed else ""
 
 
@@ -136,7 +144,29 @@ def headline_measures(arms: Sequence[Arm]) -> list[Measure]:
 
 def task_measures(arms: Sequence[Arm]) -> list[Measure]:
     scores = (each[0] for arm in arms if arm.evaluations for each in arm.evaluation.scores.values())
-    return list(dict.fromkeys(Measure(score.task) for score in scores if score.kind == "task"))
+    measures = (Measure.of(score) for score in scores if score.kind in ("task", "group"))
+    return [measure for measure in dict.fromkeys(measures) if measure not in HEADLINES]
+
+
+def summary_measures(arms: Sequence[Arm]) -> list[Measure]:
+    """What the verdicts rest on. A study of one or two tasks has no Overall, so they stand in for it."""
+    tasks = task_measures(arms)
+    return [measure for measure in (LOSS, OVERALL) if having(arms, measure)] + (tasks if len(tasks) <= 2 else [])
+
+
+def item_counts(arms: Sequence[Arm], measure: Measure) -> str:
+    """Such as `384 items, 191 truncated`."""
+    scores = [arm.evaluation.scores[measure.task][0] for arm in having(arms, measure)]
+
+    def span(counts: Sequence[int]) -> str:
+        return " to ".join(f"{count:,}" for count in dict.fromkeys((min(counts), max(counts))))
+
+    parts = [f"{span([score.n for score in scores])} {measure.items}"]
+    if any(truncated := [score.truncated for score in scores]):
+        parts.append(f"{span(truncated)} truncated")
+    if any(shots := [score.shots for score in scores]):
+        parts.append(f"{span(shots)}-shot")
+    return ", ".join(parts)
 
 
 def commonest(values: Mapping[str, Hashable]) -> str:
@@ -164,6 +194,11 @@ class Caveats:
         if partial := [arm.name for arm in scored if any(map(arm.is_partial, tasks))]:
             whose = "" if len(partial) == len(scored) else f" for {', '.join(partial)}"
             caveats.general.append(f"Partial scores{whose}: task items were left out.")
+        if (cut := max((_truncated(arm, tasks) for arm in scored), default=(0, 0)))[0]:
+            caveats.general.append(
+                f"{cut[0]:,} of {cut[1]:,} task items were truncated to fit the model's context, "
+                "so it did not see their beginning."
+            )
         if LOSS in measures and any(arm.is_partial(LOSS) for arm in arms):
             counts = sorted({arm.evaluation.scores[LOSS.task][0].n for arm in having(arms, LOSS)})
             caveats.general.append(f"The loss is over the first {' or '.join(map(str, counts))} validation sequences.")
@@ -200,6 +235,13 @@ class Caveats:
     def _marks(self) -> dict[str, str]:
         reasons = dict.fromkeys(self._reasons.values())
         return {reason: f"†{number}" if len(reasons) > 1 else "†" for number, reason in enumerate(reasons, 1)}
+
+
+def _truncated(arm: Arm, measures: Sequence[Measure]) -> tuple[int, int]:
+    """How many items were, and of how many. One that lies behind several of the measures counts once."""
+    tasks = {sample.task for measure in measures if arm.has(measure) for sample in arm.evaluation.bases[measure.task]}
+    scores = [arm.evaluation.scores[task][0] for task in tasks]
+    return sum(score.truncated for score in scores), sum(score.n for score in scores)
 
 
 def _odd_ones(arms: Sequence[Arm], measures: Sequence[Measure]) -> dict[str, str]:

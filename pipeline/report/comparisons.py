@@ -3,16 +3,16 @@
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from looped_common.intervals import Interval, percentiles, standard_errors, t_interval
+from looped_common.intervals import CONFIDENCE, Interval, percentiles, standard_errors, t_interval
 from pipeline.evaluate import roll_up
 from pipeline.report.arms import Arm
-from pipeline.report.measures import Measure
-from pipeline.report.runs import mismatch
+from pipeline.report.measures import LOSS, Measure
+from pipeline.report.runs import Evaluation, mismatch
 
 ONE_SEED = " (one seed)"
 RESAMPLES = 2000
@@ -20,22 +20,28 @@ _FEWEST_ITEMS = 8
 _BLOCK = 250  # resamples multiplied at once, which bounds the memory
 
 
-def bootstrap(differences: Mapping[str, np.ndarray]) -> dict[str, list[Interval | None]]:
+def bootstrap(
+    differences: Mapping[str, np.ndarray], like: Evaluation | None = None
+) -> dict[str, list[Interval | None]]:
     """An interval for the mean of each column of each task's [items, columns], and for each group of tasks.
 
     Items are resampled within their task. Plain percentiles are too narrow for few items, so they are widened as
     Student's t widens a normal interval. Accuracies, in points, also get the variance of one more item on which the
     two models disagree: a few items may hold no such item, and no resample would then differ.
+
+    `like` gives the units and the groups. Without it, all but the validation loss are accuracies.
     """
     usable = {task: np.where(np.isfinite(values), values, np.nan) for task, values in differences.items()}
-    means = roll_up({task: values.mean(0) for task, values in usable.items()})
-    errors = roll_up({task: _resampled_errors(task, values) for task, values in usable.items()})
-    counts = roll_up({task: len(values) for task, values in usable.items()}, sum)
-    freedom = roll_up({task: len(values) - 1 for task, values in usable.items()}, sum)
+    groups = like.groups if like else None
+    means = roll_up({task: values.mean(0) for task, values in usable.items()}, groups=groups)
+    errors = roll_up({task: _resampled_errors(task, values) for task, values in usable.items()}, groups=groups)
+    counts = roll_up({task: len(values) for task, values in usable.items()}, sum, groups)
+    freedom = roll_up({task: len(values) - 1 for task, values in usable.items()}, sum, groups)
     intervals: dict[str, list[Interval | None]] = {}
     for name, mean in means.items():
         t = standard_errors(freedom[name]) if freedom[name] >= _FEWEST_ITEMS - 1 else math.nan
-        one_item = 0 if Measure(name).is_loss else Measure(name).scale / counts[name]
+        is_share = like.measure(name).is_share if like and name in like.scores else name != LOSS.task
+        one_item = 100 / counts[name] if is_share else 0
         below, above = t * np.hypot(percentiles(errors[name]) / standard_errors(), one_item)
         bounds = np.stack([mean - below, mean + above])
         intervals[name] = [Interval(*each.tolist()) if np.isfinite(each).all() else None for each in bounds.T]
@@ -70,7 +76,9 @@ def _generator(purpose: str, task: str) -> np.random.Generator:
     return np.random.default_rng(zlib.crc32(f"{purpose} {task}".encode()))
 
 
-def seed_interval(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Interval | None:
+def seed_interval(
+    ours: Mapping[int, float], theirs: Mapping[int, float], confidence: float = CONFIDENCE
+) -> Interval | None:
     """For the difference of two arms' means, given each one's score by seed.
 
     A seed fixes the first weights and the order of the data, so equal seeds pair up. Otherwise it is Welch's.
@@ -78,26 +86,42 @@ def seed_interval(ours: Mapping[int, float], theirs: Mapping[int, float]) -> Int
     if min(len(ours), len(theirs)) < 2 or not np.isfinite([*ours.values(), *theirs.values()]).all():
         return None
     if ours.keys() == theirs.keys():
-        return t_interval(np.array([ours[seed] - theirs[seed] for seed in ours]))
-    return t_interval(np.array(list(ours.values())), -np.array(list(theirs.values())))
+        return t_interval(np.array([ours[seed] - theirs[seed] for seed in ours]), confidence=confidence)
+    return t_interval(np.array(list(ours.values())), -np.array(list(theirs.values())), confidence=confidence)
 
 
 @dataclass(frozen=True)
 class Difference:
     measure: Measure
-    value: float
+    ours: dict[int, float]  # each side's score by seed
+    theirs: dict[int, float]
     over_items: Interval | None
-    over_seeds: Interval | None
-    by_seed: tuple[float, ...]  # for the seeds that both sides have
+    items: int
+    confidence: float = CONFIDENCE
 
-    @classmethod
-    def of(
-        cls, measure: Measure, ours: dict[int, float], theirs: dict[int, float], over_items: Interval | None
-    ) -> "Difference":
-        """From each side's score by seed."""
-        value = float(np.mean(list(ours.values())) - np.mean(list(theirs.values())))
-        by_seed = tuple(ours[seed] - theirs[seed] for seed in ours if seed in theirs)
-        return cls(measure, value, over_items, seed_interval(ours, theirs), by_seed)
+    @cached_property
+    def value(self) -> float:
+        return float(np.mean(list(self.ours.values())) - np.mean(list(self.theirs.values())))
+
+    @cached_property
+    def over_seeds(self) -> Interval | None:
+        return seed_interval(self.ours, self.theirs, self.confidence)
+
+    @property
+    def by_seed(self) -> list[float]:
+        """For the seeds that both sides have."""
+        return [self.ours[seed] - self.theirs[seed] for seed in self.ours if seed in self.theirs]
+
+    def corrected(self, count: int) -> "Difference":
+        """As one of `count` differences, whose intervals are all to hold at once (Bonferroni).
+
+        The resamples are too few for such tails, so the interval over items is stretched as Student's would be.
+        """
+        confidence, over_items = 1 - (1 - self.confidence) / count, None
+        if self.over_items:
+            stretch = standard_errors(self.items - 1, confidence) / standard_errors(self.items - 1, self.confidence)
+            over_items = Interval(*(self.value + stretch * (end - self.value) for end in self.over_items))
+        return replace(self, over_items=over_items, confidence=confidence)
 
     @property
     def outcome(self) -> int:
@@ -131,6 +155,11 @@ class Comparison:
     def landmarks(self) -> dict[str, int]:
         return self.arm.landmarks(self.differences) if self.differences else {}
 
+    @property
+    def budget(self) -> str:
+        """How the arm's training differs from its baseline's in tokens or FLOPs, if it does."""
+        return self.arm.budget_against(self.baseline) if self.baseline and self.differences else ""
+
     def at(self, landmark: str) -> Difference | None:
         return self.differences.get(self.landmarks.get(landmark, 0))
 
@@ -159,22 +188,28 @@ def _compare(arm: Arm, baseline: Arm | None, measures: Sequence[Measure]) -> Ite
     if baseline is None or all(refusals.values()):
         return
     _, ours, theirs = np.intersect1d(arm.depths, baseline.depths, return_indices=True)
-    mine, others = arm.items(), baseline.items()
-    paired = [task for task in mine if task in others and arm.evaluation.bases[task] == baseline.evaluation.bases[task]]
+    pairs = [(arm.loops[mine], baseline.loops[other]) for mine, other in zip(ours, theirs, strict=True)]
+    for measure, found in differences(arm, baseline, pairs, [each for each in measures if not refusals[each]]).items():
+        yield Comparison(arm, baseline, measure, {loops: each for (loops, _), each in zip(pairs, found, strict=True)})
+
+
+def differences(
+    arm: Arm, other: Arm, pairs: Sequence[tuple[int, int]], measures: Sequence[Measure]
+) -> dict[Measure, list[Difference]]:
+    """One for each pair of the two arms' loop counts. They must have been measured alike."""
+    mine = arm.items([arm.loops.index(loops) for loops, _ in pairs])
+    others = other.items([other.loops.index(loops) for _, loops in pairs])
+    needed = {sample.task for measure in measures for sample in arm.evaluation.bases[measure.task]}
     with np.errstate(invalid="ignore"):  # both losses may be infinite
-        intervals = bootstrap({task: mine[task][:, ours] - others[task][:, theirs] for task in paired})
-    for measure in (measure for measure in measures if not refusals[measure]):
-        scores = zip(_by_seed(arm, measure, ours), _by_seed(baseline, measure, theirs), strict=True)
-        over_items = intervals.get(measure.task, [None] * len(ours))
-        differences = {
-            arm.loops[column]: Difference.of(measure, *pair, interval)
-            for column, pair, interval in zip(ours, scores, over_items, strict=True)
-        }
-        yield Comparison(arm, baseline, measure, differences)
-
-
-def _by_seed(arm: Arm, measure: Measure, columns: np.ndarray) -> list[dict[int, float]]:
-    return [dict(zip(arm.evaluations, column, strict=True)) for column in arm.values(measure).T[columns].tolist()]
+        paired = {task: mine[task] - others[task] for task in mine if task in needed and task in others}
+    intervals, found = bootstrap(paired, arm.evaluation), {}
+    for measure in measures:
+        over_items, count = intervals.get(measure.task, [None] * len(pairs)), arm.evaluation.scores[measure.task][0].n
+        found[measure] = [
+            Difference(measure, arm.by_seed(measure, ours), other.by_seed(measure, theirs), interval, count)
+            for (ours, theirs), interval in zip(pairs, over_items, strict=True)
+        ]
+    return found
 
 
 def _refusal(arm: Arm, baseline: Arm | None, measure: Measure) -> str:
@@ -206,7 +241,8 @@ def best_loops(arm: Arm, measure: Measure) -> Best | None:
     parts = {task: halves(task, len(items[task])) for task in tasks}
 
     def means(values: dict[str, np.ndarray], half: int) -> np.ndarray:
-        found = roll_up({task: values[task][parts[task][half]].mean(0, dtype=np.float64) for task in tasks})
+        found = {task: values[task][parts[task][half]].mean(0, dtype=np.float64) for task in tasks}
+        found = roll_up(found, groups=arm.evaluation.groups)
         return np.where(np.isfinite(found[measure.task]), found[measure.task], np.nan)
 
     merit = measure.direction * means(items, 0)
@@ -216,8 +252,8 @@ def best_loops(arm: Arm, measure: Measure) -> Best | None:
     by_seed = {seed: means(evaluation.items, 1) for seed, evaluation in arm.evaluations.items()}
     gain = None
     if arm.layout.loops in arm.loops and best != (horizon := arm.loops.index(arm.layout.loops)):
-        held_out = {task: items[task][parts[task][1]] for task in tasks}
-        (interval,) = bootstrap({task: v[:, [best]] - v[:, [horizon]] for task, v in held_out.items()})[measure.task]
+        gains = {task: (items[task][:, [best]] - items[task][:, [horizon]])[parts[task][1]] for task in tasks}
+        (interval,) = bootstrap(gains, arm.evaluation)[measure.task]
         ours, theirs = ({seed: float(row[at]) for seed, row in by_seed.items()} for at in (best, horizon))
-        gain = Difference.of(measure, ours, theirs, interval)
+        gain = Difference(measure, ours, theirs, interval, sum(map(len, gains.values())))
     return Best(arm.loops[best], float(means(items, 1)[best]), gain)

@@ -1,5 +1,6 @@
 """Scores against what they cost: executed depth, FLOPs or measured time. And how each run trained."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,15 +14,18 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from looped_common.plots import as_text, mark_horizon
+from looped_common.plots import HORIZON, as_text, mark_horizon
+from looped_common.progress import format_count
 from pipeline.generate.latency import Latency
-from pipeline.report.arms import Arm, Caveats, commonest, having
+from pipeline.report.arms import Arm, Caveats, commonest, having, item_counts
 from pipeline.report.figures import arm_legend, arm_style, grid
 from pipeline.report.measures import Measure
-from pipeline.report.published import published_scores
+from pipeline.report.published import departures, published_scores
 
 _FEW_ARMS = 7
 _CHANCE: dict[str, Any] = {"color": "0.5", "linestyle": "-.", "linewidth": 0.8}
+_LEVEL: dict[str, Any] = {"linestyle": ":", "linewidth": 0.8}
+_REMARK: dict[str, Any] = {"loc": "right", "size": 9, "color": "0.35", "pad": 12}
 _RING: dict[str, Any] = {"marker": "o", "markersize": 8, "markerfacecolor": "none", "linestyle": "none"}
 _STAR: dict[str, Any] = {"marker": "*", "markersize": 11, "markeredgecolor": "white", "mew": 0.5, "linestyle": "none"}
 _SAME_HORIZON = 0.02  # adapters add a few FLOPs
@@ -56,11 +60,14 @@ def draw_curves(arms: Sequence[Arm], measures: Sequence[Measure], cost: Cost, no
     keys: dict[str, Artist] = {}
     for panel, measure in zip(panels, shown, strict=True):
         keys |= _draw_panel(panel, having(arms, measure), measure, cost)
-        if measure.is_loss and 0 < 10 * panel.dataLim.y0 < panel.dataLim.y1 and not (close_up and panel is panels[1]):
+        is_close_up = close_up and panel is panels[1]
+        if not measure.is_share and not is_close_up and 0 < 10 * panel.dataLim.y0 < panel.dataLim.y1:
             panel.set_yscale("log")  # an arm has blown up
     if close_up:
         panels[1].set_ylim(close_up)
-        panels[1].set_title("Close-up", loc="right", size=9, color="0.35")
+        panels[1].set_title("Close-up of the left panel", **_REMARK)
+    for panel, measure in zip(panels, shown, strict=True):
+        _bound(panel, measure)
     for text, key in keys.items():
         key.set_label(text)
     caveats = Caveats.of(arms, measures)
@@ -80,18 +87,35 @@ def _draw_panel(panel: Axes, arms: Sequence[Arm], measure: Measure, cost: Cost) 
         keys |= _draw_arm(panel, arm, measure, cost, is_crowded, ring_horizon=not share_horizon)
         if cost is DEPTH and not is_crowded:  # once colours repeat, a star would not say whose it is
             keys |= _draw_published(panel, arm, measure)
-    chance = arms[0].evaluation.scores[measure.task][0].chance
-    if chance is not None and panel.get_ylim()[0] - 2 <= 100 * chance <= panel.get_ylim()[1] + 2:
-        panel.axhline(100 * chance, zorder=1, **_CHANCE)
-        keys["chance"] = Line2D([], [], **_CHANCE)
+    keys |= _draw_chance(panel, arms, measure)
+    panel.set_title(item_counts(arms, measure), **_REMARK)
     panel.set(xlabel=cost.label, ylabel=as_text(measure.label))
     panel.ticklabel_format(useOffset=False)
     if cost is DEPTH:
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
     if horizons:
         mark_horizon(panel, max(horizons), "K" if share_horizon else "last K")
-        keys["extrapolation" if share_horizon else "all beyond K"] = Patch(color="0.5", alpha=0.15, linewidth=0)
+        keys["K, as trained" if share_horizon else "the costliest K"] = Line2D([], [], **HORIZON)
+        keys["beyond K" if share_horizon else "beyond every K"] = Patch(color="0.5", alpha=0.15, linewidth=0)
     return keys
+
+
+def _chance(arms: Sequence[Arm], measure: Measure) -> float | None:
+    chance = arms[0].evaluation.scores[measure.task][0].chance
+    return 100 * chance if measure.is_share and chance is not None else None
+
+
+def _draw_chance(panel: Axes, arms: Sequence[Arm], measure: Measure) -> dict[str, Artist]:
+    if (chance := _chance(arms, measure)) is None:
+        return {}
+    panel.axhline(chance, zorder=1, **_CHANCE)
+    panel.autoscale_view()
+    return {"chance": Line2D([], [], label="chance", **_CHANCE)}
+
+
+def _bound(panel: Axes, measure: Measure) -> None:
+    if measure.is_share:
+        panel.set_ylim(np.clip(panel.get_ylim(), 0, 100).tolist())
 
 
 def _draw_arm(
@@ -104,7 +128,8 @@ def _draw_arm(
     mean, at_horizon = values.mean(0), loops == arm.layout.loops
     if len(x) == 1:  # a NonLoop: the level that the looped arms are to reach
         style |= {"markersize": 6, "zorder": 3}
-        panel.axhline(mean[0], color=colour, linewidth=0.8, linestyle=":", zorder=1)
+        panel.axhline(mean[0], color=colour, zorder=1, **_LEVEL)
+        keys["level of a lone point"] = Line2D([], [], color="0.35", **_LEVEL)
     elif is_crowded:
         style |= {"linewidth": 1.1, "markersize": 2.5}
     panel.plot(x, mean, **style)
@@ -115,13 +140,13 @@ def _draw_arm(
         if len(x) == 1:
             panel.vlines(x, values.min(0), values.max(0), color=colour, alpha=0.3, linewidth=5)
         panel.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.18, linewidth=0)
-        keys["range over seeds"] = Patch(color="tab:blue", alpha=0.25, linewidth=0)
+        keys["lowest to highest seed"] = Patch(color="tab:blue", alpha=0.25, linewidth=0)
     return keys
 
 
 def _draw_published(panel: Axes, arm: Arm, measure: Measure) -> dict[str, Artist]:
     points = {depth: row[measure.task] for depth, row in published_scores(arm.training).items() if measure.task in row}
-    if not points:
+    if not points or departures(arm.training):
         return {}
     panel.plot(list(points), list(points.values()), color=arm_style(arm)["color"], zorder=4, **_STAR)
     return {"published, not ours": Line2D([], [], color="0.35", **_STAR)}
@@ -137,7 +162,10 @@ def _close_up(arms: Sequence[Arm], measure: Measure) -> tuple[float, float] | No
     at_horizon = [c[arm.loops.index(arm.layout.loops)] for arm, c in zip(arms, costs, strict=True) if _has_horizon(arm)]
     best, worst = everything.min(), np.nanmax([np.median(everything), *at_horizon])
     if not 0 < 3 * (worst - best) < everything.max() - best:
-        return None
+        # The line of chance is always drawn, and may be the only thing that is far from the rest.
+        chance, worst = _chance(arms, measure), everything.max()
+        if chance is None or not 0 < 3 * (worst - best) < -chance - best:
+            return None
     best = np.nanmin(np.concatenate([-measure.direction * arm.values(measure).ravel() for arm in arms]))  # of any seed
     margin = 0.15 * (worst - best)
     low, high = sorted(-measure.direction * float(end) for end in (best - margin, worst + 2 * margin))
@@ -194,6 +222,25 @@ def draw_training(curves: Curves) -> Figure:
     for arm in (arm for arm in arms if data[arm.name] != data[commonest(data)]):
         caveats.mark(arm, f"trained on other data ({data[arm.name][:8]})")
     arm_legend(figure, arms, caveats, marker="none")
+    return figure
+
+
+def draw_checkpoints(arms: Sequence[Arm], measures: Sequence[Measure]) -> Figure:
+    """Each seed's scores as it trained, at K and at the most loops that it was evaluated with."""
+    figure, panels = grid(2 * len(measures), 2, (4.5, 3.0))
+    keys: dict[str, Artist] = {}
+    for panel, (measure, at_horizon) in zip(panels, itertools.product(measures, (True, False)), strict=True):
+        for arm in arms:
+            wanted = (measure.task, arm.layout.loops if at_horizon else arm.loops[-1])
+            for evaluation in arm.evaluations.values():
+                rows = [row for row in evaluation.by_step if (row.task, row.loops) == wanted]
+                panel.plot([row.tokens for row in rows], [row.scale * row.value for row in rows], **arm_style(arm))
+        keys |= _draw_chance(panel, having(arms, measure), measure)
+        _bound(panel, measure)
+        panel.set(xlabel="Training tokens", ylabel=as_text(measure.label))
+        panel.xaxis.set_major_formatter(lambda tokens, _: format_count(tokens))
+        panel.set_title("At K" if at_horizon else "At the most loops", **_REMARK)
+    arm_legend(figure, arms, Caveats.of(arms, measures), list(keys.values()))
     return figure
 
 

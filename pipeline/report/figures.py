@@ -100,13 +100,14 @@ def draw_forest(comparisons: Sequence[Comparison], measure: Measure) -> Figure:
     if any(len(difference.by_seed) > 1 for difference in found):
         keys.append(Line2D([], [], color="0.45", label="each seed", **_SEED_TICK))
     against = label(baselines.pop(), 60) if len(baselines) == 1 else "its baseline"
-    title = f"{measure.title} minus that of {against} ({'lower' if measure.is_loss else 'higher'} is better)"
+    title = f"{measure.title} minus that of {against} ({measure.better} is better)"
     across = len(keys) if len(keys) <= 4 or len(landmarks) > 2 else 3
     figure.legend(handles=keys, title=title, loc="outside upper center", ncols=across, frameon=False, fontsize=9)
 
     notes = Caveats.of(arms_in(shown), [measure]).general
     if not all(difference.over_seeds for difference in found if math.isfinite(difference.value)):
         notes.append(measure.seed_note)
+    notes += [f"{each.arm.name} trained with {each.budget} of {each.arm.baseline}." for each in shown if each.budget]
     if refused := [comparison.arm.name for comparison in comparisons if comparison.refusal]:
         notes.append(f"Could not be compared: {', '.join(refused)}.")
     footnote(figure, notes)
@@ -150,16 +151,16 @@ def _draw_difference(panel: Axes, row: int, difference: Difference) -> None:
     panel.plot(difference.value, row, **point)
 
 
-DIFFICULTIES = {Measure("proofwriter"): "Proof depth", Measure("clutrr"): "Chain length"}
+_DIFFICULTIES = {"proofwriter": "Proof depth", "clutrr": "Chain length"}
 _MOST_TICKS = 7
 _MOST_WRITTEN = 9  # columns that leave room for their numbers
 
 
 def levels(arm: Arm, task: Measure) -> dict[int, Measure]:
-    names = arm.evaluation.scores if arm.has(task) else ()
-    return dict(
-        sorted((int(name.rpartition("_")[2]), Measure(name)) for name in names if name.startswith(f"{task.task}/"))
-    )
+    """A task's parts by the difficulty of their items, from rows such as `chain/steps_12`."""
+    scores = [each[0] for each in arm.evaluation.scores.values()] if arm.has(task) else []
+    parts = [score for score in scores if score.kind == "difficulty" and score.task.startswith(f"{task.task}/")]
+    return dict(sorted((int(score.task.rpartition("_")[2]), Measure.of(score)) for score in parts))
 
 
 def draw_heat_maps(arms: Sequence[Arm], task: Measure) -> Figure:
@@ -174,7 +175,8 @@ def draw_heat_maps(arms: Sequence[Arm], task: Measure) -> Figure:
         image = panel.pcolormesh(table, norm=scale, cmap="viridis", edgecolors="face", linewidth=0.2)
         panel.grid(False)
         panel.set_title(label(caveats.label(arm)), size=10)
-        panel.set(xlabel="Executed depth", ylabel=DIFFICULTIES[task])
+        unit = next(iter(levels(arm, task).values())).task.rpartition("/")[2].rpartition("_")[0]
+        panel.set(xlabel="Executed depth", ylabel=_DIFFICULTIES.get(task.task, as_text(unit.capitalize())))
         step = math.ceil(len(arm.loops) / _MOST_TICKS)
         step = next((n for n in range(step, arm.layout.loops + 1) if arm.layout.loops % n == 0), step)  # hits 2K too
         anchor = arm.loops.index(arm.layout.loops) if arm.layout.loops in arm.loops else None
@@ -195,10 +197,13 @@ def draw_heat_maps(arms: Sequence[Arm], task: Measure) -> Figure:
 
 
 _MOST_OVERLAID = 6
+_BANDS = "A band is the interval from resampling the sequences."
 _CAPTIONS = {
-    "geometry": "How the state moves from one loop to the next.",
-    "interaction": "How much each block's update changes when one earlier block is skipped.",
-    "lags": "That interaction by the number of loops between the two blocks, beyond K.",
+    "geometry": f"How the state h moves from one loop to the next; V is its variance across channels. {_BANDS} "
+    "The dashed line is K, and the grey region lies beyond it.",
+    "interaction": "How much each block's update changes when one earlier block is skipped. C is that change "
+    "over the update's own size.",
+    "lags": "That interaction by the number of loops between the two blocks, beyond K. " + _BANDS,
     "pairings": "That interaction for each pair of core layers, beyond K.",
 }
 

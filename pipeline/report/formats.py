@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
 from rich.console import RenderableType
 
 from looped_common.tables import Bold, markdown_table, markdown_text, one_line, terminal_table
+
+Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Column:
     heading: str
     fields: tuple[str, ...]  # its columns in the CSV file
     is_numeric: bool = True
+    detail: str = ""  # under the heading on the page
 
     @classmethod
     def of_text(cls, heading: str) -> "Column":
@@ -40,6 +43,7 @@ class Table:
     columns: list[Column]
     rows: list[list[Cell]]
     notes: list[str] = field(default_factory=list)
+    facts: list[Record] = field(default_factory=list)  # more about each row, for the CSV file alone
 
     @property
     def headings(self) -> list[str]:
@@ -49,13 +53,15 @@ class Table:
     def numeric(self) -> set[str]:
         return {column.heading for column in self.columns if column.is_numeric}
 
+    @property
+    def words(self) -> list[str]:
+        details = (column.detail for column in self.columns)
+        return [self.title, *self.headings, *details, *self.notes, *(cell.text for row in self.rows for cell in row)]
+
     def without_empty_columns(self) -> "Table":
         kept = [at for at in range(len(self.columns)) if any(row[at].text for row in self.rows)]
         rows = [[row[at] for at in kept] for row in self.rows]
-        return Table(self.name, self.title, [self.columns[at] for at in kept], rows, self.notes)
-
-
-Record = dict[str, Any]
+        return replace(self, columns=[self.columns[at] for at in kept], rows=rows)
 
 
 def as_records(table: Table) -> list[Record]:
@@ -66,8 +72,9 @@ def as_records(table: Table) -> list[Record]:
             for cell, column in zip(row, table.columns, strict=True)
             for name, value in zip_longest(column.fields, cell.values)
         }
+        | facts
         | ({"notes": " ".join(filter(None, table.notes))} if any(table.notes) else {})
-        for row in table.rows
+        for row, facts in zip(table.rows, table.facts or [{}] * len(table.rows), strict=True)
     ]
 
 
@@ -93,6 +100,7 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}", '"': "''"}
     | {"\N{MINUS SIGN}": "$-$", "±": r"$\pm$", "†": r"\dag{}", "×": r"$\times$"}
+    | {"φ": r"$\varphi$", "α": r"$\alpha$", "β": r"$\beta$", "∞": r"$_\infty$", "·": r"$\cdot$"}
 )
 
 

@@ -1,9 +1,9 @@
 """What is measured, and how its numbers are written."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from pipeline.evaluate.catalog import VALIDATION
+from pipeline.runs.scores import VALIDATION, Score
 
 _TITLES = {
     VALIDATION: "Validation loss",
@@ -21,6 +21,7 @@ _TITLES = {
     "proofwriter": "ProofWriter",
     "clutrr": "CLUTRR",
     "bbh": "BBH",
+    "text": "Held-out text",
 }
 
 _SHORT_TITLES = {
@@ -36,13 +37,24 @@ _SHORT_TITLES = {
 
 @dataclass(frozen=True)
 class Measure:
-    """The validation loss in nats, or the accuracy in % of a task or a group of tasks."""
+    """The validation loss, or the headline metric of a task or a group of tasks. Two are equal if their tasks are."""
 
     task: str  # its name in scores.csv
+    unit: str = field(default="%", compare=False)
+    lower_is_better: bool = field(default=False, compare=False)
+
+    @classmethod
+    def of(cls, score: Score) -> "Measure":
+        unit = "%" if score.scale == 100 else "nats" if score.metric == "loss" else score.metric.replace("_", " ")
+        return cls(score.task, unit, score.lower_is_better)
 
     @property
     def is_loss(self) -> bool:
         return self.task == VALIDATION
+
+    @property
+    def is_share(self) -> bool:
+        return self.unit == "%"
 
     @property
     def name(self) -> str:
@@ -54,7 +66,9 @@ class Measure:
 
     @property
     def short_title(self) -> str:
-        return _SHORT_TITLES.get(self.task, self.title)
+        """For a column among accuracies, so any other unit is named."""
+        title = _SHORT_TITLES.get(self.task, self.title)
+        return title if self.is_share else f"{title} ({self.unit}, {self.better} is better)"
 
     @property
     def seed_note(self) -> str:
@@ -62,11 +76,11 @@ class Measure:
 
     @property
     def label(self) -> str:
-        return f"{self.title} ({'nats' if self.is_loss else '%'})"
+        return f"{self.title} ({self.unit})"
 
     @property
     def difference_unit(self) -> str:
-        return "nats" if self.is_loss else "points"
+        return "points" if self.is_share else self.unit
 
     @property
     def items(self) -> str:
@@ -75,20 +89,25 @@ class Measure:
     @property
     def scale(self) -> int:
         """From the unit on disk to the report's."""
-        return 1 if self.is_loss else 100
+        return 100 if self.is_share else 1
 
     @property
     def direction(self) -> int:
         """The sign of an improvement."""
-        return -1 if self.is_loss else 1
+        return -1 if self.lower_is_better else 1
 
-    def format(self, value: float, signed: bool = False) -> str:
+    @property
+    def better(self) -> str:
+        return "lower" if self.lower_is_better else "higher"
+
+    def format(self, value: float, signed: bool = False, brief: bool = False) -> str:
         if not math.isfinite(value):
             return "not finite"
+        decimals = (2 if self.is_share else 4) - brief
         # A model that blows up beyond K can reach any size.
-        precision = ".3g" if abs(value) >= 1e4 else ".4f" if self.is_loss else ".2f"
+        precision = ".3g" if abs(value) >= 1e4 else f".{decimals}f"
         return format(value, "+" * signed + "z" + precision).replace("-", "\N{MINUS SIGN}")
 
 
-LOSS, OVERALL = Measure(VALIDATION), Measure("overall")
+LOSS, OVERALL = Measure(VALIDATION, "nats", lower_is_better=True), Measure("overall")
 HEADLINES = (LOSS, OVERALL, Measure("knowledge"), Measure("reasoning"))

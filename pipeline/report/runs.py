@@ -1,13 +1,13 @@
 """What can be trusted in one run's folder, the reason for whatever cannot, and what its scores were measured on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow.parquet as pq
 from pyarrow import ArrowException
 
 from looped_common.errors import UserError, some_of
@@ -16,16 +16,18 @@ from looped_common.settings import validate
 from looped_common.tables import read_csv
 from pipeline.analyze import Analysis
 from pipeline.analyze.request import RECORD as ANALYSIS_RECORD
-from pipeline.evaluate import Score, read_item_scores, read_record, read_scores, roll_up
+from pipeline.evaluate import Score, read_record, read_scores, roll_up
 from pipeline.evaluate.catalog import VALIDATION
 from pipeline.generate import latency
+from pipeline.model.cost import Cost, skeleton
 from pipeline.model.folder import WEIGHTS
 from pipeline.report.measures import Measure
 from pipeline.runs.freshness import is_of_weights
 from pipeline.runs.scores import RECORD as EVALUATION_RECORD
-from pipeline.runs.scores import SEQUENCES
+from pipeline.runs.scores import CheckpointScore, read_checkpoint_scores, read_headline_items
 from pipeline.runs.study_folder import Member
 from pipeline.train.config import RunConfig
+from pipeline.train.cost import mean_flops_per_token
 
 
 class Sample(NamedTuple):
@@ -35,6 +37,7 @@ class Sample(NamedTuple):
     content: str  # a hash
     count: int  # type: ignore[assignment]
     metric: str
+    shots: int
     prompts: str | None  # a hash
 
 
@@ -48,6 +51,15 @@ class Evaluation:
     scores: dict[str, list[Score]]  # each task's headline metric at each of `loops`
     bases: dict[str, Basis]
     items: dict[str, np.ndarray]  # [items, loops] by task, in the report's units; BBH comes as its subtasks
+    by_step: list[CheckpointScore]  # the headline scores of its checkpoints, if they were evaluated
+
+    @property
+    def groups(self) -> dict[str, dict[str, float]]:
+        """The harness's groups of tasks, and each task's weight."""
+        return self.record.get("groups", {})
+
+    def measure(self, task: str) -> Measure:
+        return Measure.of(self.scores[task][0])
 
     @classmethod
     def read(cls, folder: Path, record: dict[str, Any], with_items: bool) -> "Evaluation":
@@ -55,25 +67,16 @@ class Evaluation:
         rows = {(score.task, score.loops): score for score in read_scores(folder) if score.headline}
         scores = {task: [rows[task, count] for count in loops] for task, _ in rows}
         hashes = record["task_hashes"] | ({VALIDATION: record["data_fingerprint"]} if VALIDATION in scores else {})
-        prompts = record["prompt_hashes"]
-        samples = {
-            task: frozenset([Sample(task, content, scores[task][0].n, scores[task][0].metric, prompts.get(task))])
-            for task, content in hashes.items()
-        }
-        bases = roll_up(samples, lambda parts: frozenset().union(*parts))
-        return cls(record, loops, scores, bases, _read_items(folder, record, loops) if with_items else {})
-
-
-def _read_items(folder: Path, record: dict[str, Any], loops: Sequence[int]) -> dict[str, np.ndarray]:
-    items = {}
-    if record["tasks"]:
-        columns = [read_item_scores(folder, count) for count in loops]
-        for task in record["tasks"]:
-            items[task] = Measure(task).scale * np.stack([each[task] for each in columns], 1, dtype=np.float32)
-    if SEQUENCES in record["files"]:
-        table = pq.read_table(folder / SEQUENCES).sort_by([("sequence", "ascending"), ("loops", "ascending")])
-        items[VALIDATION] = table["loss"].to_numpy().reshape(record["sequences"], len(loops))
-    return items
+        samples = {}
+        for task, content in hashes.items():
+            first = scores[task][0]
+            sample = Sample(task, content, first.n, first.metric, first.shots, record["prompt_hashes"].get(task))
+            samples[task] = frozenset([sample])
+        bases = roll_up(samples, lambda parts: frozenset().union(*parts), record.get("groups"))
+        items = read_headline_items(folder) if with_items else {}
+        # A large study holds millions of right-or-wrong answers, which need no double precision.
+        items |= {task: (100 * each).astype(np.float32) for task, each in items.items() if scores[task][0].scale == 100}
+        return cls(record, loops, scores, bases, items, [row for row in read_checkpoint_scores(folder) if row.headline])
 
 
 def mismatch(ours: Basis, theirs: Basis) -> str:
@@ -84,6 +87,8 @@ def mismatch(ours: Basis, theirs: Basis) -> str:
     if odd_data := sorted(task for task in mine if mine[task].content != others[task].content):
         return "other validation data" if odd_data == [VALIDATION] else f"other task data ({some_of(odd_data)})"
     for task in sorted(mine):
+        if mine[task].shots != others[task].shots:
+            return f"other shots ({mine[task].shots} against {others[task].shots} in {task})"
         if mine[task].count != others[task].count:
             counts = f"{mine[task].count:,} {Measure(task).items} against {others[task].count:,}"
             return f"another limit ({counts}{'' if task == VALIDATION else f' in {task}'})"
@@ -99,12 +104,23 @@ class Problem(NamedTuple):
     reason: str
 
 
-class Training(NamedTuple):
+@dataclass(frozen=True)
+class Training:
     config: RunConfig
     tokens: int  # when it has finished
     seq_len: int
     data_fingerprint: str
     code: frozenset[str]  # one hash for each state of the code that an attempt ran
+    info: dict[str, Any] = field(default_factory=dict)  # run.json
+
+    @cached_property
+    def cost(self) -> Cost:
+        """Building the model could need a plugin's code. A run that records no cost is older than plugins."""
+        return Cost(**self.info["cost"]) if "cost" in self.info else Cost.of(skeleton(self.config.model), self.seq_len)
+
+    @cached_property
+    def flops(self) -> int:
+        return self.tokens * (self.info.get("flops_per_token") or mean_flops_per_token(self.config, self.seq_len))
 
 
 @dataclass
@@ -155,7 +171,7 @@ class Run:
             manifest = read_json(folder.path / "data_manifest.json")
             tokens = folder.info()["steps"] * config.train.global_batch * manifest["seq_len"]
             code = frozenset(sha256_json(attempt.code) for attempt in folder.attempts())
-            self.training = Training(config, tokens, manifest["seq_len"], manifest["fingerprint"], code)
+            self.training = Training(config, tokens, manifest["seq_len"], manifest["fingerprint"], code, folder.info())
         state = folder.state()
         if state != "finished":
             self.problems.append(Problem(state, self._why_unfinished()))

@@ -1,32 +1,35 @@
 """The report's tables: each arm on its own, then against its baseline."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from looped_common.progress import format_count
-from pipeline.model import ModelConfig
-from pipeline.model.cost import count_parameters
-from pipeline.report.arms import LANDMARKS, Arm, Caveats, having
-from pipeline.report.comparisons import ONE_SEED, Comparison, Difference, Interval, arms_in, best_loops
+from pipeline.report.arms import LANDMARKS, Arm, Caveats, having, item_counts
+from pipeline.report.comparisons import Comparison, Difference, Interval, arms_in, best_loops
 from pipeline.report.formats import Cell, Column, Record, Table
-from pipeline.report.measures import HEADLINES, LOSS, OVERALL, Measure
-from pipeline.report.published import published_scores, published_source
+from pipeline.report.measures import HEADLINES, Measure
+from pipeline.report.published import departures, published_scores, published_source
+from pipeline.runs.study_folder import spelled
+from pipeline.train.config import RunConfig
 
 ARM, DEPTH, LOOPS = Column.of_text("Arm"), Column("Depth", ("depth",)), Column("Loops", ("loops",))
 SEEDS = Column("Seeds", ("seeds",))
 BASELINE, VERDICT = Column.of_text("Baseline"), Column.of_text("Verdict")
+BUDGET = Column.of_text("Unequal training")
+UNCORRECTED = "Each verdict here stands alone, with no correction for their number."
 
 
 def arms_table(arms: Sequence[Arm]) -> Table:
     rows = []
     for arm in arms:
-        facts = [Cell()] * 6
+        facts = [Cell()] * 8
         if any(run.training for run in arm.runs):
-            config, counts = arm.training.config, (count_parameters(arm.model), arm.training.tokens)
-            facts = [*map(Cell.of, (f"{config.model.family} {arm.layout}", _scheme(config.model), config.optim.name))]
+            config, counts = arm.training.config, (arm.training.cost.parameters, arm.training.tokens)
+            facts = [*map(Cell.of, (f"{config.model.family} {arm.layout}", scheme(config), config.optim.name))]
             facts += [Cell.of(arm.layout.executed_depth()), *(Cell(format_count(n), (n,)) for n in counts)]
+            facts += [Cell(f"{n:.4g}", (n,)) for n in (arm.training.flops, config.optim.lr)]
         seeds = Cell(f"{len(arm.evaluations)} of {len(arm.runs)}", (len(arm.evaluations), len(arm.runs)))
         rows.append([Cell.of(arm.name), Cell.of(arm.baseline), *facts, seeds])
     columns = [
@@ -34,18 +37,25 @@ def arms_table(arms: Sequence[Arm]) -> Table:
         Column("Depth at K", ("depth",)),
         Column("Parameters", ("parameters",)),
         Column("Tokens", ("tokens",)),
+        Column("Training FLOPs", ("training_flops",)),
+        Column("Learning rate", ("lr",)),
         Column("Seeds scored", ("seeds_scored", "seeds")),
     ]
     return Table("arms", "The arms", columns, rows)
 
 
-def _scheme(model: ModelConfig) -> str:
+def scheme(config: RunConfig) -> str:
+    model = config.model
     parts = {
         model.variant: model.variant != "standard",
         f"initial {model.initial}": model.initial != "none",
         f"noise {model.state_noise:g}": model.state_noise > 0,
         f"history {model.history} (w={model.history_window})": model.history != "none",
         model.time: model.time != "none",
+        "loop norm": model.loop_norm,
+        f"residual scale {model.residual_scale}": model.residual_scale != 1,
+        spelled(model.options): bool(model.options),
+        f"{config.train.objective} objective": config.train.objective != "final",
     }
     return ", ".join(part for part, applies in parts.items() if applies).replace("_", " ") or "none"
 
@@ -69,8 +79,20 @@ def _score(arm: Arm, measure: Measure, loops: int, remark: str = "") -> Cell:
     return Cell(text + remark, (mean, spread, loops))
 
 
-def _score_column(heading: str, name: str) -> Column:
-    return Column(heading, (name, f"{name}_seed_sd", f"{name}_loops"))
+def _score_column(heading: str, name: str, detail: str = "") -> Column:
+    return Column(heading, (name, f"{name}_seed_sd", f"{name}_loops"), detail=detail)
+
+
+def _training_facts(arm: Arm, seeds: Container[int]) -> Record:
+    """What a score file says of the runs behind a row."""
+    folders = [str(run.member.run.path) for run in arm.runs if run.member.seed in seeds]
+    facts = (arm.training.config.optim.lr, arm.training.tokens, arm.training.flops) if folders else (None,) * 3
+    return dict(zip(("lr", "tokens", "training_flops"), facts, strict=True)) | {"run": ";".join(folders)}
+
+
+def _counts(arm: Arm, measure: Measure, prefix: str = "") -> Record:
+    score = arm.evaluation.scores[measure.task][0] if arm.has(measure) else None
+    return {f"{prefix}n": score and score.n, f"{prefix}truncated": score and score.truncated}
 
 
 def _notes(arms: Sequence[Arm], caveats: Caveats) -> list[str]:
@@ -92,64 +114,82 @@ def scores_table(arms: Sequence[Arm], measure: Measure) -> Table:
         rows.append([*map(Cell.of, (caveats.label(arm), horizon, seeds)), *cells.values()])
     scores = [_score_column(f"At {name}", f"at_{name}".replace("K/2", "half_K")) for name in LANDMARKS]
     title = f"{measure.label} below, at and beyond the training loop count K"
-    table = Table(measure.name, title, [ARM, Column("K", ("K",)), SEEDS, *scores], rows, _notes(arms, caveats))
-    return table.without_empty_columns()
+    notes = [f"{measure.title} is over {item_counts(arms, measure)}.", *_notes(arms, caveats)]
+    facts = [_counts(arm, measure) | _training_facts(arm, arm.evaluations) for arm in arms]
+    columns = [ARM, Column("K", ("K",)), SEEDS, *scores]
+    return Table(measure.name, title, columns, rows, notes, facts).without_empty_columns()
 
 
 def tasks_table(arms: Sequence[Arm], tasks: Sequence[Measure]) -> Table:
     caveats = Caveats.of(arms, tasks)
     shown = [arm for arm in arms if any(map(arm.has, tasks)) and arm.layout.loops in arm.loops]
-    rows = []
+    rows, facts = [], []
     for arm in shown:
-        cells = [_score(arm, task, arm.layout.loops) if arm.has(task) else None for task in tasks]
+        scores = {task: _score(arm, task, arm.layout.loops).values for task in tasks if arm.has(task)}
         # Eleven columns leave no room for the spread, which the CSV file keeps.
-        means = [Cell(f"{cell.values[0]:.1f}", cell.values) if cell else Cell() for cell in cells]
-        rows.append([Cell.of(caveats.label(arm)), *means])
-    columns = [ARM, *(_score_column(task.short_title, task.name) for task in tasks)]
-    return Table("tasks", "Accuracy (%) on each task at K", columns, rows, caveats.notes)
+        means = {task: Cell(task.format(values[0], brief=True), values) for task, values in scores.items()}
+        rows.append([Cell.of(caveats.label(arm)), *(means.get(task, Cell()) for task in tasks)])
+        counts = {key: count for task in tasks for key, count in _counts(arm, task, f"{task.name}_").items()}
+        facts.append(counts | _training_facts(arm, arm.evaluations))
+    columns = [ARM, *(_score_column(task.short_title, task.name, item_counts(arms, task)) for task in tasks)]
+    title = "Accuracy (%) on each task at K" if all(task.is_share for task in tasks) else "Each task's score at K"
+    return Table("tasks", title, columns, rows, caveats.notes, facts)
 
 
-def published_table(arms: Sequence[Arm]) -> Table:
+def published_table(arms: Sequence[Arm], at_any_size: bool = False) -> Table:
+    """For the arms that repeat one of the paper's runs or, if asked, that only share its layout and conditioning."""
     groups = [measure for measure in HEADLINES if not measure.is_loss]
     caveats, rows = Caveats.of(arms, groups), []
-    for arm in (arm for arm in arms if any(map(arm.has, groups))):
+    for arm in (arm for arm in arms if arm.evaluations):
+        unlike = ", ".join(departures(arm.training))
+        if not at_any_size and (unlike or not any(map(arm.has, groups))):
+            continue
         for depth, scores in published_scores(arm.training).items():
             for group in (group for group in groups if group.task in scores):
                 ours = Cell("not measured")
                 if arm.has(group) and depth in arm.depths:
                     ours = _score(arm, group, arm.loops[arm.depths.index(depth)])
                 theirs = Cell(group.format(scores[group.task]), (scores[group.task],))
-                rows.append([*map(Cell.of, (caveats.label(arm), group.title, depth)), ours, theirs])
-    columns = [
-        ARM,
-        Column.of_text("Measure"),
-        DEPTH,
-        _score_column("Ours", "ours"),
-        Column("Published", ("published",)),
-    ]
+                rows.append([*map(Cell.of, (caveats.label(arm), group.title, depth)), ours, theirs, Cell.of(unlike)])
+    columns = [ARM, Column.of_text("Measure"), DEPTH, _score_column("Ours", "ours")]
+    columns += [Column("Published", ("published",)), Column.of_text("Ours differs in")]
     origin = (
         f"Published in {published_source()}, for one seed and without intervals. They were not measured here, and "
         "their training text, prompts and choice of BBH subtasks may differ from ours."
     )
-    return Table(
-        "published", "Our scores (%) beside the published ones", columns, rows, [origin, *_notes(arms, caveats)]
-    )
+    title, notes = "Our scores (%) beside the published ones", [origin, *_notes(arms, caveats)]
+    return Table("published", title, columns, rows, notes).without_empty_columns()
 
 
 def all_scores(arms: Sequence[Arm], measures: Sequence[Measure]) -> list[Record]:
-    def rows() -> Iterator[Sequence[Any]]:
-        for measure in measures:
-            caveats = Caveats.of(arms, [measure])
-            for arm in having(arms, measure):
-                flops = {loops: arm.flops(loops) for loops in arm.loops}
-                is_odd = caveats.is_marked(arm)
-                for seed, evaluation in arm.evaluations.items():
-                    for s in evaluation.scores[measure.task]:
-                        where = (arm.name, seed, measure.name, s.loops, s.depth, s.regime, flops[s.loops])
-                        yield *where, measure.scale * s.value, s.n, int(s.partial), int(not is_odd)
-
-    header = "arm seed measure loops depth regime flops_per_token value n partial comparable"
-    return [dict(zip(header.split(), row, strict=True)) for row in rows()]
+    records = []
+    flops = {(arm, loops): arm.flops(loops) for arm in arms if arm.evaluations for loops in arm.loops}
+    for measure in measures:
+        caveats = Caveats.of(arms, [measure])
+        for arm in having(arms, measure):
+            for seed, evaluation in arm.evaluations.items():
+                facts = _training_facts(arm, [seed])
+                records += [
+                    {
+                        "arm": arm.name,
+                        "seed": seed,
+                        "measure": measure.name,
+                        "loops": score.loops,
+                        "depth": score.depth,
+                        "regime": score.regime,
+                        "flops_per_token": flops[arm, score.loops],
+                        "value": score.scale * score.value,
+                        "n": score.n,
+                        "partial": int(score.partial),
+                        "comparable": int(not caveats.is_marked(arm)),
+                        "truncated": score.truncated,
+                        "metric": score.metric,
+                        "shots": score.shots,
+                        **facts,
+                    }
+                    for score in evaluation.scores[measure.task]
+                ]
+    return records
 
 
 def _difference_columns(measure: Measure, heading: str) -> list[Column]:
@@ -162,7 +202,7 @@ def _difference_columns(measure: Measure, heading: str) -> list[Column]:
     ]
 
 
-def _interval(measure: Measure, interval: Interval | None) -> Cell:
+def interval_cell(measure: Measure, interval: Interval | None) -> Cell:
     return (
         Cell(f"[{', '.join(measure.format(end, signed=True) for end in interval)}]", interval) if interval else Cell()
     )
@@ -173,8 +213,8 @@ def _difference_cells(difference: Difference) -> list[Cell]:
     agreeing = sum(each * difference.value > 0 for each in difference.by_seed)
     return [
         Cell(measure.format(difference.value, signed=True), (difference.value,)),
-        _interval(measure, difference.over_items),
-        _interval(measure, difference.over_seeds),
+        interval_cell(measure, difference.over_items),
+        interval_cell(measure, difference.over_seeds),
         Cell(f"{agreeing} of {paired}", (agreeing, paired)) if paired > 1 else Cell(),
         Cell(difference.verdict, (difference.verdict,), difference.outcome),
     ]
@@ -186,15 +226,16 @@ def differences_table(comparisons: Sequence[Comparison], measure: Measure) -> Ta
         arm = comparison.arm
         names = [Cell.of(arm.name), Cell.of(arm.baseline)]
         if comparison.refusal:
-            rows.append([*names, *[Cell()] * 6, Cell.of(f"not compared: {comparison.refusal}")])
+            rows.append([*names, *[Cell()] * 6, Cell.of(f"not compared: {comparison.refusal}"), Cell()])
         for at, (name, loops) in enumerate(comparison.landmarks.items()):
             shown = [Cell("", cell.values) for cell in names] if at else names
             count = Cell(f"{loops} ({name})" if loops == arm.nominal_loops(name) else str(loops), (loops,))
             depth = Cell.of(arm.layout.executed_depth(loops))
-            rows.append([*shown, count, depth, *_difference_cells(comparison.differences[loops])])
+            cells = _difference_cells(comparison.differences[loops])
+            rows.append([*shown, count, depth, *cells, Cell.of(comparison.budget)])
     title = f"{measure.title}: each arm minus its baseline at equal executed depth, in {measure.difference_unit}"
-    columns = [ARM, BASELINE, LOOPS, DEPTH, *_difference_columns(measure, "Difference")]
-    notes = [measure.seed_note, *Caveats.of(arms_in(comparisons), [measure]).general]
+    columns = [ARM, BASELINE, LOOPS, DEPTH, *_difference_columns(measure, "Difference"), BUDGET]
+    notes = [UNCORRECTED, measure.seed_note, *Caveats.of(arms_in(comparisons), [measure]).general]
     return Table(f"{measure.name}_differences", title, columns, rows, notes).without_empty_columns()
 
 
@@ -206,6 +247,7 @@ def task_differences_table(comparisons: Mapping[Measure, Sequence[Comparison]], 
             arm = of_arm[0].arm
             loops = next(each.landmarks[landmark] for each in of_arm if each.at(landmark))
             cells = [_task_cell(difference) if difference else Cell("not compared") for difference in found]
+            cells.append(Cell.of(max(comparison.budget for comparison in of_arm)))
             rows.append([*map(Cell.of, (arm.name, arm.baseline, arm.layout.executed_depth(loops))), *cells])
             arms += arms_in(of_arm)
         elif all(comparison.refusal for comparison in of_arm):
@@ -215,11 +257,12 @@ def task_differences_table(comparisons: Mapping[Measure, Sequence[Comparison]], 
     notes += [next(iter(comparisons)).seed_note, *Caveats.of(arms, list(comparisons)).general]
     notes += [f"Could not be compared: {', '.join(refused)}."] if refused else []
     title = f"Each task at {landmark}: each arm minus its baseline, in points"
-    return Table(f"task_differences_{landmark}", title, [ARM, BASELINE, DEPTH, *columns], rows, notes)
+    columns = [ARM, BASELINE, DEPTH, *columns, BUDGET]
+    return Table(f"task_differences_{landmark}", title, columns, rows, notes).without_empty_columns()
 
 
 def _task_cell(difference: Difference) -> Cell:
-    text = f"{difference.value:+z.1f}".replace("-", "\N{MINUS SIGN}")
+    text = difference.measure.format(difference.value, signed=True, brief=True)
     return Cell(text, (difference.value, *(difference.over_items or (None, None))), difference.outcome)
 
 
@@ -245,45 +288,11 @@ def all_differences(comparisons: Mapping[Measure, Sequence[Comparison]]) -> list
             names = (arm.name, arm.baseline, comparison.measure.name)
             is_partial = int(arm.is_partial(comparison.measure))
             if comparison.refusal:
-                yield *names, *[None] * 7, f"not compared: {comparison.refusal}", None
+                yield *names, *[None] * 7, f"not compared: {comparison.refusal}", None, None
             for loops, each in comparison.differences.items():
                 ends = (end for interval in (each.over_items, each.over_seeds) for end in interval or (None, None))
-                yield *names, loops, arm.layout.executed_depth(loops), each.value, *ends, each.verdict, is_partial
+                where = (*names, loops, arm.layout.executed_depth(loops))
+                yield *where, each.value, *ends, each.verdict, is_partial, comparison.budget
 
     header = "arm baseline measure loops depth difference items_low items_high seeds_low seeds_high verdict partial"
-    return [dict(zip(header.split(), row, strict=True)) for row in rows()]
-
-
-def verdicts_table(arms: Sequence[Arm], comparisons: Mapping[Measure, Sequence[Comparison]]) -> Table:
-    """At K, and at the farthest landmark beyond it."""
-    measures = [measure for measure in (LOSS, OVERALL) if having(arms, measure)]
-    columns = [Column.of_text("Arm"), Column.of_text("Baseline")]
-    rows = [[Cell.of(arm.name), Cell.of(arm.baseline)] for arm in arms if arm.baseline is not None and measures]
-    for measure in measures:
-        beyond = [name for name in ("2K", "3K") if any(comparison.at(name) for comparison in comparisons[measure])]
-        for landmark in ["K", *beyond[-1:]]:
-            name = f"{measure.name}_at_{landmark}"
-            columns.append(
-                Column(f"{measure.title} at {landmark}", (name, f"{name}_verdict", f"{name}_loops"), is_numeric=False)
-            )
-            for row, comparison in zip(rows, comparisons[measure], strict=True):
-                row.append(_verdict(comparison, landmark))
-    units = [
-        f"{measure.title} is in {measure.difference_unit}: {'lower' if measure.is_loss else 'higher'} is better."
-        for measure in measures
-    ]
-    one_seed = any("*" in cell.text for row in rows for cell in row[2:])
-    notes = [*units, *["* One seed: training again could reverse it."] * one_seed, *Caveats.of(arms, measures).general]
-    return Table("verdicts", "Each arm minus its baseline, at equal executed depth", columns, rows, notes)
-
-
-def _verdict(comparison: Comparison, landmark: str) -> Cell:
-    if (difference := comparison.at(landmark)) is None:
-        text = "not compared" if comparison.refusal else "no equal depth"
-        return Cell(text, (None, text))
-    loops, verdict = comparison.landmarks[landmark], difference.verdict
-    text = ", ".join(
-        dict.fromkeys([comparison.measure.format(difference.value, signed=True), verdict.replace(ONE_SEED, "*")])
-    )
-    text += "" if loops == comparison.arm.nominal_loops(landmark) else f", at r={loops}"
-    return Cell(text, (difference.value, verdict, loops), difference.outcome)
+    return [dict(zip([*header.split(), *BUDGET.fields], row, strict=True)) for row in rows()]

@@ -14,8 +14,9 @@ from looped_common.settings import Settings
 from pipeline.devices import GPU_RESERVE, PEAK_TFLOPS
 from pipeline.execute.jobs import data_recipe
 from pipeline.model.cost import count_parameters, forward_flops_per_token, skeleton
+from pipeline.report.arms import SAME_BUDGET
+from pipeline.study.agenda import check_study
 from pipeline.study.arms import Study
-from pipeline.study.running import check_study
 from pipeline.train.config import RunConfig
 from pipeline.train.cost import mean_flops_per_token, total_steps
 from pipeline.train.memory import fit_batch, optimizer_state_bytes
@@ -67,6 +68,7 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
         "global_batch": train.global_batch,
         "steps": steps,
         "tokens": tokens,
+        "flops": tokens and tokens * flops,
         **hardware.model_dump(),
         "gpus": gpus,
         "micro_batch": shape.micro_batch,
@@ -88,20 +90,27 @@ def plan_study(study: Study, hardware: Hardware) -> Plan:
     arms: dict[str, Plan] = {
         arm.name: plan_run(arm.config, hardware) | {"name": arm.name, "baseline": arm.baseline} for arm in study.arms
     }
-    runs = [arm.name for arm, _ in study.runs()]
+    # The best trial is the arm's first seed, so it is not counted twice.
+    runs = [arm.name for arm, _ in study.runs()] + [arm.name for arm in study.arms for _ in arm.tune[1:]]
+    contests = [question.baselines for question in study.questions] or [{arm.name: arm.baseline for arm in study.arms}]
+    unfair = [_inequalities({name: arms[name] for name in each}) for each in contests if any(each.values())]
     cautions = [f"{name}: {caution}" for name, plan in arms.items() for caution in plan["warnings"]]
     return {
         "study": study.name,
         "seeds": study.settings.seeds,
         "runs": len(runs),
+        "trials": sum(len(arm.tune) for arm in study.arms),
         "gpu_hours": sum(arms[name]["gpu_hours"] or 0 for name in runs),
         "arms": list(arms.values()),
-        "warnings": [*_inequalities(arms), *cautions],
+        "warnings": [*(warning for warnings in unfair for warning in warnings), *cautions],
     }
 
 
 def _inequalities(arms: Mapping[str, Plan]) -> list[str]:
-    """What would make a comparison of the arms unfair."""
+    """What would make a comparison of the arms unfair. Equal FLOPs make it fair, whatever the tokens and depths."""
+    flops = [plan["flops"] or 0 for plan in arms.values()]
+    if min(flops) > (1 - SAME_BUDGET) * max(flops):
+        return []
     warnings = []
     for key in ("tokens", "executed_depth"):
         groups: dict[int, list[str]] = {}

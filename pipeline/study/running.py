@@ -1,178 +1,67 @@
 """A study from data to report, here or as Slurm jobs. Either way only what is missing or out of date is done."""
 
+import os
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
+from pydantic import TypeAdapter
 
 import data_prep
 from looped_common.errors import UserError
+from looped_common.files import read_json, write_json
+from looped_common.lock import WriterLock
 from looped_common.progress import note, warn
-from looped_common.settings import SettingsT, Tree, validate
 from pipeline import analyze, evaluate
 from pipeline.devices import process_count, run_on_ranks
 from pipeline.execute import jobs
-from pipeline.execute.jobs import TASK_DATA, Submission, data_recipe, snapshot_tasks
+from pipeline.execute.jobs import Submission, snapshot_tasks
 from pipeline.execute.launch import Placement, check_job, launch
+from pipeline.execute.profile import Profile
 from pipeline.model import ModelError
-from pipeline.runs.finder import find_studies
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.study_folder import Member, StudyFolder
-from pipeline.study.arms import Arm, Study
-from pipeline.train.config import RunConfig
+from pipeline.report.tuning import edge_warnings
+from pipeline.runs.study_folder import StudyFolder
+from pipeline.study.agenda import Agenda, Request, Stages, check_study, data_recipes, requests_of
+from pipeline.study.arms import Study
 from pipeline.train.job import OtherRun, check_settings, preflight, with_absolute_paths
+from pipeline.train.plugins import load_plugins
 
-Request = evaluate.EvalRequest | analyze.AnalysisRequest
 _EXPECTED = (UserError, ModelError, OSError)
-
-
-@dataclass(frozen=True)
-class Stages:
-    """What a study asks of one of its runs."""
-
-    arm: Arm
-    config: RunConfig  # with absolute paths
-    requests: list[Request]  # what follows training
-
-    @property
-    def run(self) -> RunFolder:
-        return RunFolder(Path(str(self.config.run.dir)))
-
-    @property
-    def label(self) -> str:
-        return f"{self.arm.name}, seed {self.config.train.seed}"
-
-    def member(self) -> Member:
-        return Member(self.arm.name, self.arm.baseline, self.config.train.seed, self.run)
-
-    def pending(self) -> list[Request]:
-        """The requests whose results are missing or out of date."""
-        return [request for request in self.requests if not (self.run.is_finished() and _is_up_to_date(request))]
-
-    def refuse_if_diverged(self) -> None:
-        """The same seed and data would only diverge again."""
-        if self.run.state() == "diverged":
-            reason = self.run.attempts()[-1].reason
-            raise UserError(f"diverged: {reason}; to try again, `looped train {self.run.path / 'config.yaml'}`")
-
-
-def plan_stages(study: Study, ranks: int) -> list[Stages]:
-    """Checks every run's settings, so that a mistake in the last shows before the first starts."""
-    planned = []
-    for arm, given in study.runs():
-        check_settings(given, ranks)
-        config = with_absolute_paths(given)
-        planned.append(Stages(arm, config, _requests(study, config)))
-    return planned
-
-
-def check_study(study: Study) -> None:
-    """Refuse the keys that running it would, without its data."""
-    _recipes([Stages(arm, arm.config, _requests(study, arm.config)) for arm in study.arms])
-
-
-def _requests(study: Study, config: RunConfig) -> list[Request]:
-    run, is_looped = RunFolder(Path(str(config.run.dir))), config.model.shape.loops > 1
-    ours = {"model": run.model, "data": config.data.path or ""}
-    requests: list[Request] = []
-    if (settings := study.settings.evaluate) is not False:
-        chosen = {"task_data": Path(config.run.root) / TASK_DATA} | settings
-        if chosen.get("tasks") in ("none", []):
-            chosen |= {"tasks": None, "task_data": None}
-        chosen |= {} if is_looped else {"loops": 1}
-        requests.append(_request(evaluate.EvalRequest, "evaluate", chosen, ours | {"out": run.evaluation}, study))
-    if (settings := study.settings.analyze) is not False and is_looped:
-        requests.append(_request(analyze.AnalysisRequest, "analyze", settings, ours | {"out": run.analysis}, study))
-    return requests
-
-
-def _request(kind: type[SettingsT], section: str, settings: Tree, ours: Tree, study: Study) -> SettingsT:
-    if taken := sorted({"model", "out"} & set(settings)):
-        raise UserError(f"{study.source}: {section}.{taken[0]} follows from each run; leave it out")
-    return validate(kind, ours | settings, f"{study.source}, {section}")
-
-
-def _is_up_to_date(request: Request) -> bool:
-    if isinstance(request, evaluate.EvalRequest):
-        return evaluate.is_up_to_date(request)
-    return analyze.is_up_to_date(request)
+_WAITING = "waiting.json"  # in the study's folder: what the job that follows the trials is to submit
 
 
 def run_study(study: Study, placement: Placement) -> StudyFolder:
     """Everything but the report. A run that fails is recorded with its reason, and the rest go on."""
-    planned = plan_stages(study, placement.ranks)
-    _warn_of_dropped_runs(study, planned)
-    _get_tasks(study, planned)
-    for recipe in _recipes(planned):
-        data_prep.prepare(recipe)
-    folder = StudyFolder(study.folder, study.name, [_before_training(each, placement.ranks) for each in planned])
-    folder.write()
-    for index, stages in enumerate(planned):
-        note(f"== {stages.label} ({index + 1} of {len(planned)})")
-        folder.members[index] = _attempt(stages, partial(_run_here, stages, placement))
-        folder.write()
-    return folder
+    agenda = _checked_agenda(study, placement.ranks)
+    with WriterLock(agenda.earlier.lock):
+        _get_tasks(study)
+        for recipe in data_recipes(study):
+            data_prep.prepare(recipe)
+        if agenda.trials:
+            _mark_other_runs(agenda.trials, placement.ranks)
+            _enrol(agenda, placement.ranks).write()
+            _run_each(agenda, agenda.trials, placement)
+        _enrol(agenda, placement.ranks).write()
+        _warn_of_changes(agenda)
+        _run_each(agenda, agenda.members, placement)
+    return agenda.record()
 
 
-def submit_study(study: Study, submission: Submission) -> StudyFolder:
-    planned = plan_stages(study, submission.profile.ranks)
-    _warn_of_dropped_runs(study, planned)
-    if not submission.dry_run:
-        _get_tasks(study, planned)
-    data_jobs = {recipe.out: jobs.submit_data(submission, recipe) for recipe in _recipes(planned)}
-    submitted: list[str] = []
-
-    def submit_run(stages: Stages) -> None:
-        stages.refuse_if_diverged()
-        training = None
-        if not (data_job := data_jobs.get(Path(str(stages.config.data.path)))):
-            preflight(stages.config, submission.profile.ranks)
-        elif stages.run.has_progress():
-            raise OtherRun(f"{stages.run.path}: its data is being made again, and may differ; submit again after that")
-        if not stages.run.is_finished():
-            submitted.append(training := jobs.submit_training(submission, stages.config, [data_job]))
-        for request in stages.pending():
-            submitted.append(jobs.submit_on_ranks(submission, request.arguments(), request.out, [data_job, training]))
-
-    folder = StudyFolder(study.folder, study.name, [_attempt(each, partial(submit_run, each)) for each in planned])
-    if not submission.dry_run:
-        folder.write()
-    submission.job("report", folder.path, ["report", str(folder.path)], "cpu", after=submitted, even_if_failed=True)
-    return folder
-
-
-def _before_training(stages: Stages, ranks: int) -> Member:
-    """A report may be written before this run's turn comes, and must not take another experiment for it."""
-    try:
-        if stages.run.has_progress():
-            preflight(stages.config, ranks)
-    except _EXPECTED as error:
-        return _failed(stages, error)
-    return stages.member()
-
-
-def _attempt(stages: Stages, work: Callable[[], None]) -> Member:
-    try:
-        work()
-    except Exception as error:
-        if not isinstance(error, _EXPECTED):
-            traceback.print_exc()
-        member = _failed(stages, error)
-        warn(f"{stages.label}: {member.error}")
-        return member
-    return stages.member()
-
-
-def _failed(stages: Stages, error: Exception) -> Member:
-    reason = str(error) if isinstance(error, _EXPECTED) else repr(error)
-    return replace(stages.member(), error=reason, is_other_run=isinstance(error, OtherRun))
+def _run_each(agenda: Agenda, runs: Sequence[Stages], placement: Placement) -> None:
+    for number, stages in enumerate(runs, 1):
+        note(f"== {stages.member.label} ({number} of {len(runs)}{' trials' if runs is agenda.trials else ''})")
+        before = stages.member
+        _attempt(stages, partial(_run_here, stages, placement))
+        if stages.member != before:
+            agenda.record().write()
 
 
 def _run_here(stages: Stages, placement: Placement) -> None:
-    stages.refuse_if_diverged()
+    _refuse_if_diverged(stages)
     job = check_job(stages.config, placement.ranks)
     if not job.run.is_finished():
         attempt = launch(job, placement)
@@ -199,27 +88,142 @@ def _answer(request: Request, nproc: int) -> None:
     torch.cuda.empty_cache()  # the next run trains in other processes
 
 
-def _warn_of_dropped_runs(study: Study, planned: Sequence[Stages]) -> None:
-    earlier = {member.run.path for folder in find_studies(study.folder) for member in folder.members}
-    if dropped := earlier - {stages.run.path.resolve() for stages in planned}:
-        warn(
-            f"{len(dropped)} earlier runs of '{study.name}' leave its report, though their folders stay; "
-            "the earlier command brings them back, and name=OTHER keeps a trial apart"
+def submit_study(study: Study, submission: Submission) -> StudyFolder:
+    """Which seeds to train is known only after the trials, so a job that follows them submits the rest."""
+    agenda = _checked_agenda(study, submission.profile.ranks)
+    with nullcontext() if submission.dry_run else WriterLock(agenda.earlier.lock):
+        if not submission.dry_run:
+            _get_tasks(study)
+        data_jobs = {recipe.out: jobs.submit_data(submission, recipe) for recipe in data_recipes(study)}
+        trial_jobs = _submit_each(agenda.trials, submission, data_jobs)
+        awaited = [*trial_jobs, *filter(None, data_jobs.values())] if study.is_tuned else []
+        # A job of an earlier submission may still be waiting, and must not bring back that one's arms.
+        if not submission.dry_run and (awaited or (study.folder / _WAITING).exists()):
+            frozen = TypeAdapter(Study).dump_python(study, mode="json")
+            profile = submission.profile.model_dump(exclude_unset=True)
+            write_json(study.folder / _WAITING, {"study": frozen, "profile": profile, "folder": str(Path.cwd())})
+        member_jobs = _submit_members(agenda, submission, data_jobs)
+        _warn_of_changes(agenda)
+        if awaited:
+            arguments = ["after-trials", str(study.folder)]
+            submission.job("tune", study.folder, arguments, "cpu", after=awaited, even_if_failed=True)
+        else:
+            _submit_report(study, submission, member_jobs)
+    return agenda.record()
+
+
+def submit_after_trials(folder: Path) -> StudyFolder:
+    """The work of the job that follows the trials. It never repeats a trial, or one that fails would run for ever."""
+    with WriterLock(StudyFolder.open(folder).lock, wait=True):
+        waiting = read_json(folder / _WAITING)
+        os.chdir(waiting["folder"])
+        # The new jobs would inherit this one's memory and CPU settings, and their srun would obey them.
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "SRUN_")) and name != "SLURM_CONF"]:
+            del os.environ[name]
+        study = TypeAdapter(Study).validate_python(waiting["study"])
+        for layer in (layer for arm in study.arms for layer in arm.layers):
+            load_plugins(layer.get("plugins"), study.source)
+        agenda, submission = Agenda(study), Submission(Profile(**waiting["profile"]), study.root)
+        _mark_other_runs(agenda.trials, submission.profile.ranks)
+        _submit_report(study, submission, _submit_members(agenda, submission, {}))
+    return agenda.record()
+
+
+def _submit_members(agenda: Agenda, submission: Submission, data_jobs: Mapping[Path, str | None]) -> list[str]:
+    agenda.enrol()
+    submitted = _submit_each(agenda.members, submission, data_jobs)
+    if not submission.dry_run:
+        agenda.record().write()
+    return submitted
+
+
+def _submit_each(runs: Sequence[Stages], submission: Submission, data_jobs: Mapping[Path, str | None]) -> list[str]:
+    submitted: list[str] = []
+
+    def submit(stages: Stages) -> None:
+        _refuse_if_diverged(stages)
+        training = None
+        if not (data_job := data_jobs.get(Path(str(stages.config.data.path)))):
+            preflight(stages.config, submission.profile.ranks)
+        elif stages.run.has_progress():
+            raise OtherRun(f"{stages.run.path}: its data is being made again, and may differ; submit again after that")
+        if not stages.run.is_finished():
+            submitted.append(training := jobs.submit_training(submission, stages.config, [data_job]))
+        for request in stages.pending():
+            submitted.append(jobs.submit_on_ranks(submission, request.arguments(), request.out, [data_job, training]))
+
+    for stages in runs:
+        _attempt(stages, partial(submit, stages))
+    return submitted
+
+
+def _submit_report(study: Study, submission: Submission, after: Sequence[str]) -> None:
+    submission.job("report", study.folder, ["report", str(study.folder)], "cpu", after=after, even_if_failed=True)
+
+
+def _checked_agenda(study: Study, ranks: int) -> Agenda:
+    agenda = Agenda(study)
+    for config in [*(arm.config for arm in study.arms), *(trial.config for trial in agenda.trials)]:
+        check_settings(config, ranks)
+    check_study(study)
+    return agenda
+
+
+def _enrol(agenda: Agenda, ranks: int) -> StudyFolder:
+    agenda.enrol()
+    _mark_other_runs(agenda.members, ranks)
+    return agenda.record()
+
+
+def _mark_other_runs(runs: Sequence[Stages], ranks: int) -> None:
+    """A report may be written before a run's turn comes, and must not take another experiment for it."""
+    for stages in runs:
+        try:
+            if stages.run.has_progress():
+                preflight(stages.config, ranks)
+        except _EXPECTED as error:
+            _record_failure(stages, error)
+
+
+def _attempt(stages: Stages, work: Callable[[], None]) -> None:
+    stages.member = replace(stages.member, error=None, is_other_run=False)
+    try:
+        work()
+    except Exception as error:
+        if not isinstance(error, _EXPECTED):
+            traceback.print_exc()
+        _record_failure(stages, error)
+        warn(f"{stages.member.label}: {stages.member.error}")
+
+
+def _record_failure(stages: Stages, error: Exception) -> None:
+    reason = str(error) if isinstance(error, _EXPECTED) else repr(error)
+    stages.member = replace(stages.member, error=reason, is_other_run=isinstance(error, OtherRun))
+
+
+def _refuse_if_diverged(stages: Stages) -> None:
+    """The same seed and data would only diverge again."""
+    run = stages.run
+    if run.state() == "diverged":
+        raise UserError(
+            f"diverged: {run.attempts()[-1].reason}; to try again, `looped train {run.path / 'config.yaml'}`"
         )
 
 
-def _recipes(planned: Sequence[Stages]) -> list[data_prep.Recipe]:
-    recipes: dict[Path, data_prep.Recipe] = {}
-    for recipe in filter(None, (data_recipe(stages.config) for stages in planned)):
-        if recipes.setdefault(recipe.out, recipe) != recipe:
-            raise UserError(
-                f"{recipe.out}: two arms give it different data.recipe settings; give one another data.path"
-            )
-    return list(recipes.values())
+def _warn_of_changes(agenda: Agenda) -> None:
+    now = agenda.record()
+    for caution in edge_warnings(now):
+        warn(caution)
+    if dropped := {member.run for member in agenda.earlier.members} & set(now.dropped):
+        warn(
+            f"{len(dropped)} earlier runs of '{now.name}' leave its report, though their folders stay; "
+            "the earlier command brings them back, and name=OTHER keeps a variation apart"
+        )
 
 
-def _get_tasks(study: Study, planned: Sequence[Stages]) -> None:
+def _get_tasks(study: Study) -> None:
     """Every run is scored on the same tasks, so the first speaks for all."""
     if study.settings.evaluate is not False:
-        request = next(each for each in planned[0].requests if isinstance(each, evaluate.EvalRequest))
+        request = requests_of(study, with_absolute_paths(study.arms[0].config))[0]
+        assert isinstance(request, evaluate.EvalRequest)
         snapshot_tasks(request, download="task_data" not in study.settings.evaluate)

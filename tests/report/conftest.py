@@ -1,5 +1,4 @@
 import csv
-from collections import defaultdict
 
 import pytest
 
@@ -34,5 +33,5 @@ def _parsed(text):
 @pytest.fixture
 def report(monkeypatch):
     """Writes a study's report but for its pictures, which take most of the time."""
-    monkeypatch.setattr("pipeline.report.page._save_pictures", lambda *_: defaultdict(lambda: ("", 1)))
+    monkeypatch.setattr("pipeline.report.page._save_pictures", lambda *_: [])
     return Report

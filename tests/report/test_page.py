@@ -1,5 +1,6 @@
 """The whole report, pictures included."""
 
+import base64
 import re
 
 import numpy as np
@@ -11,10 +12,9 @@ from pipeline.analyze import AnalysisRequest, analyze
 from pipeline.evaluate import EvalRequest, evaluate
 from pipeline.generate.latency import LatencyRequest, measure_latency
 from pipeline.report import write_report
-from pipeline.report.arms import headline_measures, read_arms, task_measures
-from pipeline.report.comparisons import compare
+from pipeline.report.arms import read_arms
+from pipeline.report.contents import chapters, leaves
 from pipeline.report.figures import Picture
-from pipeline.report.page import sections
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.study_folder import Member, StudyFolder
 from tests.browser import open_tab
@@ -33,8 +33,8 @@ from tests.tiny import tiny_model
 
 def pictures(study):
     arms = read_arms(study)
-    found = sections(arms, compare(arms, headline_measures(arms) + task_measures(arms)))
-    return {part.name: part for section in found for part in section.parts if isinstance(part, Picture)}
+    (chapter,) = chapters(study, arms)
+    return {part.name: part for part in leaves(chapter.sections) if isinstance(part, Picture)}
 
 
 def texts(figure):
@@ -70,13 +70,16 @@ def test_real_stages_outputs_make_a_report(tmp_path, monkeypatch):
     ]
     assert colours[0] == colours[1]
     assert not (study.report / "problems.csv").exists()
-    rows = np.genfromtxt(
-        study.report / "all_differences.csv", delimiter=",", skip_header=1, usecols=(-7, -6, -5), comments=None
-    )
+    rows = pd.read_csv(study.report / "all_differences.csv")[["difference", "items_low", "items_high"]].to_numpy()
     assert rows[:, 0] == pytest.approx(np.subtract(losses[1], losses[0]), abs=1e-6)
     assert (rows[:, 1] < rows[:, 0]).all() and (rows[:, 0] < rows[:, 2]).all()
-    for link in re.findall(r'(?:href|src)="(?!data:|#)([^"]*)"', page.read_text(encoding="utf-8")):
-        assert (study.report / link).is_file()
+    text = page.read_text(encoding="utf-8")
+    assert not re.findall(r'(?:href|src)="(?!data:|#)', text)
+    links = dict(re.findall(r'download="([^"]*)" href="data:[^,]*,([^"]*)"', text))
+    assert set(links) == {
+        path.name for path in study.report.iterdir() if path.suffix in (".pdf", ".csv", ".md", ".tex")
+    }
+    assert all(base64.b64decode(content) == (study.report / name).read_bytes() for name, content in links.items())
 
 
 def test_curves_put_each_score_at_its_depth_flops_and_latency(tmp_path):

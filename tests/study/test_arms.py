@@ -69,6 +69,23 @@ def test_an_option_of_the_conditioning_does_not_hide_the_plain_arm(tmp_path, opt
     assert study.arms[2].baseline == "qwen-4x7"
 
 
+def test_a_rate_for_each_arm_does_not_hide_the_plain_arm(tmp_path, capsys):
+    gated = {"model.time": "loop_gate", "optim.lr": 3e-3}
+    arms = [{"model.layout": "28x1"}, {"optim.lr": 2e-3}, gated, gated | {"name": "more", "optim.clip": 2}]
+    assert [arm.baseline for arm in study_of(tmp_path, arms=arms).arms[2:]] == ["qwen-4x7", "qwen-28x1"]
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "'more' differs from 'qwen-4x7' in more than its conditioning" in warning
+
+
+def test_the_paper_is_its_studies_70_runs_with_their_own_baselines():
+    paper = load_study("paper")
+    parts = [load_study(question.name) for question in paper.questions]
+    assert len(paper.arms) == 70
+    assert {run_dir(arm.config) for arm in paper.arms} == {run_dir(arm.config) for part in parts for arm in part.arms}
+    for question, part in zip(paper.questions, parts, strict=True):
+        assert question.baselines == {arm.name: arm.baseline for arm in part.arms}
+
+
 def test_the_pilot_compares_looped_arms_under_one_optimizer():
     configs = {arm.name: arm.config for arm in load_study("pilot").arms}
     looped = [arm for arm in load_study("pilot").arms if arm.config.model.shape.loops > 1]
@@ -105,6 +122,15 @@ def test_overrides_reach_every_arm_or_the_study(tmp_path):
         ({"arms": [{"grid": {"data.recipe.seq_len": [512, 2048]}}]}, r"differ only in data.recipe"),
         ({"arms": [{"grid": {"train.micro_batch": [2, 4]}}]}, r"train.micro_batch does not change what is trained"),
         ({"arms": [{"grid": {"run.dir": ["a", "b"]}}]}, r"run.dir does not change what is trained"),
+        ({"arms": [{"grid": {"optim.lr": [1, 2]}}], "tune": {"optim.lr": [1, 2]}}, r"optim.lr is tuned, and set by"),
+        ({"arms": [{}], "tune": {"optim.lr": 1e-3}}, r"optim.lr: a grid gives each key a list"),
+        ({"arms": [{}], "tune": {"optim.lr": [1e-3, -1]}}, r"optim.lr: input should be greater than 0"),
+        ({"arms": [{}], "tune": {"train.seed": [1, 2]}}, r"other than the seed"),
+        ({"arms": [{}], "tune": {"train.micro_batch": [1, 2]}}, r"does not change what is trained"),
+        ({"arms": [{"run.dir": "x"}], "tune": {"optim.lr": [1, 2]}}, r"several runs would share"),
+        ({"arms": [{"grid": dict.fromkeys("abcdef", [*range(10)])}]}, r"1,000,000 is over the limit"),
+        ({"arms": [{}], "questions": {"time": "?"}}, r"questions: bring their own"),
+        ({"base": None, "questions": {"paper": "?"}}, r"'paper' needs arms of its own"),
         ({"arms": []}, r"arms"),
         ({"arms": [{}], "seed": [1]}, r"did you mean 'seeds'"),
     ],

@@ -1,0 +1,133 @@
+"""The fits of a study's arms, as tables and a figure."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from looped_common.intervals import Estimate
+from looped_common.plots import line_style, new_figure
+from looped_common.progress import format_count
+from pipeline.report import fits
+from pipeline.report.arms import Arm, Caveats, commonest, having
+from pipeline.report.figures import Picture
+from pipeline.report.formats import Cell, Column, Table
+from pipeline.report.measures import LOSS
+from pipeline.report.tables import ARM, scheme
+
+_UNPINNED = "not pinned down"
+_MEANINGS = {
+    "phi": (
+        "φ",
+        "What a loop is worth: r loops count as r^φ cores, so 1 is as much as new layers, and 0 nothing",
+    ),
+    "alpha": ("α", "How fast the loss falls with size"),
+    "beta": ("β", "How fast it falls with tokens"),
+    "E": ("E", "The loss that neither removes"),
+    "A": ("A", "The size term's factor"),
+    "B": ("B", "The token term's factor"),
+}
+
+
+def _cell(estimate: Estimate | None, digits: int = 3) -> Cell:
+    if estimate is None:
+        return Cell(_UNPINNED)
+    value, low, high = (f"{each:.{digits}g}".replace("-", "\N{MINUS SIGN}") for each in np.array(estimate, float))
+    return Cell(value if estimate.low is None else f"{value} [{low}, {high}]", estimate)
+
+
+def _column(heading: str, name: str) -> Column:
+    return Column(heading, (name, f"{name}_low", f"{name}_high"))
+
+
+def saturation_table(arms: Sequence[Arm]) -> Table:
+    arms = [arm for arm in having(arms, LOSS) if len(arm.loops) >= fits.FEWEST_LOOP_COUNTS]
+    caveats, rows = Caveats.of(arms, [LOSS]), []
+    for arm in arms:
+        losses = arm.items()[LOSS.task]
+        fit, cells = fits.fit_saturation(np.array(arm.loops), losses), [Cell()] * 3
+        if fit.shape in ("saturates", "still falling"):
+            cells = [_cell(fit.limit, 5), _cell(fit.size), _cell(fit.rate)]
+        lowest = arm.loops[int(np.nan_to_num(losses.mean(0), nan=np.inf).argmin())]
+        rows.append([*map(Cell.of, (caveats.label(arm), fit.shape, lowest)), *cells])
+    columns = [ARM, Column("With more loops, the loss", ("shape",), False), Column("Lowest at r", ("lowest_at",))]
+    columns += [_column("Limit L∞", "limit"), _column("Z", "size"), _column("Rate z", "rate")]
+    note = (
+        "Where it saturates or is still falling, L(r) = L∞ + Z·exp(−z·r) is fitted to the mean over seeds. "
+        "Brackets are 95% intervals from resampling the sequences. An irregular loss does not follow that curve."
+    )
+    title = "Does the validation loss saturate with the loops at inference?"
+    return Table("saturation", title, columns, rows, [note, *caveats.notes]).without_empty_columns()
+
+
+def scaling_laws(arms: Sequence[Arm]) -> Iterator[Table | Picture]:
+    """One for each kind of looped model that was trained at enough sizes, loop counts and lengths."""
+    grids = [(name, runs) for name, members in _kinds(arms).items() if _is_grid(runs := _runs(members))]
+    for number, (name, runs) in enumerate(grids, 1):
+        law, stem = fits.fit_scaling_law(runs), "scaling_law" + (f"_{number}" if len(grids) > 1 else "")
+        rows = [
+            [Cell(symbol, (key,)), _cell(law.estimates[key]), Cell.of(meaning)]
+            for key, (symbol, meaning) in _MEANINGS.items()
+        ]
+        columns = [Column.of_text("Parameter"), _column("Fit [95% interval]", "value"), Column.of_text("Meaning")]
+        note = (
+            "L = E + A·(N_once + r^φ·N_rec)^−α + B·D^−β, for the validation loss of a model trained with r loops on D "
+            "tokens. N_rec counts the parameters inside the loop, and N_once the other layers'. Fitted to "
+            f"{len(runs.loss)} runs; the intervals come from resampling their {law.cells} distinct settings."
+        )
+        yield Table(stem, f"The scaling law of {name}", columns, rows, [note])
+        if law.estimates["phi"]:
+            caption = "Each mark is a run at its K, and each line is the law at one length of training."
+            yield Picture(stem, caption, partial(_draw_law, law, runs))
+
+
+def _kinds(arms: Sequence[Arm]) -> dict[str, list[Arm]]:
+    """Arms that one law may describe. The NonLoops of a family and optimizer belong to each of its kinds."""
+    scored = [arm for arm in having(arms, LOSS) if arm.layout.loops in arm.loops]
+    bases = {arm.name: arm.evaluation.bases[LOSS.task] for arm in scored}
+    usual = bases[commonest(bases)] if bases else None
+    families: dict[str, list[Arm]] = {}
+    for arm in (arm for arm in scored if bases[arm.name] == usual):
+        config = arm.training.config
+        families.setdefault(f"{config.model.family} under {config.optim.name}", []).append(arm)
+    kinds: dict[str, list[Arm]] = {}
+    for family, members in families.items():
+        plain = [arm for arm in members if arm.layout.loops == 1]
+        for arm in (arm for arm in members if arm.layout.loops > 1):
+            conditioning = scheme(arm.training.config)
+            kinds.setdefault(family if conditioning == "none" else f"{family}, {conditioning}", plain[:]).append(arm)
+    return kinds
+
+
+def _runs(arms: Sequence[Arm]) -> fits.Runs:
+    rows = []
+    for arm in arms:
+        cost, loops = arm.training.cost, arm.layout.loops
+        sizes = cost.parameters - cost.embedding_parameters - cost.loop_parameters, cost.loop_parameters
+        rows += [(*sizes, loops, arm.training.tokens, loss) for loss in arm.by_seed(LOSS, loops).values()]
+    table = np.array(rows, dtype=float)
+    return fits.Runs(*table[np.isfinite(table).all(1)].T)
+
+
+def _is_grid(runs: fits.Runs) -> bool:
+    return len(set(zip(*runs[:4], strict=True))) >= fits.FEWEST_CELLS and len(set(runs.loops)) > 1
+
+
+def _draw_law(law: fits.ScalingLaw, runs: fits.Runs) -> Figure:
+    figure, (panel,) = new_figure(size=(7.2, 4.0))
+    size, markers = law.effective_parameters(runs), dict(zip(np.unique(runs.loops), itertools.cycle("os^Dv<>ph")))
+    line, keys = np.geomspace(size.min(), size.max()), []
+    for index, tokens in enumerate(np.unique(runs.tokens)):
+        colour = line_style(index)["color"]
+        keys += panel.plot(line, law.loss(line, tokens), color=colour, label=f"{format_count(tokens)} tokens")
+        for loops, marker in markers.items():
+            shown = (runs.tokens == tokens) & (runs.loops == loops)
+            panel.plot(size[shown], runs.loss[shown], marker, color=colour, markerfacecolor="white", markersize=5)
+    for loops, marker in markers.items():
+        keys.append(Line2D([], [], color="0.35", marker=marker, mfc="white", linestyle="none", label=f"K = {loops:g}"))
+    panel.set(xscale="log", xlabel="Effective parameters, N_once + K^φ·N_rec", ylabel=LOSS.label)
+    figure.legend(handles=keys, loc="outside right upper", frameon=False, fontsize=9)
+    return figure

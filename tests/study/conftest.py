@@ -1,0 +1,57 @@
+import json
+from dataclasses import asdict
+from types import SimpleNamespace
+
+import pytest
+
+from pipeline.model.cost import Cost, skeleton
+from pipeline.train.cost import mean_flops_per_token
+from pipeline.train.reference import train_plainly
+from tests.shards import EOS, make_data, tiny_run
+
+
+@pytest.fixture
+def write_study(tmp_path, monkeypatch):
+    """Writes mine.yaml, a study of tiny models on made-up text, in an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(**content):
+        make_data(tmp_path)
+        recipe = {"input": "text.jsonl", "tokenizer": "tokenizer.json", "seq_len": 16, "val_fraction": 0.1}
+        base = tiny_run("shards") | {"data.recipe": recipe}
+        study = {"base": base, "evaluate": {"tasks": "none"}, "analyze": False}
+        (tmp_path / "mine.yaml").write_text(json.dumps(study | content))
+
+    return write
+
+
+@pytest.fixture
+def without_pictures(monkeypatch):
+    """Nor MLflow. Together they take most of a tiny study's time, and have tests of their own."""
+    monkeypatch.setattr("pipeline.report.page._save_pictures", lambda *_: [])
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
+    monkeypatch.setattr("pipeline.tracking.try_sync", lambda _: None)
+
+
+@pytest.fixture
+def trained(monkeypatch, without_pictures):
+    """The configs that studies train, in order. The plain trainer does it, as a launch takes longer than a tiny run."""
+    configs = []
+
+    def launch(job, _):
+        config, run, steps = job.config, job.run, job.steps
+        configs.append(config)
+        info = {"id": run.path.name, "steps": steps, "recipe": job.recipe, "parent": None}
+        info["cost"] = asdict(Cost.of(skeleton(config.model), job.manifest.seq_len))
+        info["flops_per_token"] = mean_flops_per_token(config, job.manifest.seq_len)
+        run.create(info, json.loads((job.data / "manifest.json").read_text()))
+        run.write_config(config.model_dump())
+        attempt, result = run.begin_attempt(1, "cpu"), train_plainly(config, [config.optim.lr] * steps)
+        outcome = "finished" if result.losses[-1] < 100 else "diverged"
+        if outcome == "finished":
+            result.model.save(run.model, tokenizer=job.data / "tokenizer.json", eos_token=EOS)
+        run.end_attempt(attempt, outcome, "")
+        return SimpleNamespace(outcome=outcome, reason="")
+
+    monkeypatch.setattr("pipeline.study.running.launch", launch)
+    return configs

@@ -39,8 +39,8 @@ def is_url(location: object) -> bool:
     return True
 
 
-def local_folder(location: str | Path, cache: str | Path | None = None, shards: bool = True) -> Path:
-    """A local folder as it is, and for a URL this node's copy. Without `shards`, only the small files are fetched."""
+def local_folder(location: str | Path, cache: str | Path | None = None, shards: bool | str = True) -> Path:
+    """A local folder as it is, and for a URL this node's copy: the small files, and all shards, none or one split's."""
     if not is_url(location):
         return Path(location).expanduser()
     url = str(location).rstrip("/")
@@ -56,7 +56,7 @@ def local_folder(location: str | Path, cache: str | Path | None = None, shards: 
                 _fetch(url, folder, TASK, lambda path: sha256_file(path) == task.sha256)
             write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
         if shards:
-            _fetch_shards(url, folder, manifest)
+            _fetch_shards(url, folder, [each for each in manifest.shards if shards in (True, Path(each.path).parts[0])])
     except OSError as error:
         raise UserError(f"{home}: cannot be written ({error.strerror}); make room, or set data.cache") from error
     return folder
@@ -95,9 +95,7 @@ def _is_tokenizer(manifest: Manifest, path: Path) -> bool:
         return False
 
 
-def _fetch_shards(url: str, folder: Path, manifest: Manifest) -> None:
-    shards = manifest.shards
-
+def _fetch_shards(url: str, folder: Path, shards: list[Shard]) -> None:
     def missing() -> list[Shard]:
         sizes = {path: path.stat().st_size for path in folder.glob("*/*.tar")}
         return [shard for shard in shards if sizes.get(folder / shard.path) != shard.bytes]

@@ -6,6 +6,7 @@ resamples from the caller, which scipy's own cannot: several statistics, tasks o
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ def mean_of_estimates(parts: Sequence[Estimate]) -> Estimate:
     return Estimate(mean, mean - below / len(parts), mean + above / len(parts))
 
 
+@lru_cache(maxsize=1024)
 def standard_errors(freedom: float = math.inf, confidence: float = CONFIDENCE) -> float:
     """How many standard errors an interval reaches to each side: Student's t, or the normal's 1.96."""
     from scipy import stats

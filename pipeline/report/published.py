@@ -52,5 +52,5 @@ def departures(training: Training) -> list[str]:
 
 
 def _design(model: ModelConfig) -> dict[str, Any]:
-    ignored = {*_UNSTATED, "plugins"} | set(FAMILIES[model.family]) | ({"history_window"} if model.history == "none" else set())
+    ignored = _UNSTATED | set(FAMILIES[model.family]) | ({"history_window"} if model.history == "none" else set())
     return {key: value for key, value in asdict(model).items() if key not in ignored}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ from pipeline.runs.study_folder import RECORD, Member, StudyFolder, Trial
 from pipeline.study.arms import Arm, Study
 from pipeline.train.config import RunConfig
 from pipeline.train.job import with_absolute_paths
+from pipeline.train.settings import DataSettings
 
 Request = evaluate.EvalRequest | analyze.AnalysisRequest
 _TUNING = "eval-tuning"
+_VALIDATION_DATA = "validation-data"  # among the runs
 _KEPT_FOR_TUNING = 0.25  # of the validation sequences, at least
 
 
@@ -52,7 +55,7 @@ class Stages:
 class Agenda:
     def __init__(self, study: Study) -> None:
         self.study = study
-        self.trials = [_trial(*each) for each in study.trials()]
+        self.trials = [_trial(study, *each) for each in study.trials()]
         is_new = not (study.folder / RECORD).is_file()
         self.earlier = StudyFolder(study.folder, study.name, []) if is_new else StudyFolder.open(study.folder)
         self.members: list[Stages] = []
@@ -76,7 +79,7 @@ class Agenda:
         self.members = []
         for arm, given in self.study.runs(chosen):
             config = with_absolute_paths(given)
-            if self.study.is_tuned and not (arm.name in chosen if arm.tune else _has_data(config)):
+            if self.study.is_tuned and not (arm.name in chosen if arm.tune else _has_data(self.study, config)):
                 continue
             requests = requests_of(self.study, config, self._scored(config) if self.study.is_tuned else None)
             stages = Stages(_member(Member, arm, config), config, requests)
@@ -117,9 +120,9 @@ class Agenda:
 
     def _scored(self, config: RunConfig) -> int:
         """How many validation sequences the report of a tuned study scores. The rest choose among the trials."""
-        total = data_prep.read_manifest(_validation_data(config)).sequences("val")
-        if total < 2:
-            raise UserError(f"tune: {_validation_data(config)} has too few validation sequences; raise val_fraction")
+        data = _scored_data(self.study, config)
+        if (total := data_prep.read_manifest(data).sequences("val")) < 2:
+            raise UserError(f"tune: {data} has too few validation sequences; raise val_fraction")
         asked = self.study.settings.evaluate or {}
         return min(int(asked.get("sequences") or asked.get("limit") or total), int(total * (1 - _KEPT_FOR_TUNING)))
 
@@ -165,21 +168,38 @@ def _member(kind: type[Member], arm: Arm, config: RunConfig, **more: Any) -> Mem
     return kind(arm.name, arm.baseline, config.train.seed, RunFolder(Path(str(config.run.dir))), **more)
 
 
-def _trial(arm: Arm, point: Tree, given: RunConfig) -> Stages:
+def _trial(study: Study, arm: Arm, point: Tree, given: RunConfig) -> Stages:
     """It is scored at K on every validation sequence, so that all studies which share it ask the same of it."""
     config = with_absolute_paths(given)
     trial = _member(Trial, arm, config, evaluation_name=_TUNING, settings=point)
-    settings = {"model": trial.run.model, "out": trial.evaluation, "data": _validation_data(config)}
+    settings = {"model": trial.run.model, "out": trial.evaluation, "data": _scored_data(study, config)}
     request = validate(evaluate.EvalRequest, settings | {"loops": config.model.shape.loops}, "tune")
     return Stages(trial, config, [request])
 
 
 def _validation_data(config: RunConfig) -> Path:
-    return Path(config.data.path or "")
+    """That of a mixture's heaviest source."""
+    return _on_shared_disk(config.data.main or "", Path(config.run.root))
 
 
-def _has_data(config: RunConfig) -> bool:
-    return (_validation_data(config) / "manifest.json").is_file()
+@cache
+def _on_shared_disk(location: str, root: Path) -> Path:
+    """Training copies a URL to its own nodes, which evaluation's may not be. `fetch_validation_data` fills this."""
+    return data_prep.local_folder(location, root / _VALIDATION_DATA, shards=False)
+
+
+def fetch_validation_data(study: Study) -> None:
+    for location in dict.fromkeys(str(arm.config.data.main) for arm in study.arms):
+        data_prep.local_folder(location, study.root / _VALIDATION_DATA, shards="val")
+
+
+def _scored_data(study: Study, config: RunConfig) -> Path:
+    given = (study.settings.evaluate or {}).get("data")
+    return Path(given).expanduser() if given else _validation_data(config)
+
+
+def _has_data(study: Study, config: RunConfig) -> bool:
+    return (_scored_data(study, config) / "manifest.json").is_file()
 
 
 def requests_of(study: Study, config: RunConfig, sequences: int | None = None) -> list[Request]:
@@ -218,5 +238,5 @@ def data_recipes(study: Study) -> list[data_prep.Recipe]:
 def check_study(study: Study) -> None:
     """Refuse the settings that a later stage would, so that a mistake in the last shows before the first starts."""
     for arm in study.arms:
-        requests_of(study, arm.config)
+        requests_of(study, arm.config.model_copy(update={"data": DataSettings()}))  # nothing is fetched for a check
     data_recipes(study)

@@ -6,7 +6,6 @@ from looped_common.errors import UserError
 from looped_common.settings import CONFIGS, Tree, find_config, read_layers
 from pipeline.study.arms import is_study, load_study
 from pipeline.train.config import RunConfig, build_config
-from pipeline.train.naming import arm_name
 
 
 def load_config(name: str, overrides: Tree) -> RunConfig:
@@ -27,12 +26,10 @@ def load_config(name: str, overrides: Tree) -> RunConfig:
 def _built_in_arm(name: str) -> list[Tree]:
     """`qwen/4x7-lg` and `qwen-4x7-lg` are one name."""
     known = [path.relative_to(CONFIGS).with_suffix("").as_posix() for path in sorted(CONFIGS.rglob("*.yaml"))]
-    for path in sorted(CONFIGS.glob("studies/*.yaml")):
-        # The small studies have names of their own, which say nothing of the size.
-        for arm in (arm for arm in load_study(path).arms if arm.name == arm_name(arm.config)):
-            if arm.name == name.replace("/", "-", 1):
-                return arm.layers
-            known.append(arm.name)
+    for arm in load_study(CONFIGS / "studies" / "paper.yaml").arms:
+        if arm.name == name.replace("/", "-", 1):
+            return arm.layers
+        known.append(arm.name)
     nearest = difflib.get_close_matches(name, known, n=1)
     advice = f"did you mean '{nearest[0]}'?" if nearest else "try qwen/4x7, or an arm from `looped plan history`"
     raise UserError(f"'{name}' is not a file, a built-in config or an arm of a built-in study; {advice}")

@@ -25,7 +25,7 @@ from pipeline.execute.profile import Profile
 from pipeline.model import ModelError
 from pipeline.report.tuning import edge_warnings
 from pipeline.runs.study_folder import StudyFolder
-from pipeline.study.agenda import Agenda, Request, Stages, check_study, data_recipes, requests_of
+from pipeline.study.agenda import Agenda, Request, Stages, check_study, data_recipes, fetch_validation_data, requests_of
 from pipeline.study.arms import Study
 from pipeline.train.job import OtherRun, check_settings, preflight, with_absolute_paths
 from pipeline.train.plugins import load_plugins
@@ -38,7 +38,7 @@ def run_study(study: Study, placement: Placement) -> StudyFolder:
     """Everything but the report. A run that fails is recorded with its reason, and the rest go on."""
     agenda = _checked_agenda(study, placement.ranks)
     with WriterLock(agenda.earlier.lock):
-        _get_tasks(study)
+        _fetch_inputs(study)
         for recipe in data_recipes(study):
             data_prep.prepare(recipe)
         if agenda.trials:
@@ -93,7 +93,7 @@ def submit_study(study: Study, submission: Submission) -> StudyFolder:
     agenda = _checked_agenda(study, submission.profile.ranks)
     with nullcontext() if submission.dry_run else WriterLock(agenda.earlier.lock):
         if not submission.dry_run:
-            _get_tasks(study)
+            _fetch_inputs(study)
         data_jobs = {recipe.out: jobs.submit_data(submission, recipe) for recipe in data_recipes(study)}
         trial_jobs = _submit_each(agenda.trials, submission, data_jobs)
         awaited = [*trial_jobs, *filter(None, data_jobs.values())] if study.is_tuned else []
@@ -221,8 +221,9 @@ def _warn_of_changes(agenda: Agenda) -> None:
         )
 
 
-def _get_tasks(study: Study) -> None:
-    """Every run is scored on the same tasks, so the first speaks for all."""
+def _fetch_inputs(study: Study) -> None:
+    """Here, where there is internet. Every run is scored on the same tasks, so the first speaks for all."""
+    fetch_validation_data(study)
     if study.settings.evaluate is not False:
         request = requests_of(study, with_absolute_paths(study.arms[0].config))[0]
         assert isinstance(request, evaluate.EvalRequest)

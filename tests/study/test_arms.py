@@ -3,7 +3,6 @@ import json
 import pytest
 
 from looped_common.errors import UserError
-from looped_common.settings import CONFIGS
 from pipeline.execute.jobs import data_recipe
 from pipeline.study.arms import load_study
 from pipeline.study.lookup import load_config
@@ -46,10 +45,9 @@ def test_a_coreloop_has_the_depths_of_its_baseline(name):
 
 def test_an_arm_is_one_run_however_it_is_reached():
     folders = {}
-    for path in CONFIGS.glob("studies/*.yaml"):
-        for arm in load_study(path).arms:
-            if arm.name.startswith(("qwen", "llama")):
-                assert folders.setdefault(arm.name, run_dir(arm.config)) == run_dir(arm.config)
+    for name in ("history", "time", "combinations"):
+        for arm in load_study(name).arms:
+            assert folders.setdefault(arm.name, run_dir(arm.config)) == run_dir(arm.config)
     assert len(set(folders.values())) == len(folders)
     for name in ("qwen/4x7-h-lg", "qwen/4x7-h-channel2-lg", "qwen-4x7-h-channel2-lg"):
         assert run_dir(load_config(name, {"train.micro_batch": 2})) == folders["qwen-4x7-h-channel2-lg"]
@@ -128,7 +126,7 @@ def test_overrides_reach_every_arm_or_the_study(tmp_path):
         ({"arms": [{}], "tune": {"train.seed": [1, 2]}}, r"other than the seed"),
         ({"arms": [{}], "tune": {"train.micro_batch": [1, 2]}}, r"does not change what is trained"),
         ({"arms": [{"run.dir": "x"}], "tune": {"optim.lr": [1, 2]}}, r"several runs would share"),
-        ({"arms": [{"grid": dict.fromkeys("abcdef", [*range(10)])}]}, r"1,000,000 is over the limit"),
+        ({"arms": [{"grid": {key: [*range(10)] for key in "abcdef"}}]}, r"1,000,000 is over the limit"),
         ({"arms": [{}], "questions": {"time": "?"}}, r"questions: bring their own"),
         ({"base": None, "questions": {"paper": "?"}}, r"'paper' needs arms of its own"),
         ({"arms": []}, r"arms"),

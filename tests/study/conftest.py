@@ -47,7 +47,7 @@ def trained(monkeypatch, without_pictures):
         run.create(info, json.loads((job.data / "manifest.json").read_text()))
         run.write_config(config.model_dump())
         attempt, result = run.begin_attempt(1, "cpu"), train_plainly(config, [config.optim.lr] * steps)
-        outcome = "finished" if result.losses[-1] < 100 else "diverged"
+        outcome = "finished" if result.model.embed_tokens.weight.abs().max() < 1e6 else "diverged"
         if outcome == "finished":
             result.model.save(run.model, tokenizer=job.data / "tokenizer.json", eos_token=EOS)
         run.end_attempt(attempt, outcome, "")

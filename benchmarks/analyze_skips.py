@@ -28,6 +28,7 @@ from looped_common.progress import note
 from pipeline import LoopedLM
 from pipeline.analyze.measure import TOKENS_AT_ONCE, CleanPass, measure, measure_batch, measure_responses
 from pipeline.devices import Ranks
+from pipeline.heldout import Batch
 from pipeline.model import Context, Site
 from tests.shards import make_data
 
@@ -73,9 +74,9 @@ def compare_speed(arguments: argparse.Namespace) -> None:
     input_ids = torch.randint(model.config.vocab_size, (1, arguments.seq_len), device=device)
     ours = {
         "The interventions": lambda: measure_responses(CleanPass(model, input_ids, loops), lambda _: None).cpu(),
-        "With geometry and each loop's loss": lambda: measure_batch(model, input_ids, loops, "fp32", lambda _: None)[
-            "response"
-        ],
+        "With geometry and each loop's loss": lambda: measure_batch(
+            model, Batch(input_ids), loops, "fp32", lambda _: None
+        )["response"],
     }
     model(input_ids, loops)  # warms up the kernels and the allocator
     times: dict[str, list[float]] = {name: [] for name in ("full", "no logits", *ours)}

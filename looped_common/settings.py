@@ -245,9 +245,12 @@ def parse_numbers(text: str, option: str = "", lowest: int = 0, highest: int = 9
 
 
 def as_options(settings: Settings, positional: Container[str] = ()) -> list[str]:
-    """`--key=value` for each setting that is not at its default."""
-    changed = settings.model_dump(exclude_defaults=True).items()
-    return [f"--{key.replace('_', '-')}={as_text(value)}" for key, value in changed if key not in positional]
+    """`--key=value`, or `--key` for a switch, for each setting that is not at its default."""
+    return [
+        f"--{key.replace('_', '-')}" + ("" if value is True else f"={as_text(value)}")
+        for key, value in settings.model_dump(exclude_defaults=True).items()
+        if key not in positional
+    ]
 
 
 def as_text(value: Any) -> str:

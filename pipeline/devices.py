@@ -8,10 +8,10 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -123,6 +123,18 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
+
+    def from_main(self, find: Callable[[], T]) -> T:
+        """What `find` gives on rank 0, or its refusal, on every rank. Nodes may see a shared folder differently."""
+        try:
+            found = find() if self.is_main else None
+        except UserError as error:
+            self.gather((None, str(error)))
+            raise
+        value, refusal = self.gather((found, ""))[0]
+        if refusal:
+            raise UserError(refusal)
+        return cast(T, value)
 
 
 def claim_device() -> torch.device:

@@ -12,7 +12,7 @@ from torch import Tensor
 from data_prep import ShardReader
 from looped_common.progress import Progress
 from pipeline.devices import Precision, Ranks, autocast
-from pipeline.heldout import batches, loss_by_depth
+from pipeline.heldout import Batch, batches, loss_by_depth
 from pipeline.model import Context, LoopedLM, LoopState, Site
 
 # The first axis is the sequence. `response` is [sequence, source, target]; the others run over loops or blocks.
@@ -89,8 +89,8 @@ def measure(
     label = "Block pairs" if ranks.size == 1 else f"Block pairs on rank 0 of {ranks.size}"
     rows: Measurements = {}
     with Progress(label, len(mine) * blocks * (blocks - 1) // 2, quiet=not ranks.is_main) as progress:
-        for number, input_ids in enumerate(batches(reader, mine, batch_size, ranks.device)):
-            for name, values in measure_batch(model, input_ids, loops, precision, progress.advance).items():
+        for number, batch in enumerate(batches(reader, mine, batch_size, ranks.device)):
+            for name, values in measure_batch(model, batch, loops, precision, progress.advance).items():
                 # Made once: small arrays kept from each batch would stop a CPU reusing the memory between them.
                 if name not in rows:
                     rows[name] = np.empty((len(mine), *values.shape[1:]), values.dtype)
@@ -103,9 +103,10 @@ def measure(
 
 @torch.inference_mode()
 def measure_batch(
-    model: LoopedLM, input_ids: Tensor, loops: int, precision: Precision, on_pairs: Callable[[int], None]
+    model: LoopedLM, batch: Batch, loops: int, precision: Precision, on_pairs: Callable[[int], None]
 ) -> Measurements:
-    losses = loss_by_depth(model, input_ids, range(1, loops + 1), precision)
+    input_ids = batch.input_ids
+    losses = loss_by_depth(model, input_ids, range(1, loops + 1), precision, batch.labels)
     with autocast(precision, input_ids.device):
         clean = CleanPass(model, input_ids, loops)
         states = [state.hidden for state in clean.states]

@@ -41,6 +41,8 @@ class AnalysisRequest(AnalysisSettings):
     model: Path
     data: Path
     out: Path
+    trust_code: bool = False
+    allow_changed_code: bool = False
 
     def arguments(self) -> list[str]:
         """This request as the arguments of `looped`."""
@@ -74,7 +76,8 @@ def describe(request: AnalysisRequest) -> dict[str, Any]:
 
 def measurement_label(record: dict[str, Any]) -> dict[str, str]:
     """Kept inside the measurements' file, so that they can be reused whatever becomes of the other files."""
-    return {"measured_under": sha256_json([FORMAT_VERSION, *(record.get(key) for key in _MEASURED_UNDER)])}
+    change = [record["changed_code"]] if record.get("changed_code") else []
+    return {"measured_under": sha256_json([FORMAT_VERSION, *(record.get(key) for key in _MEASURED_UNDER), *change])}
 
 
 def holds_measurements(folder: Path, record: dict[str, Any]) -> bool:

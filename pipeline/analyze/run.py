@@ -1,13 +1,16 @@
 """`looped analyze` and `looped overlay`, from the request to the files."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file, save
 
+from data_prep import read_manifest
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, write_json
 from looped_common.lock import WriterLock
@@ -35,9 +38,9 @@ from pipeline.analyze.request import (
     measurement_label,
 )
 from pipeline.devices import Ranks
-from pipeline.heldout import open_heldout, open_model
-from pipeline.model import ModelFolder, load_model
-from pipeline.runs.freshness import LOCK, check_unchanged, make_output_folder
+from pipeline.heldout import load_measured, open_heldout, open_model
+from pipeline.model import ModelFolder
+from pipeline.runs.freshness import LOCK, claim, make_output_folder
 
 Row = dict[str, Any]
 
@@ -50,6 +53,7 @@ _SMALLEST_CLEAR_UPDATE = 1e-4
 def check(request: AnalysisRequest) -> dict[str, Any]:
     """Refuse a bad request before any work. Returns its record."""
     model = open_model(request.model)
+    model.load_plugins(request.trust_code)
     open_heldout(request.data, model)
     record = describe(request)
     ExecutedBlocks(model.config.shape, record["loops"]).summary_lags(request.lags)
@@ -58,31 +62,28 @@ def check(request: AnalysisRequest) -> dict[str, Any]:
 
 def analyze(request: AnalysisRequest) -> Analysis | None:
     """Fill `request.out`. Under a launcher every rank calls this, and only rank 0 gets the result."""
-    record, ranks = check(request), Ranks.join()
-    if not ranks.is_main:
-        if not ranks.gather(False)[0]:
-            _measure(request, record, ranks)
-        return None
-    make_output_folder(request.out)
-    with WriterLock(request.out / LOCK):
-        _warn_of_limits(request, record)
-        if ranks.gather(holds_measurements(request.out, record))[0]:
-            note(f"{request.out}: already holds these measurements; summarising them again")
-            measurements = load_file(request.out / MEASUREMENTS)
+    record, ranks, folder = check(request), Ranks.join(), ModelFolder.open(request.model)
+    with ExitStack() as held:
+        ranks.from_main(partial(claim, request.out, held))
+        if ranks.is_main:
+            _warn_of_limits(request, record)
+        # Even if the measurements are there: only the model can tell whether they are of today's code.
+        model = load_measured(folder, record, request.trust_code, request.allow_changed_code, quiet=not ranks.is_main)
+        record["changed_code"] = model.changed_code
+        if is_stored := ranks.from_main(partial(holds_measurements, request.out, record)):
+            measurements = load_file(request.out / MEASUREMENTS) if ranks.is_main else {}
         else:
-            measurements = _measure(request, record, ranks)
-            _refuse_non_finite(request.model, measurements)
+            reader, model = open_heldout(request.data, folder), model.to(ranks.device)
+            measurements = measure(model, reader, record["sequences"], record["loops"], record["precision"], ranks)
+        if not ranks.is_main:
+            return None
+        if is_stored:
+            note(f"{request.out}: already holds these measurements; summarising them again")
+        _refuse_non_finite(request.model, measurements)
         _warn_of_faint_updates(measurements)
         analysis = Analysis(record, measurements, request)
         _write(analysis, request.out)
     return analysis
-
-
-def _measure(request: AnalysisRequest, record: dict[str, Any], ranks: Ranks) -> Measurements:
-    folder = ModelFolder.open(request.model)
-    model, reader = load_model(folder.path, ranks.device), open_heldout(request.data, folder)
-    check_unchanged(folder.weights, record)
-    return measure(model, reader, record["sequences"], record["loops"], record["precision"], ranks)
 
 
 def write_overlay(folders: Mapping[str, Path], out: Path, lags: Sequence[int] | None = None) -> list[Difference]:
@@ -94,6 +95,8 @@ def write_overlay(folders: Mapping[str, Path], out: Path, lags: Sequence[int] | 
         if not analysis.summary_lags:
             reason = "set --lags to some that all have" if any(analysis.blocks.lags) else analysis.blocks.why_missing(1)
             warn(f"{name} has no lag summary: {reason}")
+    if changed := [name for name, analysis in analyses.items() if analysis.record.get("changed_code")]:
+        warn(f"{', '.join(changed)}: analysed under other code than the model was saved with")
     if len({analysis.record["precision"] for analysis in analyses.values()}) > 1:
         warn("these analyses differ in precision, and bf16's rounding adds to every response")
     found = differences(analyses)
@@ -115,6 +118,9 @@ def _warn_of_limits(request: AnalysisRequest, record: dict[str, Any]) -> None:
         warn("one sequence cannot be resampled, so there are no intervals")
     if record["seq_len"] > config.context_length:
         warn(f"{request.data}: its sequences are longer than the model's context of {config.context_length} tokens")
+    split = read_manifest(request.data).val
+    if (padding := 1 - split.tokens / (split.sequences * record["seq_len"])) > 0.01:
+        warn(f"{request.data}: {padding:.0%} of its positions are padding, which counts in every mean but the loss")
     blocks = ExecutedBlocks(config.shape, record["loops"])
     if not blocks.summary_lags(request.lags):
         warn(f"there will be no lag summary: {blocks.why_missing(1)}")

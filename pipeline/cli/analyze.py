@@ -9,7 +9,7 @@ import typer
 from looped_common.errors import UserError
 from looped_common.progress import note
 from looped_common.settings import parse_numbers
-from pipeline.cli.shared import Nproc, from_options
+from pipeline.cli.shared import AllowChangedCode, Nproc, TrustCode, from_options
 
 app = typer.Typer()
 
@@ -33,6 +33,8 @@ def analyze_model(
     confidence: Annotated[float, typer.Option(help="The level of the intervals.")] = 0.95,
     resamples: Annotated[int, typer.Option(help="Bootstrap resamples of the sequences.")] = 2000,
     seed: Annotated[int, typer.Option(help="Seeds the resampling.")] = 0,
+    trust_code: TrustCode = False,
+    allow_changed_code: AllowChangedCode = False,
     nproc: Nproc = None,
 ) -> None:
     """Measure how the state moves from loop to loop, and how each block responds when an earlier one is skipped."""
@@ -40,15 +42,15 @@ def analyze_model(
     from pipeline.analyze.request import holds_measurements
     from pipeline.analyze.run import check, print_summary
     from pipeline.devices import process_count, run_on_ranks
-    from pipeline.runs.freshness import check_free
+    from pipeline.runs.freshness import launching
 
     chosen = None if lags is None else parse_numbers(lags, "--lags")
     request = from_options(AnalysisRequest, context.params | {"lags": chosen})
     if "RANK" not in os.environ and (processes := process_count(nproc)) > 1:
         record = check(request)  # so that bad input is one line here, not a report from each rank
-        check_free(request.out)
-        if not holds_measurements(request.out, record):
-            raise typer.Exit(run_on_ranks(processes, request.arguments()))
+        if allow_changed_code or not holds_measurements(request.out, record):
+            with launching(request.out):
+                raise typer.Exit(run_on_ranks(processes, request.arguments()))
     if analysis := analyze(request):
         print_summary(analysis)
         note(f"Tables and pictures are in {out}")

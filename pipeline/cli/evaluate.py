@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from looped_common.progress import note
-from pipeline.cli.shared import Cluster, DryRun, Nproc, from_options, submission_for
+from pipeline.cli.shared import AllowChangedCode, Cluster, DryRun, Nproc, TrustCode, from_options, submission_for
 
 app = typer.Typer()
 
@@ -25,7 +25,7 @@ def evaluate_model(
         ),
     ] = None,
     task_data: Annotated[Path | None, typer.Option(help="Read the tasks' data from this folder, not the Hub.")] = None,
-    data: Annotated[Path | None, typer.Option(help="Prepared data, for the loss on its validation split.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Prepared data: its validation loss and generated task.")] = None,
     limit: Annotated[int | None, typer.Option(help="Score only the first N items of each task.")] = None,
     num_fewshot: Annotated[int | None, typer.Option(help="Examples before each item. Default: the task's.")] = None,
     fewshot_seed: Annotated[int | None, typer.Option(help="Draws the examples. Default: lm-eval's 1234.")] = None,
@@ -34,12 +34,17 @@ def evaluate_model(
     ] = None,
     text_column: Annotated[str, typer.Option(help="The column of those files that holds the text.")] = "text",
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Also score the run's kept checkpoints.")] = False,
+    exit_thresholds: Annotated[
+        str | None, typer.Option(help="For a model with an exit gate; or none. Default: 0.1,0.3,0.5,0.7,0.9.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Score everything again, and reuse nothing.")] = False,
     sequences: Annotated[int | None, typer.Option(help="Validation sequences. Default: --limit, or all.")] = None,
     bbh_subtasks: Annotated[str | None, typer.Option(help="Names, or all. Default: the study's 14.")] = None,
     headline: Annotated[str, typer.Option(help="The metric that groups average: auto, acc or acc_norm.")] = "auto",
     precision: Annotated[str, typer.Option(help="auto (bf16 on a GPU), bf16 or fp32.")] = "auto",
     batch_tokens: Annotated[int | None, typer.Option(help="Default: 16384 on a GPU, 1024 on a CPU.")] = None,
+    trust_code: TrustCode = False,
+    allow_changed_code: AllowChangedCode = False,
     nproc: Nproc = None,
     cluster: Cluster = None,
     dry_run: DryRun = False,
@@ -53,7 +58,8 @@ def evaluate_model(
     from pipeline.devices import process_count, run_on_ranks
     from pipeline.evaluate.run import make_plan
     from pipeline.execute.jobs import submit_evaluation
-    from pipeline.runs.freshness import check_free
+    from pipeline.runs.freshness import launching
+    from pipeline.runs.scores import read_exit_scores
     from pipeline.tracking import try_sync
 
     if submission := submission_for(cluster, dry_run, Path("runs"), nproc=nproc):
@@ -61,10 +67,10 @@ def evaluate_model(
         return
     if "RANK" not in os.environ and (processes := process_count(nproc)) > 1:
         make_plan(request)  # so that bad input is one line here, not a report from each rank
-        check_free(request.out)
-        raise typer.Exit(run_on_ranks(processes, request.arguments()))
+        with launching(request.out):
+            raise typer.Exit(run_on_ranks(processes, request.arguments()))
     if scores := evaluate(request):
-        print_scores(scores)
+        print_scores(scores, read_exit_scores(request.out))
         note(f"Results are in {out}")
         try_sync(request.out)
 

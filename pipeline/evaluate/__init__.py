@@ -2,7 +2,14 @@
 
 from pipeline.evaluate.catalog import GROUPS, TASKS, roll_up
 from pipeline.evaluate.request import EvalRequest, is_up_to_date
-from pipeline.runs.scores import Score, read_item_scores, read_record, read_scores
+from pipeline.runs.scores import (
+    Score,
+    read_checkpoint_scores,
+    read_exit_scores,
+    read_item_scores,
+    read_record,
+    read_scores,
+)
 
 __all__ = [
     "GROUPS",
@@ -11,6 +18,8 @@ __all__ = [
     "Score",
     "evaluate",
     "is_up_to_date",
+    "read_checkpoint_scores",
+    "read_exit_scores",
     "read_item_scores",
     "read_record",
     "read_scores",

@@ -1,36 +1,25 @@
-"""Scores as tables for the terminal, and as curves."""
+"""Scores as tables for the terminal."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TypeVar
 
-from matplotlib import colormaps
-from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from rich.console import Console
 from rich.table import Table
 
 from looped_common.errors import some_of
-from looped_common.plots import as_text, line_style, mark_horizon, new_figure, save_figure
-from looped_common.progress import format_count
 from looped_common.tables import Bold, terminal_table
 from pipeline.evaluate.catalog import BBH_DEFAULT, GROUPS, SIZES, TASKS
-from pipeline.runs.scores import VALIDATION, CheckpointScore, Score
+from pipeline.runs.scores import VALIDATION, ExitScore, Score
 
 S = TypeVar("S", bound=Score)
 Column = list[Score]  # one metric of one task, at each loop count
 
 _LEFT_WIDTH = 33  # loops, depth and regime
 _LOG_WIDTH = 120
-_PANELS_ACROSS, _MOST_PANELS = 4, 32
 
 
-def _columns(scores: Sequence[S], *kinds: str) -> list[list[S]]:
+def columns_of(scores: Sequence[S], *kinds: str) -> list[list[S]]:
     """Every metric, but for a multiple-choice task's second accuracy."""
     columns = defaultdict(list)
     for score in scores:
@@ -49,18 +38,27 @@ def missing_tasks(scores: Sequence[Score]) -> dict[str, list[str]]:
     }
 
 
-def print_scores(scores: Sequence[Score]) -> None:
+def by_difficulty(scores: Sequence[Score]) -> dict[tuple[str, str], list[Column]]:
+    """A column for each level, under its task and the unit of difficulty."""
+    found = defaultdict(list)
+    for column in columns_of(scores, "difficulty"):
+        task, _, unit = column[0].task.rpartition("_")[0].rpartition("/")
+        found[task, unit].append(column)
+    return found
+
+
+def print_scores(scores: Sequence[Score], exits: Sequence[ExitScore] = ()) -> None:
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
         console.width = _LOG_WIDTH
-    sections = defaultdict(list)
-    for column in _columns(scores, "difficulty"):
-        sections[column[0].task.rpartition("_")[0].replace("/", " by ")].append(column)
+    sections = {f"{task} by {unit}": columns for (task, unit), columns in by_difficulty(scores).items()}
     # The summary comes last, to stay on the screen.
-    sections |= {"Tasks": _columns(scores, "task"), "Summary": _columns(scores, VALIDATION, "group")}
+    sections |= {"Tasks": columns_of(scores, "task"), "Summary": columns_of(scores, VALIDATION, "group")}
     for title, columns in sections.items():
         for block in _blocks(columns, console.width):
             console.print(_table(title, block))
+    if exits:
+        console.print(_exit_table(exits))
     for line in _remarks(scores):
         console.print(line, soft_wrap=True)
 
@@ -109,6 +107,16 @@ def _table(title: str, columns: Sequence[Column]) -> Table:
     return terminal_table(["loops", "depth", "regime", *headings], rows, ["loops", "depth", *headings], title)
 
 
+def _exit_table(scores: Sequence[ExitScore]) -> Table:
+    columns = columns_of(scores, "task") + columns_of(scores, VALIDATION, "group")
+    thresholds = [f"{score.threshold:g}" for score in columns[0]]
+    rows = [
+        [column[0].task, column[0].metric, *(f"{_cell(s).partition(' ')[0]} ({s.mean_loops:.2f})" for s in column)]
+        for column in columns
+    ]
+    return terminal_table(["task", "metric", *thresholds], rows, thresholds, "By exit threshold: score (mean loops)")
+
+
 def _remarks(scores: Sequence[Score]) -> Iterator[str]:
     yield ("Accuracies are in %. " if any(s.scale == 100 for s in scores) else "") + "± is half the 95% interval."
     if lower := dict.fromkeys(score.metric for score in scores if score.lower_is_better and score.kind != VALIDATION):
@@ -127,79 +135,7 @@ def _remarks(scores: Sequence[Score]) -> Iterator[str]:
     for problem in ("truncated", "malformed", "non_finite"):
         counts = {
             column[0].task: max(getattr(score, problem) for score in column)
-            for column in _columns(scores, VALIDATION, "task")
+            for column in columns_of(scores, VALIDATION, "task")
         }
         if found := [f"{task} {count:,}" for task, count in counts.items() if count]:
             yield f"{problem.replace('_', '-').capitalize()} items: {', '.join(found)}."
-
-
-def draw_curves(scores: Sequence[Score], horizon: int, path: Path) -> None:
-    """Each score against the loop count."""
-    figure, panels = _panels(scores)
-    for panel, column in panels:
-        loops, style = [score.loops for score in column], line_style(0 if column[0].kind == "task" else 1)
-        lows, highs = _shown(column, "ci_low"), _shown(column, "ci_high")
-        panel.plot(loops, _shown(column, "value"), **style)  # type: ignore[arg-type]
-        if len(column) > 1:
-            panel.fill_between(loops, lows, highs, color=style["color"], alpha=0.15, linewidth=0, label="95% interval")
-        else:
-            panel.vlines(loops, lows, highs, color=style["color"], alpha=0.3, linewidth=6, label="95% interval")
-        panel.set(xlabel="loops", xlim=(min(*loops, horizon) - 0.5, max(*loops, horizon) + 0.5))
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        mark_horizon(panel, horizon)
-    _save_with_legend(figure, path)
-
-
-def draw_checkpoints(scores: Sequence[CheckpointScore], horizon: int, path: Path) -> None:
-    """Each score against the training tokens, with a line for each loop count."""
-    figure, panels = _panels(scores)
-    counts = sorted({score.loops for score in scores})
-    colours = ScalarMappable(Normalize(counts[0] - 0.5, counts[-1] + 0.5), colormaps["viridis"])
-    for panel, column in panels:
-        for loops in counts:
-            line = [score for score in column if score.loops == loops]
-            style = {"color": colours.to_rgba(loops), "linewidth": 1, "marker": "."}  # type: ignore[arg-type]
-            if loops == horizon:
-                style |= {"color": "#D55E00", "linewidth": 2, "zorder": 3, "label": f"K = {horizon}"}
-            panel.plot([score.tokens for score in line], _shown(line, "value"), **style)  # type: ignore[arg-type]
-        panel.set_xlabel("training tokens")
-        panel.xaxis.set(major_locator=MaxNLocator(4), major_formatter=lambda tokens, _: format_count(tokens))
-    if len(counts) > 1:
-        ticks = MaxNLocator(integer=True)
-        figure.colorbar(colours, ax=[panel for panel, _ in panels], label="loops", ticks=ticks, fraction=0.05)
-    _save_with_legend(figure, path)
-
-
-def _panels(scores: Sequence[S]) -> tuple[Figure, list[tuple[Axes, list[S]]]]:
-    """A panel for each column, with its title and baselines."""
-    columns = (_columns(scores, VALIDATION, "group") + _columns(scores, "task"))[:_MOST_PANELS]
-    size = (5.6, 3.8) if len(columns) == 1 else (3.6, 2.7)
-    figure, panels = new_figure(min(len(columns), _PANELS_ACROSS), math.ceil(len(columns) / _PANELS_ACROSS), size)
-    for spare in panels[len(columns) :]:
-        spare.remove()
-    for panel, (first, *_) in zip(panels, columns, strict=False):
-        for label, level, dashes in (("chance", first.chance, ":"), ("majority", first.majority, "-.")):
-            if level is not None:
-                panel.axhline(first.scale * level, color="0.3", linestyle=dashes, linewidth=0.9, label=label)
-        title = (
-            first.task + f", {first.shots}-shot" * bool(first.shots) + f" (partial, n = {first.n:,})" * first.partial
-        )
-        panel.set_title(as_text(title), loc="left", size=10, pad=14)
-        panel.set_ylabel(as_text(first.metric) + (" (nats)" if first.metric == "loss" else " (%)" * (first.scale > 1)))
-        if "perplexity" in first.metric:
-            panel.set_yscale("log")
-    return figure, list(zip(panels, columns, strict=False))
-
-
-def _shown(scores: Sequence[Score], key: str) -> list[float]:
-    return [math.nan if getattr(score, key) is None else score.scale * getattr(score, key) for score in scores]
-
-
-def _save_with_legend(figure: Figure, path: Path) -> None:
-    entries = {}
-    for panel in figure.axes:
-        handles, labels = panel.get_legend_handles_labels()
-        entries |= dict(zip(labels, handles, strict=True))
-    if entries:
-        figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=3, frameon=False)
-    save_figure(figure, path)

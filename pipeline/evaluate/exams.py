@@ -1,4 +1,4 @@
-"""What a model is scored on. An exam turns into pieces of work, and their results into a sheet a loop count."""
+"""What a model is scored on. An exam turns into pieces of work, and their results into a sheet for each depth."""
 
 import json
 import math
@@ -10,19 +10,22 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 import pyarrow as pa
 
+from data_prep import IGNORE, Level
+from data_prep.manifest import TaskRecord
 from looped_common.errors import UserError
 from looped_common.files import sha256_json
 from pipeline.evaluate.answers import Prompt, Stopping, answer
 from pipeline.evaluate.catalog import TEXT
+from pipeline.evaluate.depths import Depth, Exit
 from pipeline.evaluate.queries import Encoder, Query, Tree, grow_trees, in_batches
 from pipeline.evaluate.results import Item, Metric, Sheet, Task
 from pipeline.evaluate.scorer import Scorer
-from pipeline.evaluate.work import PIECE_TOKENS, ByLoops, Piece
+from pipeline.evaluate.work import PIECE_TOKENS, ByDepth, Piece
 
 if TYPE_CHECKING:  # lm_eval takes seconds to import, and the validation loss does not need it
     from pipeline.evaluate.tasks import HarnessTask
 
-Results = Mapping[str, ByLoops]
+Results = Mapping[str, ByDepth]
 
 # Decoding feeds one token a row, so it needs many more rows to keep a GPU busy.
 _ANSWER_PIECE_TOKENS = 4 * PIECE_TOKENS
@@ -34,7 +37,10 @@ class Exam(Protocol):
 
     def pieces(self, scorer: Scorer) -> list[Piece]: ...
 
-    def mark(self, results: Results, loops: int) -> Sheet: ...
+    def mark(self, results: Results, depth: Depth) -> Sheet: ...
+
+    def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
+        """Each item's mean over the tokens that it scores or generates."""
 
 
 class _Likelihoods:
@@ -50,18 +56,26 @@ class _Likelihoods:
         self._owners = np.repeat(np.arange(len(requests)), [len(request) for request in requests])
         self._count = len(requests)
         self.is_empty = self._sum(self._slots < 0) > 0
+        self.tokens = self._sum(np.array([query.scored for query in queries]))
 
     def pieces(self, scorer: Scorer) -> list[Piece]:
         score = partial(scorer.logprobs, greedy=True) if self._greedy else scorer.logprobs
         return [Piece(key, sum(map(len, trees)), partial(score, trees)) for key, trees in self._trees.items()]
 
-    def collect(self, results: Results, loops: int) -> tuple[np.ndarray, np.ndarray]:
+    def collect(self, results: Results, depth: Depth) -> tuple[np.ndarray, np.ndarray]:
         """Each request's log-probability, and whether greedy decoding is known to give its tokens."""
-        unscored = [[-np.inf, 1]] if self._greedy else [-np.inf]
-        found = np.concatenate([*(results[key][loops] for key in self._trees), unscored])[self._slots]
-        if self._greedy:
-            return self._sum(found[:, 0]), self._sum(found[:, 1]) == 0
-        return self._sum(found), np.zeros(self._count, bool)
+        logprobs = self._column(results, depth, 0, unscored=-np.inf)
+        return logprobs, self._column(results, depth, 1, unscored=1) == 0 if self._greedy else np.zeros(
+            self._count, bool
+        )
+
+    def loops(self, results: Results, depth: Exit) -> np.ndarray:
+        """The sum over each request's tokens."""
+        return self._column(results, depth, -1, unscored=0)
+
+    def _column(self, results: Results, depth: Depth, column: int, unscored: float) -> np.ndarray:
+        found = (np.c_[results[key][depth]][:, column] for key in self._trees)
+        return self._sum(np.concatenate([*found, [unscored]])[self._slots])
 
     def _sum(self, by_query: np.ndarray) -> np.ndarray:
         return np.bincount(self._owners, by_query, self._count)
@@ -93,14 +107,23 @@ class _Answers:
             for key, (prompts, stop) in self._batches.items()
         ]
 
-    def collect(self, results: Results, loops: int) -> list[tuple[str, bool]]:
+    def collect(self, results: Results, depth: Depth) -> list[tuple[str, bool]]:
         """Each request's text, and whether the model gave NaN or infinity."""
+        return [stopping.read(tokens) for stopping, tokens in self._rows(results, depth)]
+
+    def loops_and_tokens(self, results: Results, depth: Exit) -> np.ndarray:
+        """[requests, 2]."""
+        return np.reshape(
+            [stopping.loops_and_tokens(tokens) for stopping, tokens in self._rows(results, depth)], (-1, 2)
+        )
+
+    def _rows(self, results: Results, depth: Depth) -> list[tuple[Stopping, np.ndarray]]:
         found = {
-            (prompt, stopping): stopping.read(tokens)
+            (prompt, stopping): tokens
             for key, (prompts, stopping) in self._batches.items()
-            for prompt, tokens in zip(prompts, results[key][loops], strict=True)
+            for prompt, tokens in zip(prompts, results[key][depth], strict=True)
         }
-        return [found[request] for request in self._requests]
+        return [(stopping, found[prompt, stopping]) for prompt, stopping in self._requests]
 
 
 class HarnessExam:
@@ -145,10 +168,10 @@ class HarnessExam:
     def pieces(self, scorer: Scorer) -> list[Piece]:
         return self._likelihoods.pieces(scorer) + self._answers.pieces(scorer)
 
-    def mark(self, results: Results, loops: int) -> Sheet:
+    def mark(self, results: Results, depth: Depth) -> Sheet:
         task, scored = self.task, ~self._generates
-        logprobs, is_greedy = self._likelihoods.collect(results, loops)
-        answers = self._answers.collect(results, loops)
+        logprobs, is_greedy = self._likelihoods.collect(results, depth)
+        answers = self._answers.collect(results, depth)
         empty, failed = np.zeros((2, len(self._requests)), bool)
         empty[scored] = self._likelihoods.is_empty
         failed[scored] = ~np.isfinite(logprobs) & ~empty[scored]
@@ -170,6 +193,13 @@ class HarnessExam:
             columns["metrics"] = _as_json(grades, len(task.items))
         return Sheet(task, metrics, columns)
 
+    def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
+        counts = np.zeros((len(self._requests), 2))
+        counts[~self._generates] = np.c_[self._likelihoods.loops(results, depth), self._likelihoods.tokens]
+        counts[self._generates] = self._answers.loops_and_tokens(results, depth)
+        loops, tokens = (np.bincount(self._items, each, len(self.task.items)) for each in counts.T)
+        return np.where(tokens > 0, loops, loops.sum()) / np.where(tokens > 0, tokens, tokens.sum())
+
     def _in_any(self, requests: np.ndarray) -> np.ndarray:
         """For each item, whether it holds of any of its requests."""
         return np.bincount(self._items, requests, len(self.task.items)) > 0
@@ -183,19 +213,15 @@ class TextExam:
         self.task = Task(TEXT, [Item([[text]]) for text in documents], is_cut, "bits_per_byte", sha256_json(documents))
 
     @cached_property
-    def _windows(self) -> list[list[Query]]:
-        return [self._encoder.windows(text) for text in self._documents]
-
-    @cached_property
     def _likelihoods(self) -> _Likelihoods:
-        return _Likelihoods(self._windows)
+        return _Likelihoods([self._encoder.windows(text) for text in self._documents])
 
     def pieces(self, scorer: Scorer) -> list[Piece]:
         return self._likelihoods.pieces(scorer)
 
-    def mark(self, results: Results, loops: int) -> Sheet:
-        logprobs, _ = self._likelihoods.collect(results, loops)
-        tokens = np.array([sum(query.scored for query in windows) for windows in self._windows])
+    def mark(self, results: Results, depth: Depth) -> Sheet:
+        logprobs, _ = self._likelihoods.collect(results, depth)
+        tokens = self._likelihoods.tokens.astype(int)
         sizes = np.array([len(text.encode()) for text in self._documents])
         metrics = {
             "loss": Metric.ratio(-logprobs, tokens, lower_is_better=True),
@@ -204,6 +230,40 @@ class TextExam:
         counts = {"tokens": dict(enumerate(tokens.tolist())), "bytes": dict(enumerate(sizes.tolist()))}
         columns = {"logprobs": logprobs[:, None].tolist(), "metrics": _as_json(counts, len(sizes))}
         return Sheet(self.task, metrics, columns | {"non_finite": ~np.isfinite(logprobs)})
+
+    def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
+        return self._likelihoods.loops(results, depth) / self._likelihoods.tokens.clip(min=1)
+
+
+class GeneratedExam:
+    """A generated folder's held-out task. An item is solved if each of its labels is the likeliest token."""
+
+    def __init__(self, levels: Sequence[Level], record: TaskRecord, limit: int | None) -> None:
+        items, requests = [], []
+        for level in levels:
+            for inputs, labels in zip(level.inputs[:limit].tolist(), level.labels[:limit].tolist(), strict=True):
+                asked = {at: label for at, label in enumerate(labels) if label != IGNORE}
+                requests.append([Query((*inputs[: at + 1], label), 1) for at, label in asked.items()])
+                golds = list(asked.values()) if len(asked) == 1 else []
+                items.append(Item([inputs, labels], golds=golds, difficulty=level.difficulty, chance=level.chance))
+        is_cut = len(items) < sum(len(level.inputs) for level in levels)
+        unit = levels[0].name.removeprefix(f"{record.name}/").rpartition("_")[0]
+        hardest = max((level.difficulty for level in levels if level.is_trained), default=None)
+        self.task = Task(
+            record.name, items, is_cut, "acc", record.sha256, difficulty_unit=unit, hardest_trained=hardest
+        )
+        self._likelihoods = _Likelihoods(requests, greedy=True)
+
+    def pieces(self, scorer: Scorer) -> list[Piece]:
+        return self._likelihoods.pieces(scorer)
+
+    def mark(self, results: Results, depth: Depth) -> Sheet:
+        logprobs, is_solved = self._likelihoods.collect(results, depth)
+        columns = {"logprobs": logprobs[:, None].tolist(), "non_finite": ~np.isfinite(logprobs)}
+        return Sheet(self.task, {"acc": Metric.mean((is_solved & np.isfinite(logprobs)).astype(float))}, columns)
+
+    def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
+        return self._likelihoods.loops(results, depth) / self._likelihoods.tokens
 
 
 def _as_json(grades: Mapping[str, Mapping[int, Any]], count: int) -> list[str]:

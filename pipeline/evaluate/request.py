@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -22,6 +22,7 @@ from pipeline.runs.scores import CHECKPOINT_SCORES, FORMAT_VERSION, RECORD
 # The model's own bound, which cannot be imported without torch.
 MAX_LOOPS = 1024
 FEWSHOT_SEED = 1234  # the harness's
+EXIT_THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
 class EvalRequest(Settings):
@@ -44,7 +45,10 @@ class EvalRequest(Settings):
     text: tuple[str, ...] = ()
     text_column: str = "text"
     checkpoints: bool = False
+    exit_thresholds: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = Field(None, max_length=MAX_LOOPS)
     force: bool = False
+    trust_code: bool = False
+    allow_changed_code: bool = False
 
     @field_validator("model", "out", "task_data", "data")
     @classmethod
@@ -60,6 +64,16 @@ class EvalRequest(Settings):
     @classmethod
     def _parse_loops(cls, value: Any) -> Any:
         return None if value is None else tuple(sorted(set(parse_numbers(as_text(value), lowest=1, highest=MAX_LOOPS))))
+
+    @field_validator("exit_thresholds", mode="before")
+    @classmethod
+    def _split_thresholds(cls, value: Any) -> Any:
+        return None if value is None else () if as_text(value) in ("none", "") else tuple(as_text(value).split(","))
+
+    @field_validator("exit_thresholds")
+    @classmethod
+    def _sort_thresholds(cls, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        return values and tuple(sorted(set(values)))
 
     @field_validator("tasks", "bbh_subtasks", mode="before")
     @classmethod
@@ -89,9 +103,8 @@ class EvalRequest(Settings):
 
     def arguments(self) -> list[str]:
         """This request as the arguments of `looped`."""
-        switches = [key for key, value in self if value is True]
-        options = [f"--text={pattern}" for pattern in self.text] + [f"--{key.replace('_', '-')}" for key in switches]
-        return ["eval", str(self.model.absolute()), *as_options(self, ["model", "text", *switches]), *options]
+        texts = [f"--text={pattern}" for pattern in self.text]
+        return ["eval", str(self.model.absolute()), *as_options(self, ["model", "text"]), *texts]
 
 
 def split_by_checkpoint(request: EvalRequest) -> list[EvalRequest]:
@@ -135,7 +148,9 @@ def _is_answered(request: EvalRequest) -> bool:
     if record is None or (request.checkpoints and CHECKPOINT_SCORES not in record["files"]):
         return False
     return (
-        record["inputs_sha256"] == hash_inputs(request, folder, record.get("shots", dict.fromkeys(record["tasks"], 0)))
+        not record.get("changed_code")  # only loading the model can tell whether it has changed again, or back
+        and record["inputs_sha256"]
+        == hash_inputs(request, folder, record.get("shots", dict.fromkeys(record["tasks"], 0)))
         and is_of_weights(record, folder / "model.safetensors")
         and (not request.text or record["task_hashes"][TEXT] == sha256_json(read_documents(request)[0]))
         and ("shots" in record or not _has_shots_by_default(request))
@@ -157,6 +172,7 @@ def hash_inputs(request: EvalRequest, model: Path, shots: Mapping[str, int]) -> 
     if request.data is not None:
         files.append(request.data / "manifest.json")
     settings = request.model_dump(include={"loops", "limit", "sequences", "headline", "precision"})
+    settings |= request.model_dump(include={"exit_thresholds"}, exclude_none=True)
     if request.text:
         settings[TEXT] = True
     if request.task_names:

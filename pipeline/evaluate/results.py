@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -15,7 +15,7 @@ from looped_common.files import sha256_json
 from looped_common.intervals import Estimate, mean_of_estimates, proportion, sample_mean, standard_errors
 from pipeline.evaluate.catalog import GROUPS, Group
 from pipeline.model import Layout
-from pipeline.runs.scores import Score, is_share
+from pipeline.runs.scores import ExitScore, Score, is_share
 
 FLAGS = ("truncated", "malformed", "non_finite")
 _JACKKNIFE_BLOCKS = 30
@@ -45,6 +45,7 @@ class Task:
     shots: int = 0
     groups: tuple[Group, ...] = ()
     difficulty_unit: str | None = None
+    hardest_trained: int | None = None  # of a generated task
 
     @cached_property
     def prompt_hash(self) -> str:
@@ -153,6 +154,23 @@ def summarize(sheets: Sequence[Sheet], loops: int, layout: Layout) -> list[Score
     return scores
 
 
+def summarize_exit(
+    sheets: Sequence[Sheet], loops_taken: Sequence[np.ndarray], threshold: float, layout: Layout
+) -> list[ExitScore]:
+    """All the scores at one threshold. Items' loops are averaged just as their scores are."""
+    costs = [
+        replace(sheet, metrics=dict.fromkeys(sheet.metrics, Metric.mean(loops)))
+        for sheet, loops in zip(sheets, loops_taken, strict=True)
+    ]
+    rows = zip(summarize(sheets, layout.loops, layout), summarize(costs, layout.loops, layout), strict=True)
+    return [at_exit(score, threshold, cost.value, layout) for score, cost in rows]
+
+
+def at_exit(score: Score, threshold: float, mean_loops: float, layout: Layout) -> ExitScore:
+    mean_depth = layout.prelude + mean_loops * layout.core + layout.coda
+    return ExitScore(**asdict(score), threshold=threshold, mean_loops=mean_loops, mean_depth=mean_depth)
+
+
 def group_weights(tasks: Sequence[Task]) -> dict[Group, dict[str, int]]:
     """What each task weighs in each of the harness's groups."""
     weights: dict[Group, dict[str, int]] = defaultdict(dict)
@@ -171,7 +189,7 @@ def _scores(sheet: Sheet, rows: np.ndarray, **names: Any) -> Iterator[Score]:
     if chances := [item.chance for item in items if item.chance is not None]:
         commonest = max(Counter(gold for item in items for gold in item.golds).values(), default=0)
         # Always picking SciQ's last choice would score 100%, but a model is never shown that order.
-        majority = fmean(chances) if task.answer_is_fixed else commonest / len(items)
+        majority = fmean(chances) if task.answer_is_fixed else commonest / len(items) or None
         baselines = {"chance": fmean(chances), "majority": majority}
     for name, metric in sheet.metrics.items():
         value, low, high = (metric if len(rows) == len(task.items) else Metric.mean(metric.parts[rows])).estimate

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_prep import ShardReader
 from pipeline.devices import Precision, autocast, chunk_rows, expect_changing_shapes
+from pipeline.evaluate.depths import Depth, Exit, ReadOut, read_outs
 from pipeline.evaluate.queries import Tree, in_batches
-from pipeline.evaluate.work import PIECE_TOKENS, ByLoops
-from pipeline.heldout import loss_by_depth
+from pipeline.evaluate.work import PIECE_TOKENS, ByDepth
+from pipeline.heldout import batches
 from pipeline.model import Context, LoopedLM
 
 _CPU_BATCH_TOKENS = 1024
@@ -23,36 +25,43 @@ class Scorer:
         self.batch_tokens = batch_tokens or (PIECE_TOKENS if self.device.type == "cuda" else _CPU_BATCH_TOKENS)
         expect_changing_shapes()
 
-    def sequence_losses(self, sequences: Tensor, loop_counts: Sequence[int]) -> ByLoops:
-        """[sequences, 2] at each loop count: the mean loss, and the mean norm of the state."""
-        parts: dict[int, list[Tensor]] = {loops: [] for loops in loop_counts}
-        for batch in sequences.to(self.device).split(max(self.batch_tokens // sequences.shape[1], 1)):
-            for result in loss_by_depth(self.model, batch, loop_counts, self.precision):
-                parts[result.loops].append(torch.stack((result.loss, result.state_norm.double()), dim=1))
-        return {loops: torch.cat(values).cpu().numpy() for loops, values in parts.items()}
+    @torch.no_grad()
+    def sequence_losses(self, reader: ShardReader, sequences: Sequence[int], depths: Sequence[Depth]) -> ByDepth:
+        """[sequences, 2] at each depth: the mean loss, and the state's mean norm or, at an exit, the mean loops."""
+        parts: dict[Depth, list[Tensor]] = {depth: [] for depth in depths}
+        for batch in batches(reader, sequences, max(self.batch_tokens // reader.manifest.seq_len, 1), self.device):
+            with autocast(self.precision, self.device):
+                for depth, hidden, state, loops in read_outs(self.model, batch.input_ids, depths):
+                    beside = state.norm(dim=-1).mean(1) if loops is None else batch.mean_over_targets(loops)
+                    parts[depth].append(torch.stack((batch.loss(self.model, hidden), beside.double()), dim=1))
+        return dict(zip(parts, torch.stack([torch.cat(own) for own in parts.values()]).cpu().numpy(), strict=True))
 
-    def logprobs(self, trees: Sequence[Tree], loop_counts: Sequence[int], greedy: bool = False) -> ByLoops:
-        """One log-probability for each of the trees' queries, in order, at each loop count.
+    def logprobs(self, trees: Sequence[Tree], depths: Sequence[Depth], greedy: bool = False) -> ByDepth:
+        """One log-probability for each of the trees' queries, in order, at each depth.
 
-        With `greedy`, [queries, 2]: beside it, how many of the query's tokens were not the likeliest.
+        `greedy` adds a column: how many of the query's tokens were not the likeliest. An exit adds a last one: the
+        loops that those tokens took.
         """
-        batches = in_batches(trees, self.batch_tokens, padding=self.batch_tokens // 32)
-        parts = [self._score_batch(batch, loop_counts, greedy) for batch in batches]
-        return {loops: np.concatenate([part[loops] for part in parts]) for loops in loop_counts}
+        runs = in_batches(trees, self.batch_tokens, padding=self.batch_tokens // 32)
+        parts = [self._score_batch(batch, depths, greedy) for batch in runs]
+        return {depth: np.concatenate([part[depth] for part in parts]) for depth in depths}
 
     @torch.no_grad()
-    def _score_batch(self, trees: Sequence[Tree], loop_counts: Sequence[int], greedy: bool) -> ByLoops:
+    def _score_batch(self, trees: Sequence[Tree], depths: Sequence[Depth], greedy: bool) -> ByDepth:
         input_ids, context = _rows(trees, self.device)
         targets = _Targets(
             trees, input_ids.shape[1], chunk_rows(self.model.config.vocab_size, self.device), self.device
         )
         # Made once: small tensors kept between one count's logits and the next's would stop a CPU reusing that memory.
-        results = torch.empty(len(loop_counts), 1 + greedy, len(targets), device=self.device)
+        sizes = [1 + greedy + isinstance(depth, Exit) for depth in depths]
+        results = torch.empty(sum(sizes), len(targets), device=self.device)
+        places = dict(zip(depths, results.split(sizes), strict=True))
         with autocast(self.precision, self.device):
-            for state in self.model.sweep(input_ids, loop_counts, context):
-                targets.measure(self.model, self.model.read_out(state), out=results[loop_counts.index(state.loop)])
+            for each in read_outs(self.model, input_ids, depths, context):
+                targets.measure(self.model, each, greedy, out=places[each.depth])
         # Copied only now, so that a GPU is not made to wait at every loop count.
-        return dict(zip(loop_counts, map(targets.sum_by_query, results.cpu().numpy()), strict=True))
+        measured = zip(depths, results.cpu().split(sizes), strict=True)
+        return {depth: targets.sum_by_query(rows.numpy()) for depth, rows in measured}
 
 
 def _rows(trees: Sequence[Tree], device: torch.device) -> tuple[Tensor, Context]:
@@ -94,14 +103,16 @@ class _Targets:
     def __len__(self) -> int:
         return len(self._owners)
 
-    def measure(self, model: LoopedLM, hidden: Tensor, out: Tensor) -> None:
-        """Each token's log-probability in `out[0]`; in `out[1]`, if there is one, whether another was likelier."""
-        states = hidden.flatten(0, 1)
+    def measure(self, model: LoopedLM, read_out: ReadOut, greedy: bool, out: Tensor) -> None:
+        """A row of `out` for each of: a token's log-probability, whether another was likelier, and its loops."""
+        states = read_out.hidden.flatten(0, 1)
         for (nodes, rows, tokens), part in zip(self._chunks, out.split(self._sizes, dim=1), strict=True):
             logits = model.lm_head(states[nodes])
-            part[0] = logits.float().log_softmax(-1)[rows, tokens]
-            if len(part) > 1:
+            part[0] = logits.log_softmax(-1, dtype=torch.float32)[rows, tokens]
+            if greedy:
                 part[1] = logits.argmax(-1)[rows] != tokens
+            if read_out.loops is not None:
+                part[-1] = read_out.loops.flatten()[nodes[rows]]
 
     def sum_by_query(self, measured: np.ndarray) -> np.ndarray:
         sums = [np.bincount(self._owners, weights=row) for row in measured]

@@ -11,18 +11,19 @@ from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_json
 from looped_common.progress import Progress, note
 from pipeline.devices import Ranks
+from pipeline.evaluate.depths import Depth, Exit
 
 # The most work that an interruption loses on each rank. Being fixed, it lets batch size and rank count change.
 PIECE_TOKENS = 16_384
 
-ByLoops = dict[int, np.ndarray]
+ByDepth = dict[Depth, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Piece:
     content: str  # a hash of the tokens read and scored
     tokens: int
-    score: Callable[[Sequence[int]], ByLoops]
+    score: Callable[[Sequence[Depth]], ByDepth]
 
 
 @dataclass(frozen=True)
@@ -30,41 +31,49 @@ class Store:
     """A piece's file is named after the scorer and the content, so stale work is never found."""
 
     folder: Path
-    scorer: str  # a hash of the weights, the config, the tokenizer and the precision
+    scorer: str  # a hash of the weights, the config, the tokenizer, the precision and any change of code
     force: bool = False  # take nothing from it
 
     def name(self, piece: Piece) -> str:
         return sha256_json([self.scorer, piece.content])[:32]
 
-    def read(self, piece: Piece) -> ByLoops:
+    def read(self, piece: Piece) -> ByDepth:
         if self.force:
             return {}
         try:
             with (self.folder / f"{self.name(piece)}.npz").open("rb") as file, np.load(file) as stored:
-                return {int(loops): stored[loops] for loops in stored.files}
+                return {_depth(name): stored[name] for name in stored.files}
         except (OSError, ValueError, EOFError, zipfile.BadZipFile):
             return {}
 
-    def write(self, piece: Piece, results: ByLoops) -> None:
+    def write(self, piece: Piece, results: ByDepth) -> None:
         with atomic_file(self.folder / f"{self.name(piece)}.npz") as temporary, temporary.open("wb") as file:
-            np.savez(file, allow_pickle=False, **{str(loops): values for loops, values in results.items()})
+            np.savez(file, allow_pickle=False, **{_name(depth): values for depth, values in results.items()})
 
 
-def complete(pieces: Sequence[Piece], loop_counts: Sequence[int], store: Store, ranks: Ranks) -> dict[str, ByLoops]:
-    """Every piece's results under its `content`, scoring only the loop counts that the store lacks.
+def _name(depth: Depth) -> str:
+    return f"exit {depth.threshold}" if isinstance(depth, Exit) else str(depth)
+
+
+def _depth(name: str) -> Depth:
+    return int(name) if name.isdigit() else Exit(float(name.removeprefix("exit ")))
+
+
+def complete(pieces: Sequence[Piece], depths: Sequence[Depth], store: Store, ranks: Ranks) -> dict[str, ByDepth]:
+    """Every piece's results under its `content`, scoring only the depths that the store lacks.
 
     Results travel through the process group. The store only saves work, so a file that NFS hides costs only time.
     """
     # Largest first: dealing them out then balances the ranks.
     ordered = sorted({piece.content: piece for piece in pieces}.values(), key=lambda piece: -piece.tokens)
-    if len(set(ranks.gather(sha256_json([list(loop_counts), [store.name(piece) for piece in ordered]])))) > 1:
+    if len(set(ranks.gather(sha256_json([list(map(_name, depths)), [store.name(piece) for piece in ordered]])))) > 1:
         raise UserError("the ranks differ in their model, data, precision or options; give them all the same")
 
-    def shared(mine: dict[str, ByLoops]) -> dict[str, ByLoops]:
+    def shared(mine: dict[str, ByDepth]) -> dict[str, ByDepth]:
         return {content: values for share in ranks.gather(mine) for content, values in share.items()}
 
     results = shared({piece.content: store.read(piece) for piece in ranks.share(ordered)})
-    unfinished = [piece for piece in ordered if not results[piece.content].keys() >= set(loop_counts)]
+    unfinished = [piece for piece in ordered if not results[piece.content].keys() >= set(depths)]
     if len(unfinished) < len(ordered) and ranks.is_main:
         note(f"{len(ordered) - len(unfinished)} of {len(ordered)} pieces of work are already in {store.folder}")
 
@@ -73,7 +82,7 @@ def complete(pieces: Sequence[Piece], loop_counts: Sequence[int], store: Store, 
     with Progress(label, sum(piece.tokens for piece in mine), quiet=not (ranks.is_main and mine)) as progress:
         for piece in mine:
             known = results[piece.content]
-            known |= piece.score([loops for loops in loop_counts if loops not in known])
+            known |= piece.score([depth for depth in depths if depth not in known])
             store.write(piece, known)
             progress.advance(piece.tokens)
     return results | shared({piece.content: results[piece.content] for piece in mine})

@@ -21,6 +21,7 @@ from pipeline.evaluate import EvalRequest
 from pipeline.execute import slurm
 from pipeline.execute.profile import Kind, Profile
 from pipeline.execute.slurm import Options, Template, log_pattern, render, resource_options
+from pipeline.runs.freshness import make_output_folder
 from pipeline.runs.provenance import FROZEN_STATE, PACKAGES, SOURCE, code_state
 
 if TYPE_CHECKING:  # it would bring torch into `looped data prepare --cluster`
@@ -165,6 +166,7 @@ def submit_evaluation(submission: Submission, request: EvalRequest) -> str:
         snapshot_tasks(request, download)
         if not training:
             make_plan(request)
+            make_output_folder(request.out)
     return submit_on_ranks(submission, request.arguments(), request.out, [training])
 
 

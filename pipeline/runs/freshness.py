@@ -1,7 +1,8 @@
 """Whether a stored result was made from what is there now."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from looped_common.files import read_json, sha256_file
 from looped_common.lock import WriterLock
 
 LOCK = ".lock"  # in a result's folder: two writers would leave one's record vouching for the other's files
+_LAUNCH_LOCK = ".launch.lock"
 
 
 def identify_weights(path: Path, earlier: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -62,8 +64,18 @@ def make_output_folder(path: Path) -> None:
         raise UserError(f"{path}: cannot be written to ({error.strerror}); choose another --out") from error
 
 
-def check_free(path: Path) -> None:
-    """Refuse a folder that cannot be written to or is in use, before any ranks are started."""
+def claim(path: Path, held: ExitStack, subfolder: str = "") -> None:
+    """Make a result's folder, and be its only writer until `held` closes."""
     make_output_folder(path)
-    with WriterLock(path / LOCK):
-        pass
+    held.enter_context(WriterLock(path / LOCK))
+    (path / subfolder).mkdir(exist_ok=True)
+
+
+@contextmanager
+def launching(path: Path) -> Iterator[None]:
+    """Around starting the ranks that write to `path`. They take seconds to reach its lock, so this has its own."""
+    make_output_folder(path)
+    with WriterLock(path / _LAUNCH_LOCK):
+        with WriterLock(path / LOCK):
+            pass
+        yield

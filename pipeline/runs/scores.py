@@ -16,6 +16,8 @@ FORMAT_VERSION = 1
 RECORD, SCORES, CURVES = "evaluation.json", "scores.csv", "curves.png"
 ITEMS, SEQUENCES = "items.parquet", "validation.parquet"
 CHECKPOINT_SCORES, CHECKPOINT_CURVES = "checkpoints.csv", "checkpoints.png"
+EXIT_SCORES, EXIT_ITEMS, EXIT_CURVES = "exits.csv", "exits.parquet", "exits.png"
+DIFFICULTY_CURVES = "difficulty.png"
 VALIDATION = "validation"
 
 
@@ -59,6 +61,15 @@ class CheckpointScore(Score):
     tokens: int  # of training
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExitScore(Score):
+    """With each token read out where the model's exit gate says. `loops` is K, the most that one can take."""
+
+    threshold: float
+    mean_loops: float
+    mean_depth: float  # in executed blocks
+
+
 def is_share(metric: str) -> bool:
     """Whether it is a fraction of right answers. `score` is a mean of such."""
     return re.fullmatch(r"(acc|exact_match|em|score)([_/].*)?", metric) is not None
@@ -81,6 +92,12 @@ def read_checkpoint_scores(folder: str | Path) -> list[CheckpointScore]:
     """In rising order of step. Empty unless the evaluation was made with --checkpoints."""
     path = Path(folder, CHECKPOINT_SCORES)
     return read_csv(path, CheckpointScore, written_by="looped eval") if path.is_file() else []
+
+
+def read_exit_scores(folder: str | Path) -> list[ExitScore]:
+    """In rising order of threshold. Empty unless the model has an exit gate."""
+    path = Path(folder, EXIT_SCORES)
+    return read_csv(path, ExitScore, written_by="looped eval") if path.is_file() else []
 
 
 def read_item_scores(folder: str | Path, loops: int, metric: str = "score") -> dict[str, np.ndarray]:

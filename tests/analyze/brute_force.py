@@ -13,7 +13,7 @@ from pipeline.model.block import AttentionInputs, Modulation, rotation
 def run(model, ids, loops, skip=None):
     """The states h₀ … h_r, every executed block's update, and the loss. Knows channel I and H, and LG."""
     inputs = AttentionInputs(*rotation(model.config, torch.arange(ids.shape[1])[None]), None, None)
-    updates = []
+    updates, is_normed = [], model.config.loop_norm or model.config.variant == "ouro"
 
     def through(blocks, x):
         for block in blocks:
@@ -34,8 +34,8 @@ def run(model, ids, loops, skip=None):
             t, d, pi = loop / loops, 1 / loops, math.pi
             psi = [t, d, t * t, d * d, t * d, math.sin(pi * t), math.cos(pi * t) - 1, math.sin(2 * pi * t)]
             y = h + (1 + model.time.q @ torch.tensor(psi, dtype=torch.float64)) * (y - h)
-        states.append(y)
-    logits = model.lm_head(model.norm(through(model.coda, states[-1])))
+        states.append(model.norm(y) if is_normed else y)
+    logits = model.lm_head(states[-1] if is_normed and not model.coda else model.norm(through(model.coda, states[-1])))
     return states, updates, F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).item()
 
 

@@ -13,7 +13,7 @@ from pipeline.model import Context
 from tests.analyze import brute_force
 from tests.analyze.helpers import analysed, first_sequences, rows
 from tests.convert.samples import byte_model
-from tests.tiny import SCHEMES, random_ids, tiny_model
+from tests.tiny import FIELD, SCHEMES, random_ids, tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -27,8 +27,10 @@ I_H_LG = {"initial": "channel", "history": "channel", "time": "loop_gate"}
         ({"layout": "2+2x2+2", "family": "llama"}, 5),
         ({"layout": "1+2x2+1", **I_H_LG}, 6),
         ({"layout": "1+2x4+1", **I_H_LG}, 3),
+        ({"layout": "1+2x2+1", "loop_norm": True, **I_H_LG}, 3),
+        ({"layout": "2x2", "variant": "ouro"}, 3),
     ],
-    ids=["BaseLoop", "CoreLoop", "I+H+LG", "short-of-K"],
+    ids=["BaseLoop", "CoreLoop", "I+H+LG", "short-of-K", "loop_norm", "Ouro"],
 )
 def test_every_value_matches_brute_force(settings, loops, data, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.analyze.measure.TOKENS_AT_ONCE", 48)  # uneven batches
@@ -65,10 +67,10 @@ def test_summaries_weigh_every_core_pair_beyond_the_horizon_equally(data, tmp_pa
     assert values("pairings.csv") == [mean([1, 3], (a, b)) for a in range(2) for b in range(2)]
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", SCHEMES | FIELD)
 @torch.no_grad()
 def test_restarting_equals_a_whole_pass_for_every_scheme(scheme):
-    model, ids = tiny_model(**SCHEMES[scheme]), random_ids(length=6)
+    model, ids = tiny_model(**(SCHEMES | FIELD)[scheme]), random_ids(length=6)
 
     def updates(skip):
         found = []

@@ -58,4 +58,6 @@ def task_data(tmp_path_factory):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Drawing takes most of a tiny evaluation's time."""
-    monkeypatch.setattr("pipeline.evaluate.run.draw_curves", lambda *_: None)
+    for name in ("curves", "difficulty", "exits", "checkpoints"):
+        monkeypatch.setattr(f"pipeline.evaluate.run.draw_{name}", lambda *_: None)
+    monkeypatch.setattr("pipeline.analyze.run.draw", lambda analyses: {})

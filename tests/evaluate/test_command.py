@@ -49,6 +49,8 @@ def test_which_tasks_are_run(options, tasks):
         ("--sequences=3", "--sequences: .* needs --data"),
         ("--num-fewshot=-1", "--num-fewshot: input should be greater"),
         ("--num-fewshot=1", r".* lacks sciq\.fewshot\.jsonl"),
+        ("--exit-thresholds=0.5,2", "--exit-thresholds: input should be less than or equal to 1"),
+        ("--exit-thresholds=half", "--exit-thresholds: input should be a valid number"),
         ("--text=absent.txt", "absent.txt: no such file"),
     ],
 )

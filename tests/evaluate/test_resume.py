@@ -9,9 +9,11 @@ import pytest
 from looped_common.errors import UserError
 from pipeline.evaluate import EvalRequest, evaluate, is_up_to_date, read_record
 from pipeline.evaluate.answers import answer
+from pipeline.evaluate.figures import draw_checkpoints
 from pipeline.evaluate.scorer import Scorer
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.scores import read_checkpoint_scores
+from tests.convert.samples import looped
 from tests.evaluate.samples import read_rows, write_rows
 
 
@@ -79,6 +81,14 @@ def test_a_second_writer_is_refused(options, monkeypatch):
         run(options)
 
 
+def test_so_is_a_second_launch_before_the_first_one_has_its_ranks(options, monkeypatch):
+    arguments = [*EvalRequest(**options).arguments(), "--nproc=2"]
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr("pipeline.devices.run_on_ranks", lambda *_: looped(*arguments))
+    with pytest.raises(UserError, match="out: is in use by process"):
+        looped(*arguments)
+
+
 @pytest.mark.parametrize("edited", ["base", "wording.py"])
 def test_a_task_file_counts_with_all_that_it_refers_to(options, tmp_path, edited):
     (tmp_path / "mine.yaml").write_text("include: base\ntask: piqa\n")
@@ -109,6 +119,7 @@ def test_stale_work_is_never_used(options, save_model, tmp_path, what):
         save_model(model, history="channel", seed=1)
     elif what == "config":
         edit_json(model / "config.json", lambda config: config.update(rope_theta=10.0))
+        (model / "checks.json").unlink()  # whose probe would refuse it
     elif what == "tokenizer":
         edit_json(model / "tokenizer.json", lambda tokenizer: tokenizer["model"].update(merges=[]))
     elif what == "precision":
@@ -166,7 +177,7 @@ def test_generated_answers_are_stored_by_loop_count(options, tmp_path, monkeypat
     assert asked == [[2]]
 
 
-def test_every_kept_checkpoint_is_scored(options, save_model, shards, scored, tmp_path):
+def test_every_kept_checkpoint_is_scored(options, save_model, shards, scored, tmp_path, monkeypatch):
     folder = RunFolder(tmp_path / "run")
     folder.create({"id": "x", "steps": 30}, {})
 
@@ -193,7 +204,20 @@ def test_every_kept_checkpoint_is_scored(options, save_model, shards, scored, tm
     save(folder.checkpoint(30), 30)
     expected[30, 3000] = alone(save(folder.model, 30))
     assert not is_up_to_date(EvalRequest(**options))
+    monkeypatch.setattr("pipeline.evaluate.run.draw_checkpoints", draw_checkpoints)
     run(options, model=folder.model)
     assert (curve(), len(scored)) == (pytest.approx(expected), 3)
     assert read_record(options["out"])["lineage"]["step"] == 30
     assert (options["out"] / "checkpoints.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_checkpoint_that_training_deletes_meanwhile_is_left_out(options, save_model, tmp_path, monkeypatch):
+    folder, logprobs = RunFolder(tmp_path / "run"), Scorer.logprobs
+    folder.create({"id": "x", "steps": 30}, {})
+    for step in (5, 10, 20):
+        save_model(folder.checkpoint(step), {"run_id": "x", "step": step, "tokens": step})
+    monkeypatch.setattr(
+        Scorer, "logprobs", lambda *given: shutil.rmtree(folder.checkpoint(10), True) or logprobs(*given)
+    )
+    run(options, model=folder.path, tasks="piqa", checkpoints=True)
+    assert {score.step for score in read_checkpoint_scores(options["out"])} == {5, 20}

@@ -14,7 +14,7 @@ from looped_common.files import read_text
 from looped_common.progress import format_bytes, note
 from looped_common.settings import parse_numbers
 from looped_common.tables import show, terminal_table
-from pipeline.cli.shared import from_options
+from pipeline.cli.shared import AllowChangedCode, TrustCode, from_options
 
 if TYPE_CHECKING:
     from pipeline.generate.decoding import GenerationSettings
@@ -44,11 +44,17 @@ def generate(
         float | None, typer.Option(help="Stop looping on a token once a loop moves its output by less (KL, nats).")
     ] = None,
     exit_min_loops: Annotated[int, typer.Option(help="The fewest loops before an early exit.")] = 2,
+    exit_gate: Annotated[
+        float | None,
+        typer.Option(help="Answer from the first loop at which the learned gate's exit mass reaches this."),
+    ] = None,
     draft_loops: Annotated[int | None, typer.Option(help="Decode speculatively, drafting with this many.")] = None,
     draft_tokens: Annotated[int, typer.Option(help="Tokens in each draft.")] = 4,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each prompt.")] = False,
     device: Device = None,
     precision: Precision = "auto",
+    trust_code: TrustCode = False,
+    allow_changed_code: AllowChangedCode = False,
 ) -> None:
     """Continue a text."""
     prompts = [*(prompt or []), *(read_text(path).replace("\r\n", "\n") for path in prompt_file or [])]
@@ -59,7 +65,8 @@ def generate(
     from pipeline.generate.text import TextGenerator
 
     settings = from_options(GenerationSettings, context.params)
-    pieces = TextGenerator(model, device, precision).stream(prompts, **settings.model_dump())
+    generator = TextGenerator(model, device, precision, trust_code, allow_changed_code)
+    pieces = generator.stream(prompts, **settings.model_dump())
     is_live, start = len(prompts) == 1 and not as_json, time.monotonic()
     if is_live:
         print(prompts[0], end="", flush=True)
@@ -78,7 +85,7 @@ def generate(
 def _account(completions: Sequence["Completion"], settings: "GenerationSettings", seconds: float) -> str:
     loops = [used for completion in completions for used in completion.loops]
     parts = [f"{len(loops)} tokens in {seconds:.1f} s", f"loops per token: {sum(loops) / len(loops):.3g}"]
-    if settings.exit_threshold is not None:
+    if settings.exit_threshold is not None or settings.exit_gate is not None:
         parts[-1] += f" on average, from {min(loops)} to {max(loops)}"
     if drafted := sum(completion.drafted for completion in completions):
         parts.append(f"{sum(completion.accepted for completion in completions)} of {drafted} drafted tokens accepted")
@@ -101,6 +108,8 @@ def latency(
     repeats: Annotated[int, typer.Option(help="Timed runs at each loop count.")] = 3,
     device: Device = None,
     precision: Precision = "auto",
+    trust_code: TrustCode = False,
+    allow_changed_code: AllowChangedCode = False,
 ) -> None:
     """Measure prefill time, decoding time and cache memory at each loop count."""
     counts = None if loops is None else parse_numbers(loops, "--loops")

@@ -3,14 +3,12 @@
 import json
 from pathlib import Path
 
-import torch
-
 from looped_common.errors import UserError
 from looped_common.progress import warn
 from looped_common.settings import flatten
 from looped_common.tables import markdown_table, markdown_text
-from pipeline.model import LoopedLM, ModelFolder
-from pipeline.model.cost import count_parameters
+from pipeline.model import ModelFolder
+from pipeline.model.cost import count_parameters, skeleton
 from pipeline.runs.freshness import is_of_weights
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.scores import RECORD, Score, read_record, read_scores
@@ -18,15 +16,17 @@ from pipeline.runs.scores import RECORD, Score, read_record, read_scores
 _KINDS = ("group", "validation", "task")
 
 
-def find_scores(model: ModelFolder, given: Path | None) -> list[Score]:
-    """The headline scores in `given`, or else in the run's eval/ folder; never those of other weights."""
+def find_scores(model: ModelFolder, given: Path | None, changed_code: str | None) -> list[Score]:
+    """The headline scores in `given`, or else in the run's eval/ folder; never of other weights or code."""
     folder = given or RunFolder(model.path.resolve().parent).evaluation
     if not (folder / RECORD).is_file():
         if given is None:
             return []
         raise UserError(f"{folder}: has no {RECORD}; give a folder that `looped eval` has finished writing")
-    if not is_of_weights(read_record(folder), model.weights):
-        problem = f"{folder}: scores other weights than those in {model.path}"
+    record = read_record(folder)
+    if (is_other := not is_of_weights(record, model.weights)) or record.get("changed_code") != changed_code:
+        other = f"other weights than those in {model.path}" if is_other else "this model under other code"
+        problem = f"{folder}: scores {other}"
         if given is not None:
             raise UserError(f"{problem}; evaluate this model, or leave out --scores")
         warn(f"{problem}, so the model card gives no scores")
@@ -39,8 +39,7 @@ def model_card(
     name: str, model: ModelFolder, weights_sha256: str, loops: int, unrolled: bool, scores: list[Score]
 ) -> str:
     config, layout = model.config, model.config.shape
-    with torch.device("meta"):
-        parameters = count_parameters(LoopedLM(config))
+    parameters = count_parameters(skeleton(config))
     facts = {
         "Family": config.family,
         "Variant": config.variant,
@@ -48,6 +47,8 @@ def model_card(
         "Initial-state injection": config.initial,
         "History injection": config.history + f", window {config.history_window}" * (config.history != "none"),
         "Time conditioning": config.time,
+        **{key: value for key, value in config.as_dict().items() if key in ("loop_norm", "residual_scale", "options")},
+        **({"Plugins": ", ".join(path.name for path in model.plugin_files().values())} if config.plugins else {}),
         "Parameters of the looped model": f"{parameters:,}",
         "Context, in tokens": config.context_length,
     }

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,17 +22,24 @@ from pipeline.convert.folders import new_folder, refuse_existing
 from pipeline.convert.unrolling import check_unrollable, stock_config, stock_weights
 from pipeline.model import LoopedLM, ModelConfig, ModelFolder, check_loops, load_model
 from pipeline.model.folder import CONFIG, TOKENIZER, WEIGHTS
+from pipeline.model.registry import Plugin, blame_plugin
 from pipeline.runs.freshness import check_unchanged, identify_weights
 
 FORMAT_VERSION = 1
-WRAPPER = "modeling_looped"
+WRAPPER, PLUGINS = "modeling_looped", "looped_plugins"
 TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is smaller
 _CHECKED_TOKENS = 32
 _CHECKED_TEXT = " Loops, 1234 of them: naïve 循环 🙂\n\n\tend.  "
 
 
 def export_model(
-    source: Path, out: Path, unroll: int | None = None, loops: int | None = None, scores: Path | None = None
+    source: Path,
+    out: Path,
+    unroll: int | None = None,
+    loops: int | None = None,
+    scores: Path | None = None,
+    trust_code: bool = False,
+    allow_changed_code: bool = False,
 ) -> float:
     """Write the folder `out`. Returns the largest difference between its logits and the original's."""
     refuse_existing(out)
@@ -47,16 +54,16 @@ def export_model(
         raise UserError("--loops: an unrolled export runs the loops that --unroll gives; leave one of them out")
     identity = identify_weights(original.weights)
     weights_sha256 = identity["weights_sha256"]
-    evaluation = find_scores(original, scores)
     tokenizer = load_tokenizer(original.tokenizer) if (original.path / TOKENIZER).is_file() else None
     if tokenizer is None:
         warn(f"{original.path}: has no {TOKENIZER}, so the export has no tokenizer either")
-    model = load_model(original.path)
+    model = load_model(original.path, "cpu", trust_code, allow_changed_code)
     check_unchanged(original.weights, identity)
+    evaluation = find_scores(original, scores, model.changed_code)
 
     with new_folder(out) as folder:
         if unroll is None:
-            _copy_code(folder)
+            _copy_code(folder, [Plugin.read(path) for path in original.plugin_files().values()])
             settings = _wrapper_config(config, loops)
             _write_weights(folder, {f"looped.{name}": tensor for name, tensor in model.named_parameters()})
         else:
@@ -95,12 +102,28 @@ def _wrapper_config(config: ModelConfig, loops: int) -> dict[str, Any]:
     }
 
 
-def _copy_code(folder: Path) -> None:
+def _copy_code(folder: Path, plugins: Sequence[Plugin]) -> None:
     """The model's files as they are, and the wrapper with its imports pointed at them."""
     for path in Path(pipeline.model.__file__).parent.glob("[!_]*.py"):
         shutil.copyfile(path, folder / path.name)
-    wrapper = Path(__file__).with_name(f"{WRAPPER}.py").read_text(encoding="utf-8")
-    write_text(folder / f"{WRAPPER}.py", re.sub(r"^from pipeline\.model\.", "from .", wrapper, flags=re.MULTILINE))
+    wrapper = _with_relative_imports(WRAPPER)
+    if plugins:
+        # As text, since transformers would refuse a file that imports Looped, and save_pretrained copies no folders.
+        calls = "".join(f"\n\nrun_plugin({plugin.name!r}, {_literal(plugin.source)})\n" for plugin in plugins)
+        write_text(folder / f"{PLUGINS}.py", _with_relative_imports(PLUGINS) + calls)
+        wrapper += f"\n\nfrom .{PLUGINS} import run_plugin  # importing it runs them\n"
+    write_text(folder / f"{WRAPPER}.py", wrapper)
+
+
+def _with_relative_imports(module: str) -> str:
+    text = Path(__file__).with_name(f"{module}.py").read_text(encoding="utf-8")
+    return re.sub(r"^from pipeline\.model\.", "from .", text, flags=re.MULTILINE)
+
+
+def _literal(text: str) -> str:
+    """A Python literal that still reads as the text does."""
+    escaped = re.sub(r"\\|'(?='|\Z)", lambda found: "\\" + found[0], text)
+    return f"'''\\\n{escaped}'''"
 
 
 def _write_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
@@ -164,6 +187,10 @@ def _own_code(folder: Path) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
+    except ValueError as error:  # the folder has a ModelError of its own
+        if blamed := blame_plugin(error):
+            raise UserError(f"{blamed}. Nothing was written") from error
+        raise
     finally:
         if showed_progress:
             logging.enable_progress_bar()

@@ -1,18 +1,20 @@
-"""Making a Looped model from a pretrained Llama or Qwen3."""
+"""Making a Looped model from a pretrained one: as it is, or with its layers regrouped into a loop."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from looped_common.errors import UserError
+from pipeline.convert.architectures import read_config, read_weights
 from pipeline.convert.folders import new_folder, refuse_existing
 from pipeline.convert.pretrained import Pretrained
+from pipeline.convert.sample import Sample
 from pipeline.convert.vocabulary import read_tokenizer
-from pipeline.model import Layout, LoopedLM, ModelConfig
+from pipeline.model import MAX_LOOPS, Layout, LoopedLM, ModelConfig
 from pipeline.model.folder import TOKENIZER
 from pipeline.model.looped_lm import assemble
 
@@ -24,23 +26,41 @@ def import_model(
     core: Sequence[int] | None = None,
     eos_token: str | None = None,
     revision: str | None = None,
+    sample: Sample | None = None,
 ) -> list[list[int]]:
-    """Write the model folder `out`. Returns, for each layer of its core, the source's layers that it is made of."""
+    """Write the model folder `out`. Returns, for each layer of its core, the source's layers that it is made of.
+
+    With a `sample`, the lineage's `text_loss` holds the loss on it before and after.
+    """
     refuse_existing(out)
     wanted = None if layout is None else Layout.parse(layout, "--layout")
     pretrained = Pretrained(source, revision)
-    config = pretrained.config()
-    origins = choose_layers(config.shape.core, wanted or config.shape, core)
-    tokenizer, eos_token, end_ids = read_tokenizer(pretrained, config.vocab_size, eos_token)
-    plain = _read(pretrained, config)
-    model = assemble(replace(plain.config, layout=str(wanted or config.shape)), _regroup(plain, origins))
-
+    config = read_config(pretrained)
+    shape = wanted or config.shape
+    if is_looped := config.shape.loops > 1 or config.variant != "standard" or config.loop_norm:
+        if core is not None or replace(shape, loops=1) != replace(config.shape, loops=1):
+            option = "--layout" if core is None else "--core"
+            raise UserError(f"{option}: {source} is looped already, as {config.layout}; only its loop count can change")
+        origins = {f"core.{index}": [index] for index in range(shape.core)}
+    else:
+        origins = choose_layers(config.shape.core, shape, core)
     made_of = [layers for block, layers in origins.items() if block.startswith("core.")]
-    lineage = {"imported_from": source, "revision": pretrained.revision, "core_layers": wanted and made_of}
-    lineage["end_tokens"] = end_ids
+    tokenizer, eos_token, end_ids = read_tokenizer(pretrained, config.vocab_size, eos_token)
+    lineage: dict[str, Any] = {"imported_from": source, "revision": pretrained.revision, "end_tokens": end_ids}
+    lineage["core_layers"] = wanted and made_of
+
     with new_folder(out) as folder:
         if tokenizer:
             tokenizer.save(str(folder / TOKENIZER))
+        rows = sample.rows(folder / TOKENIZER, eos_token, config.context_length) if sample else []
+        model = _read(pretrained, config)
+        before = sample and sample.losses(model, rows, [config.shape.loops])[config.shape.loops]
+        weights = dict(model.named_parameters()) if is_looped else _regroup(model, origins)
+        model = assemble(replace(model.config, layout=str(shape)), weights, copy=False).eval()
+        if sample:
+            counts = sorted({1, shape.loops, min(2 * shape.loops, MAX_LOOPS)})
+            after = sample.losses(model, rows, counts) if wanted or core else {}
+            lineage["text_loss"] = {"tokens": sum(len(row) - 1 for row in rows), "before": before, "after": after}
         model.save(folder, None, eos_token, {key: value for key, value in lineage.items() if value})
     return made_of
 
@@ -67,19 +87,13 @@ def choose_layers(layers: int, layout: Layout, core: Sequence[int] | None) -> di
 
 def _read(pretrained: Pretrained, config: ModelConfig) -> LoopedLM:
     """The checkpoint as it is, with every tensor accounted for."""
-    weights = {
-        re.sub(r"^layers\.", "core.", name.removeprefix("model.")): tensor
-        for name, tensor in pretrained.weights().items()
-    }
-    for name, tensor in weights.items():
-        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise UserError(f"{pretrained.name}: {name} is stored as {tensor.dtype}; only fp32, bf16 and fp16 import")
+    weights = dict(read_weights(pretrained, config))
     if config.tie_word_embeddings and "lm_head.weight" in weights:
         if torch.equal(weights["lm_head.weight"], weights.setdefault("embed_tokens.weight", weights["lm_head.weight"])):
             del weights["lm_head.weight"]
         else:
             config = replace(config, tie_word_embeddings=False)  # as transformers does when the two differ
-    return assemble(config, weights, pretrained.name)
+    return assemble(config, weights, pretrained.name, copy=False).eval()
 
 
 @torch.no_grad()

@@ -17,6 +17,8 @@ from pipeline.model.layout import Layout, check_loops
 from pipeline.model.looped_lm import LoopedLM
 from pipeline.model.state import Context, Site
 
+_ADAPTERS = ("variant", "initial", "history", "time")
+
 
 class LoopedConfig(PreTrainedConfig):
     """`loops` is how often the core runs; change it freely. `looped` is the model as it was trained."""
@@ -52,7 +54,7 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = LoopedConfig
     _tied_weights_keys: ClassVar[dict[str, str]] = {"looped.lm_head.weight": "looped.embed_tokens.weight"}
     # bf16 would round a gate of 1.003 to 1.
-    _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["looped.initial", "looped.history", "looped.time"]
+    _keep_in_fp32_modules_strict: ClassVar[list[str]] = [f"looped.{part}" for part in _ADAPTERS]
     _no_split_modules: ClassVar[list[str]] = ["LoopedLM"]
     _supports_sdpa = supports_gradient_checkpointing = True
 

@@ -1,34 +1,17 @@
 """Reading a transformers checkpoint from a folder or the Hub: only its JSON and safetensors, never its code."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from looped_common.errors import UserError
 from looped_common.files import read_json
-from looped_common.progress import warn
-from pipeline.model import ModelConfig, ModelError
-
-# A Looped family, and transformers' `model_type` for it.
-MODEL_TYPES = {"llama": "llama", "qwen": "qwen3"}
-# Settings that mean the same under the same name on both sides.
-SHARED_KEYS = (
-    "hidden_size",
-    "intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "vocab_size",
-    "tie_word_embeddings",
-    "rms_norm_eps",
-    "initializer_range",
-)
-_ONLY_VALUE = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
-_ONLY_VALUE |= {"is_causal": True, "rope_interleaved": False}
 
 
 class Pretrained:
@@ -58,42 +41,16 @@ class Pretrained:
         except errors.GatedRepoError as error:
             raise UserError(f"{self.name}: is gated; accept its licence on the Hub and run `hf auth login`") from error
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-            if is_offline_mode() and name != "config.json":
+            # A mirror's 404 does not say what is missing, so it comes as a failure to connect.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if (is_offline_mode() or status == 404) and name != "config.json":
                 return None
             reason = str(error).strip().splitlines()[0]
             raise UserError(f"{self.name}: not a folder, and the Hub did not give its {name} ({reason})") from error
 
-    def config(self) -> ModelConfig:
-        """The same architecture as a model with one loop, or an error that names what Looped cannot represent."""
-        families = {model_type: family for family, model_type in MODEL_TYPES.items()}
-        model_type = self.settings.get("model_type")
-        if model_type is None and "layout" in self.settings:
-            raise UserError(f"{self.name}: is a Looped model already")
-        if not isinstance(model_type, str) or model_type not in families:
-            raise UserError(f"{self.name}: the architecture {model_type!r} is not supported; only llama and qwen3 are")
-        if "AutoModelForCausalLM" in self.settings.get("auto_map", {}):
-            raise UserError(f"{self.name}: has modelling code of its own (auto_map), which Looped cannot follow")
-        for key, only in _ONLY_VALUE.items():
-            if self.settings.get(key, only) != only:
-                raise UserError(f"{self.name}: {key} is {self.settings[key]!r}, but Looped supports only {only!r}")
-        stock = self._stock_config(model_type)
-        is_sliding = "sliding_attention" in (getattr(stock, "layer_types", None) or ["sliding_attention"])
-        if is_sliding and (getattr(stock, "sliding_window", None) or math.inf) < stock.max_position_embeddings:
-            raise UserError(f"{self.name}: sets sliding_window, but Looped has no sliding-window attention")
-        if stock.attention_dropout:
-            warn(f"{self.name}: attention_dropout is left out, since Looped trains without dropout")
-        try:
-            return ModelConfig(
-                family=families[model_type],
-                layout=f"{stock.num_hidden_layers}x1",
-                max_position_embeddings=stock.max_position_embeddings,
-                **{key: getattr(stock, key) for key in SHARED_KEYS},
-                **self._rope(dict(stock.rope_parameters)),
-            )
-        except ModelError as error:
-            raise UserError(f"{self.name}: {error}") from error
-
-    def weights(self) -> dict[str, Tensor]:
+    @cached_property
+    def tensor_files(self) -> dict[str, Path]:
+        """The file that holds each tensor."""
         single = self.file("model.safetensors")
         index = None if single else self.file("model.safetensors.index.json")
         if single is None and index is None:
@@ -101,35 +58,31 @@ class Pretrained:
                 f"{self.name}: has no model.safetensors, and Looped never unpickles a .bin file; "
                 "save it again with transformers' save_pretrained"
             )
-        names = sorted(set(read_json(index).get("weight_map", {}).values())) if index else ["model.safetensors"]
-        tensors: dict[str, Tensor] = {}
-        for name in names:
+        listed = read_json(index).get("weight_map") if index else {"": "model.safetensors"}
+        if not (isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())):
+            raise UserError(f"{index}: has no weight_map from tensors to files; download it again")
+        files: dict[str, Path] = {}
+        for name in sorted(set(listed.values())):
             path = self.file(name)
             if path is None:
                 raise UserError(f"{self.name}: {name} is listed in model.safetensors.index.json, but is missing")
-            try:
-                tensors |= load_file(path)
-            except SafetensorError as error:
-                raise UserError(f"{path}: damaged ({error})") from error
-        # Old checkpoints store the rotary frequencies, which transformers recomputes too.
-        return {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+            with _opened(path) as file:
+                files |= dict.fromkeys(file.keys(), path)
+        return files
 
-    def _stock_config(self, model_type: str) -> Any:
-        """Parsed by transformers, so that its defaults and its older spellings apply."""
-        from huggingface_hub.errors import StrictDataclassError
-        from transformers import AutoConfig
+    def tensor(self, name: str) -> Tensor:
+        """In fp32."""
+        with _opened(self.tensor_files[name]) as file:
+            tensor = file.get_tensor(name)
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise UserError(f"{self.name}: {name} is stored as {tensor.dtype}; only fp32, bf16 and fp16 import")
+        return tensor.float()
 
-        try:
-            return AutoConfig.for_model(**(self.settings | {"model_type": model_type}))
-        except (StrictDataclassError, ValueError, TypeError, KeyError) as error:
-            raise UserError(f"{self.name}: config.json is not valid ({' '.join(str(error).split())})") from error
 
-    def _rope(self, rope: dict[str, Any]) -> dict[str, Any]:
-        theta = float(rope.pop("rope_theta"))
-        rope.pop("type", None)
-        if rope.pop("partial_rotary_factor", 1) != 1:
-            raise UserError(f"{self.name}: partial_rotary_factor is not 1, but Looped rotates whole heads")
-        # Dynamic scaling begins only beyond max_position_embeddings, where Looped never goes.
-        if rope["rope_type"] not in ("default", "dynamic", "llama3"):
-            raise UserError(f"{self.name}: RoPE scaling {rope['rope_type']!r} is not supported; only llama3 is")
-        return {"rope_theta": theta, "rope_scaling": rope if rope["rope_type"] == "llama3" else None}
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt", backend="pread") as file:  # a mapped file would count as a second copy in memory
+            yield file
+    except SafetensorError as error:
+        raise UserError(f"{path}: damaged ({error})") from error

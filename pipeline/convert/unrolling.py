@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from looped_common.errors import UserError
-from pipeline.convert.pretrained import MODEL_TYPES, SHARED_KEYS
+from pipeline.convert.architectures import MODEL_TYPES, SHARED_KEYS
 from pipeline.model import LoopedLM, ModelConfig
 from pipeline.model.block import ATTENTION, FEED_FORWARD, Modulation
 
@@ -26,7 +26,8 @@ def check_unrollable(config: ModelConfig) -> None:
         ),
         "initial-state injection feeds the prelude's output into every loop": config.initial != "none",
         "history injection feeds earlier loops' states into later ones": config.history != "none",
-        f"{config.time} acts across a whole loop, not within a layer": (
+        "loop_norm puts a norm between loops": config.loop_norm,
+        f"{config.time} is not known to act within a layer alone": (
             config.time not in ("none", "branch_gate", "adaln")
         ),
         "it adds noise to its state at inference": config.noise_at_inference and config.state_noise > 0,
@@ -76,5 +77,6 @@ def _executed_blocks(model: LoopedLM, loops: int) -> Iterator[tuple[nn.Module, M
     yield from ((block, Modulation()) for block in model.prelude)
     for loop in range(loops):
         gates = None if model.time is None else model.time(loop / loops, 1 / loops).blocks
-        yield from zip(model.core, gates or [Modulation()] * len(model.core), strict=True)
+        for block, (gate, scale) in zip(model.core, gates or [Modulation()] * len(model.core), strict=True):
+            yield block, Modulation(model.config.branch_scale * (torch.ones(2, 1) if gate is None else gate), scale)
     yield from ((block, Modulation()) for block in model.coda)

@@ -9,17 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.devices import Precision, expect_changing_shapes, resolve_precision
-from pipeline.model import Context, Layout, LoopedLM, Site
+from pipeline.model import Context, LoopedLM, LoopState, Site
 from pipeline.model.block import Linear, RMSNorm
+from pipeline.model.variants import exit_loop
 
 
 class Cache:
     """A token's column is its position, so rows need no padding in front, and forgetting tokens costs nothing."""
 
-    def __init__(self, layout: Layout, loops: int, capacity: int) -> None:
-        self._first_coda_slot = layout.prelude + loops * layout.core
+    def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._slots: dict[int, tuple[Tensor, Tensor]] = {}
+        self._slots: dict[tuple[str, int, int], tuple[Tensor, Tensor]] = {}
         self._columns: slice | Tensor = slice(0, 0)
         self._seen = 0
 
@@ -32,8 +32,7 @@ class Cache:
         self._columns, self._seen = columns, seen
 
     def update(self, site: Site, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        # The coda has the same slots after whichever loop it runs.
-        slot = self._first_coda_slot + site.layer if site.part == "coda" else site.depth
+        slot = site.part, site.layer, site.loop
         if slot not in self._slots:
             # Zeros, because a masked NaN in unwritten memory would still spread.
             shape = (*keys.shape[:2], self._capacity, keys.shape[3])
@@ -54,8 +53,8 @@ class Cache:
 class ExitingCache:
     """For one token a row. A token that has left offers its last loop's keys and values at all deeper loops."""
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, cache: Cache, loops: int) -> None:
+        self._cache, self._loops = cache, loops
         self._deepest: dict[int, tuple[Site, Tensor, Tensor]] = {}  # by core layer
         self.left: Tensor | None = None  # bool [batch]
 
@@ -65,14 +64,14 @@ class ExitingCache:
                 left, (_, last_keys, last_values) = self.left[:, None, None, None], self._deepest[site.layer]
                 keys, values = torch.where(left, last_keys, keys), torch.where(left, last_values, values)
             self._deepest[site.layer] = site, keys, values
-        return self._cache.update(site, keys, values)
+        # The coda has the same slots after whichever loop it runs.
+        return self._cache.update(site._replace(loop=self._loops) if site.part == "coda" else site, keys, values)
 
-    def fill(self, loops: int) -> None:
+    def fill(self) -> None:
         """Write the slots of the loops that no row ran."""
         for site, keys, values in self._deepest.values():
-            for further in range(1, loops - site.loop):
-                deeper = site._replace(loop=site.loop + further, depth=site.depth + further * len(self._deepest))
-                self._cache.update(deeper, keys, values)
+            for loop in range(site.loop + 1, self._loops):
+                self._cache.update(site._replace(loop=loop), keys, values)
 
 
 class Decoder:
@@ -81,25 +80,34 @@ class Decoder:
     def __init__(self, model: LoopedLM, loops: int, capacity: int) -> None:
         self.model, self.loops = model, loops
         self.device = model.lm_head.weight.device
-        self.cache = Cache(model.layout, loops, capacity)
+        self.cache = Cache(capacity)
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         """The logits after each prompt, [batch, vocabulary]."""
-        longest = max(map(len, prompts))
-        # Padding comes last, where causal attention never looks, and later tokens overwrite it.
-        hidden = self._run([[*prompt, *[0] * (longest - len(prompt))] for prompt in prompts], [0] * len(prompts))
-        rows, lasts = self._upload([range(len(prompts)), [len(prompt) - 1 for prompt in prompts]])
-        return self._logits(hidden[rows, lasts])
+        state = self.model.unroll(self._embed(prompts, [0] * len(prompts)))
+        return self._logits(self.model.read_out(state)[self._ends(prompts)])
 
     def feed(self, tokens: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
         """The logits after each token, [batch, length, vocabulary]. A row forgets what it held from its start on."""
-        return self._logits(self._run(tokens, starts))
+        return self._logits(self.model.read_out(self.model.unroll(self._embed(tokens, starts))))
+
+    def feed_through_gate(
+        self, tokens: Sequence[Sequence[int]], starts: Sequence[int], threshold: float
+    ) -> tuple[Tensor, list[int]]:
+        """The logits after each row, from the loop that the exit gate picks, and those loops. All loops run."""
+        state, ends, each_loop = self._embed(tokens, starts), self._ends(tokens), []
+        while state.loop < self.loops:
+            state = self.model.step(state)
+            each_loop.append(self.model.read_out(state)[ends])
+        read_outs = torch.stack(each_loop)
+        used = exit_loop(self.model.variant.exit_logit(read_outs), threshold)  # type: ignore[arg-type]
+        return self._logits(read_outs[used - 1, ends[0]]), used.tolist()
 
     def feed_until_settled(
         self, tokens: Sequence[int], starts: Sequence[int], threshold: float, min_loops: int
     ) -> tuple[Tensor, list[int]]:
         """One token a row, looped until KL(p_ℓ ‖ p_{ℓ−1}) < `threshold`. Returns the logits and each row's loops."""
-        cache = ExitingCache(self.cache)
+        cache = ExitingCache(self.cache, self.loops)
         input_ids = self._upload(tokens)[:, None]
         state = self.model.embed(input_ids, self.loops, replace(self._context(starts, 1), cache=cache))
         state = self.model.unroll(state, min(min_loops - 1, self.loops))
@@ -113,13 +121,18 @@ class Decoder:
             used += ~left
             previous, logits = logits, self._logits(self.model.read_out(state)[:, 0])
             cache.left = left = left | (_divergence(logits, previous) < threshold)
-        cache.fill(self.loops)
+        cache.fill()
         return logits, used.tolist()
 
-    def _run(self, tokens: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
-        input_ids = self._upload(tokens)
-        state = self.model.embed(input_ids, self.loops, self._context(starts, input_ids.shape[1]))
-        return self.model.read_out(self.model.unroll(state))
+    def _embed(self, tokens: Sequence[Sequence[int]], starts: Sequence[int]) -> LoopState:
+        longest = max(map(len, tokens))
+        # Padding comes last, where causal attention never looks, and later tokens overwrite it.
+        input_ids = self._upload([[*row, *[0] * (longest - len(row))] for row in tokens])
+        return self.model.embed(input_ids, self.loops, self._context(starts, longest))
+
+    def _ends(self, tokens: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
+        """The index of each row's last token."""
+        return self._upload([range(len(tokens)), [len(row) - 1 for row in tokens]]).unbind()
 
     def _context(self, starts: Sequence[int], length: int) -> Context:
         seen = max(starts) + length
@@ -159,7 +172,7 @@ def cast_for_decoding(model: LoopedLM, precision: Precision) -> LoopedLM:
 
 
 def _round_matrix(module: nn.Module) -> None:
-    if isinstance(module, Linear):
+    if type(module) is Linear:
         # New parameters, so that an embedding tied to the head is not rounded with it.
         for name, parameter in list(module.named_parameters()):
             setattr(module, name, nn.Parameter(parameter.detach().bfloat16()))
@@ -169,9 +182,9 @@ def _without_casts(module: nn.Module) -> nn.Module:
     """torch's layer with the same weights. In fp32 our casts do nothing, yet take a tenth of a small model's time."""
     plain: nn.Module
     with torch.device("meta"):
-        if isinstance(module, Linear):
+        if type(module) is Linear:  # a plugin's subclass may compute something else
             plain = nn.Linear(module.in_features, module.out_features, bias=False)
-        elif isinstance(module, RMSNorm) and module.weight is not None:
+        elif type(module) is RMSNorm and module.weight is not None:
             plain = nn.RMSNorm(len(module.weight), module.eps)
         else:
             return module

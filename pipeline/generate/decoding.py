@@ -13,6 +13,7 @@ from looped_common.errors import UserError
 from looped_common.settings import Settings
 from pipeline.generate.decoder import Decoder
 from pipeline.model import MAX_LOOPS, LoopedLM
+from pipeline.model.variants import Variant
 
 
 class GenerationSettings(Settings):
@@ -29,6 +30,7 @@ class GenerationSettings(Settings):
 
     exit_threshold: float | None = Field(default=None, ge=0)
     exit_min_loops: int = Field(default=2, ge=2)
+    exit_gate: float | None = Field(default=None, ge=0, le=1)
 
     draft_loops: int | None = Field(default=None, ge=1)
     draft_tokens: int = Field(default=4, ge=1)
@@ -44,6 +46,8 @@ class GenerationSettings(Settings):
             raise ValueError("draft tokens apply to speculative decoding; also set the draft's loops")
         if self.exit_threshold is not None and self.draft_loops is not None:
             raise ValueError("early exit is an approximation and speculative decoding is exact; choose one of them")
+        if self.exit_gate is not None and (self.exit_threshold is not None or self.draft_loops is not None):
+            raise ValueError("the exit gate cannot be combined with an exit threshold or drafts; choose one of them")
         return self
 
 
@@ -133,7 +137,10 @@ class Decoding:
         prompts = [row.tokens for row in self._rows]
         if self._draft:
             self._draft.prefill(prompts)
-        choices = [[Choice(token, self.loops)] for token in self._choose(self._target.prefill(prompts))]
+        if (gate := self.settings.exit_gate) is None:
+            choices = self._choices(self._target.prefill(prompts))
+        else:
+            choices = self._choices(*self._target.feed_through_gate(prompts, [0] * len(prompts), gate))
         while True:
             unfinished = []
             for index, row in enumerate(self._rows):
@@ -152,10 +159,15 @@ class Decoding:
     def _advance(self) -> list[list[Choice]]:
         last, starts = [row.tokens[-1] for row in self._rows], [len(row.tokens) - 1 for row in self._rows]
         threshold, min_loops = self.settings.exit_threshold, self.settings.exit_min_loops
-        if threshold is None:
-            logits, loops = self._target.feed([[token] for token in last], starts)[:, 0], [self.loops] * len(last)
-        else:
-            logits, loops = self._target.feed_until_settled(last, starts, threshold, min_loops)
+        if threshold is not None:
+            return self._choices(*self._target.feed_until_settled(last, starts, threshold, min_loops))
+        rows = [[token] for token in last]
+        if (gate := self.settings.exit_gate) is not None:
+            return self._choices(*self._target.feed_through_gate(rows, starts, gate))
+        return self._choices(self._target.feed(rows, starts)[:, 0])
+
+    def _choices(self, logits: Tensor, loops: list[int] | None = None) -> list[list[Choice]]:
+        loops = loops or [self.loops] * len(logits)
         return [[Choice(token, used)] for token, used in zip(self._choose(logits), loops, strict=True)]
 
     def _speculate(self, draft: Decoder) -> list[list[Choice]]:
@@ -210,6 +222,8 @@ def _check(model: LoopedLM, prompts: Sequence[Sequence[int]], settings: Generati
             "early exit is not possible with a time-conditioned model: its gates depend on the total loop count, "
             "which is fixed before the first loop; use fewer loops, or speculative decoding"
         )
+    if settings.exit_gate is not None and type(model.variant).exit_logit is Variant.exit_logit:
+        raise UserError(f"model.variant {model.config.variant} has no exit gate, as ouro has; use an exit threshold")
     if settings.draft_loops is not None and settings.draft_loops >= loops:
         raise UserError(f"a draft must use fewer loops than the {loops} that verify it, not {settings.draft_loops}")
     if not prompts:

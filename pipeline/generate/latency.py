@@ -42,6 +42,8 @@ class LatencyRequest(Settings):
     repeats: int = Field(default=3, ge=1)
     device: str | None = None
     precision: Precision = "auto"
+    trust_code: bool = False
+    allow_changed_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,9 @@ def _measure(
 ) -> tuple[list[Latency], dict[str, Any]]:
     layout, device = folder.config.shape, choose_device(request.device)
     record = _record(folder, request.repeats)
-    model = cast_for_decoding(load_model(folder.path, device), request.precision)
+    model = load_model(folder.path, device, request.trust_code, request.allow_changed_code)
+    record["changed_code"] = model.changed_code
+    model = cast_for_decoding(model, request.precision)
     check_unchanged(folder.weights, record)
     random = torch.Generator().manual_seed(0)
     prompts = torch.randint(folder.config.vocab_size, (request.batch, prompt_tokens), generator=random).tolist()

@@ -43,7 +43,12 @@ class TextGenerator:
     """A model folder, loaded once. The keyword settings are those of docs/generation.md."""
 
     def __init__(
-        self, model: str | PathLike[str], device: str | torch.device | None = None, precision: Precision = "auto"
+        self,
+        model: str | PathLike[str],
+        device: str | torch.device | None = None,
+        precision: Precision = "auto",
+        trust_code: bool = False,
+        allow_changed_code: bool = False,
     ) -> None:
         if precision not in get_args(Precision):
             raise UserError(f"precision: {precision!r} is unknown; choose from {', '.join(get_args(Precision))}")
@@ -51,7 +56,8 @@ class TextGenerator:
         self.tokenizer = load_tokenizer(folder.tokenizer)
         self.eos_id = None if folder.eos_token is None else self.tokenizer.token_to_id(folder.eos_token)
         self._other_end_ids = folder.lineage.get("end_tokens", [])  # an imported model may have several
-        self.model = cast_for_decoding(load_model(folder.path, choose_device(device)), precision)
+        loaded = load_model(folder.path, choose_device(device), trust_code, allow_changed_code)
+        self.model = cast_for_decoding(loaded, precision)
 
     @overload
     def generate(self, prompts: str, **settings: Any) -> Completion: ...

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .block import Modulation, RMSNorm, at_least_fp32
 from .config import ModelConfig
 from .registry import HISTORY, INITIAL, TIME
+from .state import Noise
 
 
 class Scheme(nn.Module):
@@ -43,6 +44,10 @@ class InitialScheme(Scheme):
     def forward(self, hidden: Tensor, anchor: Tensor) -> Tensor:
         """The core's input, given the state and the prelude's output."""
         raise NotImplementedError
+
+    def first_state(self, hidden: Tensor, noise: Noise) -> Tensor:
+        """The state before the first loop, given the variant's."""
+        return hidden
 
 
 @INITIAL.add("scalar")
@@ -94,6 +99,19 @@ class DenseInitial(InitialScheme):
             return F.linear(hidden, w_h) + F.linear(anchor, w_0)
         # Only what differs from the identity is rounded, so the state passes through whole.
         return hidden + F.linear(hidden, w_h - torch.eye(len(w_h), device=w_h.device)) + F.linear(anchor, w_0)
+
+
+@INITIAL.add("dense_random")
+class RandomDenseInitial(DenseInitial):
+    """`dense` as McLeish et al. start it in a pretrained model: random maps, and a first state of faint noise."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        for matrix in (self.w_h, self.w_0):
+            nn.init.uniform_(matrix, -((2 * config.hidden_size) ** -0.5), (2 * config.hidden_size) ** -0.5)
+
+    def first_state(self, hidden: Tensor, noise: Noise) -> Tensor:
+        return 0.008704 * noise.normal(truncated=True).to(hidden.dtype)
 
 
 @INITIAL.add("parcae")

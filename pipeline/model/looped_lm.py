@@ -82,7 +82,9 @@ class LoopedLM(nn.Module):
         anchor = self._run("prelude", x, state)
         noise = Noise(self._noise_keys(input_ids, context), positions, self.config.hidden_size)
         hidden = self.variant.first_state(self.config, anchor, noise, self.training)
-        return replace(state, hidden=hidden, anchor=hidden if self.config.noise_in_injection else anchor)
+        anchor = hidden if self.config.noise_in_injection else anchor
+        hidden = hidden if self.initial is None else self.initial.first_state(hidden, noise)
+        return replace(state, hidden=hidden, anchor=anchor)
 
     def step(self, state: LoopState) -> LoopState:
         """One loop."""

@@ -86,11 +86,12 @@ class Plugin:
         """A hash that comments, docstrings and formatting do not change."""
         return _hash_code(self.source, self.name)
 
-    def load(self, path: Path | None = None) -> str:
-        """Run it, once in a process, and return `code`. Errors name `path`."""
+    def load(self, path: Path | None = None, module: ModuleType | None = None) -> str:
+        """Run it, once in a process, in `module` or a new one, and return `code`. Errors name `path`."""
         if (code := self.code) in LOADED:
             return code
-        module = sys.modules[_MODULE_PREFIX + code] = ModuleType(_MODULE_PREFIX + code)
+        module = module or ModuleType(_MODULE_PREFIX + code)
+        sys.modules[module.__name__] = module
         module.__file__ = shown = str(path or self.name)
         # So that a traceback shows the lines that ran, whatever has become of the file.
         linecache.cache[shown] = (len(self.source), None, self.source.splitlines(keepends=True), shown)

@@ -220,3 +220,8 @@ def exit_distribution(logits: Tensor) -> Tensor:
     none = torch.zeros_like(logits[:1])
     stayed = torch.cat((none, F.logsigmoid(-logits[:-1]).cumsum(0)))
     return stayed + torch.cat((F.logsigmoid(logits[:-1]), none))
+
+
+def exit_loop(logits: Tensor, threshold: float) -> Tensor:
+    """The first t at which p_1 + ... + p_t reaches `threshold`, or else T, from the exit logits [T, ...]."""
+    return 1 + (exit_distribution(logits)[:-1].exp().cumsum(0) < threshold).sum(0)

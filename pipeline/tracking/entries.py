@@ -27,6 +27,7 @@ NOTE = "mlflow.note.content"
 SCORE_KEY = re.compile(r"eval(_partial)?(_at_K|_detail|_by_step)?/")
 _STATUS = {"not started": "SCHEDULED", "stopped": "KILLED", "diverged": "FAILED"}  # the others keep their names
 _EVALUATION_TAGS = ("weights_sha256", "data_fingerprint", "partial", "limit", "sequences", "precision", "headline")
+_SOURCE_KEYS = ("dataset", "revision")
 
 
 class Dataset(NamedTuple):
@@ -92,18 +93,23 @@ def _describe_run(folder: Path) -> Entry:
     run = RunFolder(folder)
     info, state, attempts, saved = run.info(), run.state(), run.attempts(), run.checkpoint_steps()
     last = next(iter(deque(run.metrics(), maxlen=1)), {})
-    data = _training_data(run)
+    config, data = run.config(), _training_data(run)
     entry = Entry("run", info["id"], folder.name, folder, _STATUS.get(state, state.upper()), info["created"])
-    entry.params, entry.datasets = _searchable(info["recipe"]), [data]
+    entry.params, entry.datasets = _searchable(info["recipe"]), data
     entry.artifacts = _read_files(folder, ["config.yaml", "data_manifest.json", "deepspeed.json"])
+    plugins = {Path(plugin["name"]).name: plugin["source"] for plugin in config.get("plugins", [])}
+    entry.artifacts |= {f"plugins/{name}": source.encode() for name, source in plugins.items()}
+    sources = {key: ", ".join(filter(None, (each.profile["source"][key] for each in data))) for key in _SOURCE_KEYS}
     entry.tags = {
         "looped.state": state,
         "looped.checkpoint": run.checkpoint(saved[-1]) if saved else None,
-        "looped.data.fingerprint": data.profile["fingerprint"],
-        "looped.data.source": data.profile["source"]["dataset"],
-        "looped.data.revision": data.profile["source"]["revision"],
-        "looped.tokenizer": data.profile["tokenizer"]["name"],
-        "looped.tokenizer.hash": data.profile["tokenizer"]["hash"],
+        "looped.data.fingerprint": info["recipe"].get("data.fingerprint", data[0].profile["fingerprint"]),
+        "looped.data.source": sources["dataset"],
+        "looped.data.revision": sources["revision"],
+        "looped.tokenizer": data[0].profile["tokenizer"]["name"],
+        "looped.tokenizer.hash": data[0].profile["tokenizer"]["hash"],
+        "looped.plugins": ", ".join(plugins),
+        "looped.plugins.changed_after": ", ".join(str(each["until_step"]) for each in info.get("earlier_plugins", [])),
         **{f"looped.parent.{key}": value for key, value in (info["parent"] or {}).items()},
     }
     if last:
@@ -124,12 +130,18 @@ def _describe_run(folder: Path) -> Entry:
     return entry
 
 
-def _training_data(run: RunFolder) -> Dataset:
-    manifest, path = read_json(run.path / "data_manifest.json"), run.config()["data"]["path"]
+def _training_data(run: RunFolder) -> list[Dataset]:
+    """One for each source. The run has the manifest of the first, whose length and tokenizer all share."""
+    manifest, sources = read_json(run.path / "data_manifest.json"), run.info().get("sources", [])
     profile = {key: manifest[key] for key in ("fingerprint", "seq_len", "tokenizer")}
-    profile["source"] = {key: manifest["source"][key] for key in ("dataset", "revision")}
+    profile["source"] = {key: manifest["source"][key] for key in _SOURCE_KEYS}
     profile["sequences"] = {split: manifest[split]["sequences"] for split in ("train", "val")}
-    return Dataset(Path(path).name, manifest["fingerprint"][:32], "training", path, profile)
+    places = [each["location"] for each in sources] or [run.config()["data"]["path"]]
+    others = [profile | {key: each[key] for key in ("fingerprint", "source", "sequences")} for each in sources[1:]]
+    return [
+        Dataset(Path(place).name, each["fingerprint"][:32], "training", place, each)
+        for place, each in zip(places, [profile, *others], strict=True)
+    ]
 
 
 def _add_attempt(entry: Entry, attempt: Attempt) -> None:
@@ -166,7 +178,8 @@ def _searchable(recipe: dict[str, Any]) -> dict[str, Any]:
     if "model.time" in recipe:
         schemes = (f"{part}:{recipe[f'model.{part}']}" for part in ("initial", "history", "time"))
         short["conditioning"] = "+".join(each for each in schemes if not each.endswith(":none")) or "none"
-    return short | recipe
+    nested = flatten({key: recipe[key] for key in ("model.options", "data.mix") if recipe.get(key)})
+    return {_key(key): value for key, value in (short | recipe | nested).items()}
 
 
 def trainer_of(evaluation: Path) -> RunFolder | None:
@@ -218,7 +231,8 @@ def _add_scores(entry: Entry, folder: Path) -> None:
     entry.datasets += filter(None, (validation, tasks))
     entry.tags |= {f"looped.eval.{key}": record[key] for key in _EVALUATION_TAGS}
     entry.tags["looped.eval.missing_tasks"] = ", ".join(record["missing_tasks"])
-    files = [RECORD, scores.SCORES, scores.CURVES, scores.CHECKPOINT_SCORES, scores.CHECKPOINT_CURVES]
+    entry.tags["looped.eval.changed_code"] = record.get("changed_code")
+    files = [RECORD, *(name for name in record.get("files", [scores.SCORES]) if re.fullmatch(r"\w+\.(csv|png)", name))]
     entry.artifacts |= _read_files(folder, files, "eval/")
     for score in [*scores.read_scores(folder), *scores.read_checkpoint_scores(folder)]:
         if math.isfinite(score.value):

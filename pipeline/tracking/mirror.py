@@ -248,7 +248,7 @@ class Mirror:
 
     def _upload(self, uri: str, files: Mapping[str, bytes]) -> None:
         repository = get_artifact_repository(uri, self._client.tracking_uri)
-        for old in {each.path for each in repository.list_artifacts()} & {"eval", "report"}:
+        for old in {each.path for each in repository.list_artifacts()} & {"eval", "report", "plugins"}:
             with suppress(MlflowException, NotImplementedError):  # not every artifact store can delete
                 repository.delete_artifacts(old)
         with TemporaryDirectory() as folder:

@@ -91,6 +91,8 @@ def _begin(job: Job, ranks: Ranks) -> int:
                 "location": each.location,
                 "weight": each.weight,
                 "fingerprint": each.manifest.fingerprint,
+                "source": each.manifest.source.model_dump(include={"dataset", "revision"}),
+                "sequences": {split: each.manifest.sequences(split) for split in ("train", "val")},
             }
             for each in job.stream.sources
         ]

@@ -1,13 +1,45 @@
 """Model folders with a tokenizer, and the command line run in this process."""
 
+from pathlib import Path
+
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from typer.testing import CliRunner
 
 from pipeline.cli.main import app
+from pipeline.model.registry import load_plugin
 from tests.tiny import tiny_model
 
 EOS, BOS = "<|endoftext|>", "<s>"
 VOCAB_SIZE = 258
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# A scheme beside an objective, with each way to import Looped, and text that is hard to quote.
+IDEA = r"""
+import pipeline.extend as looped
+from pipeline.extend import *
+
+QUOTED = '''\n\'''' + '\\'
+
+
+class Scaled(Linear):
+    def forward(self, x):
+        from pipeline.model.block import at_least_fp32
+
+        return len(QUOTED) * at_least_fp32(super().forward(x))
+
+
+@INITIAL.add("idea")
+class Idea(looped.InitialScheme):
+    def __init__(self, config):
+        super().__init__(config)
+        self.map = Scaled(config.hidden_size, config.hidden_size, std=0.02)
+
+    def forward(self, hidden, anchor):
+        return hidden + self.map(anchor)
+
+
+@OBJECTIVES.add("idea")
+class Loss(OBJECTIVES["final"]):
+    pass  # '''"""
 
 
 def write_byte_tokenizer(path):
@@ -26,6 +58,13 @@ def write_byte_tokenizer(path):
 
 def byte_model(**settings):
     return tiny_model(**{"vocab_size": VOCAB_SIZE, **settings})
+
+
+def plugin_model(folder):
+    (folder / "idea.py").write_text(IDEA)
+    plugins = [load_plugin(folder / "idea.py"), load_plugin(EXAMPLES / "loop_lora.py")]
+    settings = {"options": {"rank": 2}, "tie_word_embeddings": False, "max_position_embeddings": 32}
+    return byte_model(initial="idea", variant="loop_lora", plugins=plugins, **settings)
 
 
 def save(model, folder, lineage=None):

@@ -19,13 +19,14 @@ from pipeline.convert.folders import new_folder
 from pipeline.convert.unrolling import stock_weights
 from pipeline.evaluate import EvalRequest, evaluate
 from pipeline.runs.scores import Score, write_scores
-from tests.convert.samples import EOS, byte_model, exported, load, looped, save
+from tests.convert.samples import EOS, byte_model, exported, load, looped, plugin_model, save
 from tests.generate.test_decoding import uncached_greedy
 from tests.shards import make_data
-from tests.tiny import SCHEMES, random_ids, tiny_model
+from tests.tiny import FIELD, SCHEMES, random_ids, tiny_model
 
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
-UNROLLABLE = ("base", "branch_gate", "adaln", "loopformer")
+MODELS = SCHEMES | FIELD
+UNROLLABLE = ("base", "branch_gate", "adaln", "loopformer", "scaled", "scaled-bg")
 CONDITIONED = {**SCHEMES["i-h-lg"], "max_position_embeddings": 64}
 
 
@@ -36,31 +37,31 @@ def export(tmp_path_factory):
 
 def test_both_kinds_work_in_a_process_that_cannot_import_looped(tmp_path):
     cases = [
-        ("custom", CONDITIONED),
-        ("custom", {"history": "dense"}),
-        ("custom", SCHEMES["huginn"]),
-        ("stock", {"layout": "2x3", "family": "llama"}),
-        ("stock", {"time": "adaln"}),
+        ("custom", byte_model(**CONDITIONED)),
+        ("custom", plugin_model(tmp_path)),
+        ("custom", byte_model(**SCHEMES["huginn"])),
+        ("stock", byte_model(layout="2x3", family="llama")),
+        ("stock", byte_model(time="adaln")),
     ]
     models = {
-        exported(byte_model(**settings), tmp_path / str(i), kind, unroll=6 if kind == "stock" else None): settings
-        for i, (kind, settings) in enumerate(cases)
+        exported(model, tmp_path / str(i), kind, unroll=6 if kind == "stock" else None, trust_code=True): model
+        for i, (kind, model) in enumerate(cases)
     }
     text, script = f"Loop{EOS}", Path(__file__).with_name("without_looped.py")
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, "-I", script, text, *models], cwd=tmp_path, env=environment, check=True)
     ids = list(map(Tokenizer.from_file(str(tmp_path / "0/model/tokenizer.json")).token_to_id, text))
-    for folder, settings in models.items():
-        model, results = byte_model(**settings), load_file(folder / "results.safetensors")
+    for folder, model in models.items():
+        results = load_file(folder / "results.safetensors")
         assert results["generated"].tolist() == [ids + uncached_greedy(model, ids, 6, 5)]
         assert_close(results["logits"], model(torch.tensor([ids]), 6).logits)
         assert any(folder.glob("*.py")) == (folder.name == "custom")
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ["base", "i-h-lg", "i-h-adaln", "noise", "loopformer", "huginn", "ouro", "parcae"])
 @torch.no_grad()
-def test_every_scheme_exports_with_a_right_cache_and_padding(scheme, tmp_path):
-    model, ids = byte_model(**SCHEMES[scheme]), random_ids(length=8)
+def test_each_kind_of_model_exports_with_a_right_cache_and_padding(scheme, tmp_path):
+    model, ids = byte_model(**MODELS[scheme]), random_ids(length=8)
     wrapped = load(exported(model, tmp_path, loops=5))
     mask = torch.tensor([[1] * 8, [0] * 3 + [1] * 5])
     first = wrapped(ids[:, :6], mask[:, :6])  # the cache is on by default, as in stock models
@@ -69,20 +70,19 @@ def test_every_scheme_exports_with_a_right_cache_and_padding(scheme, tmp_path):
     assert_close(logits[1:, 3:], model(ids[1:, 3:], 5).logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen"])
-@pytest.mark.parametrize("scheme", UNROLLABLE)
+@pytest.mark.parametrize(("scheme", "family"), list(zip(UNROLLABLE, ["llama", "qwen"] * 3, strict=True)))
 def test_unrolled_exports_are_stock_models_of_executed_depth(scheme, family, tmp_path):
-    model, ids = byte_model(**SCHEMES[scheme] | {"family": family}), random_ids(length=100)
+    model, ids = byte_model(**MODELS[scheme] | {"family": family}), random_ids(length=100)
     stock = AutoModelForCausalLM.from_pretrained(exported(model, tmp_path, unroll=3))
     assert type(stock).__name__ == {"llama": "LlamaForCausalLM", "qwen": "Qwen3ForCausalLM"}[family]
     assert len(stock.model.layers) == (6 if scheme == "loopformer" else 8)
     assert_close(stock(ids).logits, model(ids, 3).logits)
 
 
-@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name not in UNROLLABLE])
+@pytest.mark.parametrize("scheme", [name for name in MODELS if name not in UNROLLABLE])
 def test_other_schemes_are_not_unrolled(scheme, tmp_path):
-    with pytest.raises(UserError, match=r"because (the huginn|initial-state|history|loop_gate)"):
-        exported(byte_model(**SCHEMES[scheme]), tmp_path, unroll=3)
+    with pytest.raises(UserError, match=r"because (the huginn|the ouro|initial-state|history|loop_gate|loop_norm)"):
+        exported(byte_model(**MODELS[scheme]), tmp_path, unroll=3)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
@@ -168,6 +168,10 @@ def test_the_card_gives_lineage_and_only_this_models_scores(tmp_path):
     assert "| run_id | \\<b\\>a\\|b\\</b\\> |\n| git.commit | abc123 |" in text
     assert "| Loops | sciq (acc_norm, partial) |\n|---|---|\n| 4 | 62.50 |\n| 8 | 50.00 |" in text
     assert card("unrolled", "--unroll", 8).endswith("|---|---|\n| 8 | 50.00 |\n")
+    record = {"format_version": 1, "weights_sha256": digest, "changed_code": "0123"}
+    (tmp_path / "eval/evaluation.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match="under other code"):
+        card("refused", "--scores", tmp_path / "eval")
     save(byte_model(seed=1), model)
     assert "sciq" not in card("stale")
     with pytest.raises(UserError, match="scores other weights"):

@@ -1,4 +1,7 @@
 import json
+import re
+import shutil
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -8,11 +11,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from data_prep import tokenizer_hash
 from looped_common.errors import UserError
+from looped_common.settings import find_config, read_layers
 from pipeline import TextGenerator, load_model
 from pipeline.model import ModelError, ModelFolder
 from pipeline.train.config import build_config
+from pipeline.train.job import preflight
 from pipeline.train.origin import first_model
 from tests.convert.samples import EOS, VOCAB_SIZE, load, looped, write_byte_tokenizer
+from tests.data_prep.hub_server import Hub
+from tests.shards import SEPARATOR, make_data
 from tests.tiny import WIDTHS, random_ids
 
 assert_close = partial(torch.testing.assert_close, atol=1e-5, rtol=0)
@@ -121,13 +128,67 @@ def test_a_layout_takes_the_first_layers_the_last_and_a_core_from_between(core, 
             assert_close(parameter, sum(original[f"model.layers.{layer}.{name}"] for layer in layers) / len(layers))
 
 
+def test_the_loss_on_a_text_before_and_after_is_transformers(tmp_path):
+    original, texts = (
+        pretrained(tmp_path / "hf", max_position_embeddings=16),
+        ["The water cycle", "Rain falls on hills."],
+    )
+    (tmp_path / "text.jsonl").write_text("".join(json.dumps({"body": text}) + "\n" for text in texts))
+    options = ["--layout", "1+2x2+2", "--core", "3-4", "--text", tmp_path / "*.jsonl", "--text-column", "body"]
+    output = looped("import", tmp_path / "hf", tmp_path / "out", *options, "--text-tokens", 24).stdout
+    tokenizer, layers = AutoTokenizer.from_pretrained(tmp_path / "hf"), original.model.layers
+    ids = torch.tensor([tokenizer.encode(EOS.join(texts), add_special_tokens=False)])
+
+    def loss(*order):
+        original.model.layers = torch.nn.ModuleList(layers[index] for index in order)
+        original.config.num_hidden_layers, original.config.layer_types = len(order), ["full_attention"] * len(order)
+        first, second = (original(row, labels=row, use_cache=False).loss.item() for row in ids[:, :24].split(16, 1))
+        return (15 * first + 7 * second) / 22
+
+    expected = [loss(*range(7)), *(loss(0, *(3, 4) * loops, 5, 6) for loops in (1, 2, 4))]
+    assert [float(each) for each in re.findall(r"\d+\.\d{4}", output)] == pytest.approx(expected, abs=1e-4)
+    assert "on 22 tokens" in output
+
+
+def test_the_retrofit_config_starts_as_its_recipe_says_and_keeps_the_context(tmp_path):
+    data = make_data(tmp_path, documents=40)
+    pretrained(tmp_path / "hf", "llama", num_hidden_layers=16, max_position_embeddings=512)
+    shutil.copy(data / "tokenizer.json", tmp_path / "hf")
+    looped("import", tmp_path / "hf", tmp_path / "out", "--layout", "4+8x4+4", "--eos-token", SEPARATOR)
+    train = {"init_from": str(tmp_path / "out"), "steps": 1, "global_batch": 2}
+    changes = {"data": {"path": str(data)}, "train": train, "run": {"root": str(tmp_path)}}
+    job = preflight(build_config([*read_layers(find_config("retrofit/smollm2")), changes], "test"), 1)
+    model = first_model(job.config, None).eval()
+    assert model.config.context_length == 512 > job.manifest.seq_len
+    matrix, state = torch.cat((model.initial.w_h, model.initial.w_0)), model.embed(random_ids(8, 32))
+    assert (matrix.abs().max(), matrix.std()) == pytest.approx((1 / 8, 1 / 8 / 3**0.5), rel=0.05)
+    assert state.hidden.std() == pytest.approx(0.008704, rel=0.05)
+    assert_close(state.anchor, load_model(tmp_path / "out").embed(random_ids(8, 32)).hidden)
+
+
+@pytest.mark.parametrize("status", [None, 404], ids=["the Hub", "a mirror"])
+def test_a_hub_name_is_read_at_one_commit(status, tmp_path, monkeypatch):
+    original, ids = pretrained(tmp_path / "hf", shard="40KB"), random_ids()
+    files = {path.name: path.read_bytes() for path in (tmp_path / "hf").iterdir()}
+    with closing(Hub()) as hub:
+        commit = hub.publish("lab/model", files)
+        hub.fault = lambda method, path: None if path.rpartition("/")[2] in files else status
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "cache")}).items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        looped("import", "lab/model", tmp_path / "out")
+    assert_close(load_model(tmp_path / "out")(ids).logits, original(ids).logits)
+    assert ModelFolder.open(tmp_path / "out").lineage["revision"] == commit
+
+
 def test_training_starts_from_an_import_with_fresh_adapters_that_change_nothing_yet(tmp_path):
     original, ids = pretrained(tmp_path / "hf"), random_ids()
     looped("import", tmp_path / "hf", tmp_path / "out", "--layout", "1+2x3+2", "--core", "3-4")
     adapters = {"initial": "dense", "history": "channel", "history_window": 1, "time": "loop_gate"}
     settings = {"model": adapters, "data": {"path": "data"}, "train": {"steps": 1, "init_from": str(tmp_path / "out")}}
     model = first_model(build_config([settings], "test"), None).eval()
-    assert len(model.adapters) == 3
+    assert None not in (model.initial, model.history, model.time)
     original.model.layers = torch.nn.ModuleList(original.model.layers[i] for i in (0, 3, 4, 3, 4, 3, 4, 5, 6))
     original.config.num_hidden_layers, original.config.layer_types = 9, ["full_attention"] * 9
     assert_close(model(ids).logits, original(ids, use_cache=False).logits, atol=1e-4)

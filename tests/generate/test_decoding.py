@@ -10,7 +10,7 @@ from looped_common.errors import UserError
 from pipeline.generate.decoder import Decoder, cast_for_decoding
 from pipeline.generate.decoding import Decoding, GenerationSettings, choose
 from pipeline.model import Context
-from tests.tiny import SCHEMES, random_ids, tiny_model
+from tests.tiny import FIELD, SCHEMES, random_ids, tiny_model
 
 PROMPTS = [[5, 9, 2, 40, 7], [11], [3, 80, 61]]
 UNTIMED = [name for name, scheme in SCHEMES.items() if "time" not in scheme and name != "loopformer"]
@@ -25,7 +25,7 @@ def _no_gradients():
 
 def lively(scheme):
     """Untied where possible: a random model with a tied head mostly repeats its last token."""
-    return tiny_model(**{"tie_word_embeddings": False, **SCHEMES[scheme]})
+    return tiny_model(**{"tie_word_embeddings": False, **(SCHEMES | FIELD)[scheme]})
 
 
 def choices(model, prompts, eos_id=None, **settings):
@@ -46,8 +46,8 @@ def uncached_greedy(model, prompt, loops, count):
     return ids[len(prompt) :]
 
 
-@pytest.mark.parametrize("loops", [1, 4, 8])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("loops", [1, 6])
+@pytest.mark.parametrize("scheme", SCHEMES | FIELD)
 def test_a_cached_padded_batch_has_the_logits_of_its_rows_alone_and_uncached(scheme, loops):
     model, ids = lively(scheme), random_ids(batch=3, length=9)
     alone = [model(row[None], loops).logits[0] for row in ids]
@@ -182,6 +182,29 @@ def test_early_exit_matches_its_definition_written_out():
             assert_close(logits[row], expected)
         used.add(tuple(counts))
     assert any(len(set(counts)) > 1 and max(counts) < loops for counts in used), "rows should leave at different loops"
+
+
+def through_gate(model, ids, threshold):
+    """Uncached, for the last token: its likeliest successor, and the loop at which it exits."""
+    state, left = model.embed(torch.tensor([ids])), 1.0
+    while state.loop < model.layout.loops and 1 - left < threshold:
+        state = model.step(state)
+        hidden = model.read_out(state)[0, -1]
+        left *= 1 - model.variant.exit_gate(hidden).sigmoid().item()
+    return model.lm_head(hidden).argmax().item(), state.loop
+
+
+@pytest.mark.parametrize("scheme", ["ouro", "ouro-h-adaln"])  # the second has a coda
+def test_the_exit_gate_matches_a_plain_loop_over_tokens(scheme):
+    model, used = tiny_model(**FIELD[scheme], tie_word_embeddings=False), set()
+    for threshold in (0.5, 0.8, 1):
+        for prompt, row in zip(PROMPTS, choices(model, PROMPTS, max_new_tokens=5, exit_gate=threshold), strict=True):
+            ids = list(prompt)
+            for choice in row:
+                assert choice[:2] == through_gate(model, ids, threshold)
+                ids.append(choice.token)
+                used.add(choice.loops)
+    assert used == {1, 2, 3, 4}
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

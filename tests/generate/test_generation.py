@@ -95,6 +95,9 @@ def test_the_command_prints_the_text_and_reports_the_loops(folder, generator, tm
         (["--prompt", "a", "--draft-tokens", 2], "also set the draft's loops"),
         (["--prompt", "a", "--draft-loops", 4], "fewer loops than the 4"),
         (["--prompt", "a", "--draft-loops", 1, "--exit-threshold", 1], "choose one"),
+        (["--prompt", "a", "--exit-gate", 0.5], "standard has no exit gate"),
+        (["--prompt", "a", "--exit-gate", 2], "--exit-gate: input should be less"),
+        (["--prompt", "a", "--exit-gate", 1, "--draft-loops", 1], "choose one"),
         (["--prompt", "a", "--device", "tpu"], "'tpu' is not available"),
     ],
 )

@@ -1,0 +1,54 @@
+"""A user's text, to tell how much of a model survives its import."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from data_prep import load_tokenizer, read_texts
+from looped_common.errors import UserError
+from looped_common.progress import Progress
+from pipeline.generate.text import choose_device
+from pipeline.heldout import loss_by_depth
+from pipeline.model import LoopedLM
+
+_ROW_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Sample:
+    files: Sequence[str]
+    column: str = "text"
+    tokens: int = 4096
+    device: str | None = None
+
+    def rows(self, tokenizer_file: Path, eos_token: str | None, context_length: int) -> list[list[int]]:
+        """The first `tokens` tokens, packed as for training: each document is followed by the separator."""
+        choose_device(self.device)
+        if not tokenizer_file.is_file():
+            raise UserError("--text: the checkpoint has no tokenizer to read it with; leave it out")
+        tokenizer, ids = load_tokenizer(tokenizer_file), list[int]()
+        if (separator := tokenizer.token_to_id(eos_token or "")) is None:
+            raise UserError(f"--eos-token: {eos_token!r} is not a token of the checkpoint's tokenizer")
+        for text in read_texts(self.files, self.column):
+            ids += [*tokenizer.encode(text).ids, separator]
+            if len(ids) >= self.tokens:
+                break
+        ids, length = ids[: self.tokens], min(_ROW_TOKENS, context_length)
+        if not (rows := [ids[start : start + length] for start in range(0, len(ids) - 1, length)]):
+            raise UserError(f"--text: there is no text in {', '.join(self.files)}")
+        return rows
+
+    def losses(self, model: LoopedLM, rows: list[list[int]], loop_counts: Sequence[int]) -> dict[int, float]:
+        """In nats a token, by loop count."""
+        device, targets = choose_device(self.device), sum(len(row) - 1 for row in rows)
+        losses = dict.fromkeys(loop_counts, 0.0)
+        model.to(device)
+        with Progress(f"Scoring {model.config.layout}", len(rows)) as progress:
+            for row in rows:
+                for result in loss_by_depth(model, torch.tensor([row], device=device), loop_counts):
+                    losses[result.loops] += result.loss.item() * (len(row) - 1) / targets
+                progress.advance(1)
+        model.cpu()
+        return losses

@@ -1,4 +1,4 @@
-"""The demo: text from this machine, a small tokenizer, and the study in configs/studies/demo.yaml."""
+"""The demo: the study `demo` on text from this machine, and then one model of the study `depth`."""
 
 import ast
 import json
@@ -7,23 +7,29 @@ import sysconfig
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from data_prep.tokenizer import train_tokenizer
+from looped_common.errors import UserError
 from looped_common.files import sha256_json, write_text
 from looped_common.progress import note
-from looped_common.settings import CONFIGS, Tree
+from looped_common.settings import CONFIGS, Tree, flatten, merge, read_tree
 from pipeline.execute.launch import Placement
 from pipeline.runs.study_folder import StudyFolder
-from pipeline.study.arms import load_study
+from pipeline.study.arms import Study, load_study
 from pipeline.study.running import run_study
 
 _TASK_ITEMS = 16
+_DEPTH = "depth"  # overrides under this key are the last model's
 _NOT_DOCUMENTATION = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings"}
 
 
-def run_demo(inputs: Sequence[str], task_data: Path | None, out: Path, overrides: Tree) -> StudyFolder:
+def run_demo(inputs: Sequence[str], task_data: Path | None, out: Path, overrides: Tree) -> Iterator[StudyFolder]:
+    """Each study as it ends."""
+    for_depth = {key: value for key, value in overrides.items() if key.partition(".")[0] == _DEPTH}
+    for_text = {key: value for key, value in overrides.items() if key not in for_depth}
     patterns = [str(Path(pattern).expanduser().absolute()) for pattern in inputs]
     # Other text gets other data, and with it other runs.
     name = f"data-{sha256_json(patterns)[:8]}" if patterns else "data"
@@ -34,7 +40,8 @@ def run_demo(inputs: Sequence[str], task_data: Path | None, out: Path, overrides
     }
     if task_data:
         changes["evaluate"] = {"tasks": "all", "task_data": str(task_data), "limit": _TASK_ITEMS}
-    study = load_study(CONFIGS / "studies" / "demo.yaml", changes | overrides)
+    study = load_study(CONFIGS / "studies" / "demo.yaml", changes | for_text)
+    depth = _depth_study(study.root, merge({_DEPTH: {}}, for_depth)[_DEPTH])
 
     if not patterns and not text.is_file():
         note("Collecting Python's documentation strings")
@@ -42,7 +49,21 @@ def run_demo(inputs: Sequence[str], task_data: Path | None, out: Path, overrides
     if not tokenizer.is_file():
         note("Training a tokenizer")
         train_tokenizer(patterns or [text], study.arms[0].config.model.vocab_size, tokenizer)
-    return run_study(study, Placement(1 if torch.cuda.device_count() == 1 else 2))
+    yield run_study(study, Placement(1 if torch.cuda.device_count() == 1 else 2))
+    if depth:
+        yield run_study(depth, Placement(1))  # too small to gain from a second rank
+
+
+def _depth_study(root: Path, overrides: Any) -> Study | None:
+    """The last arm and the first seed of the study `depth`, at its base's learning rate."""
+    if overrides is False:
+        return None
+    if not isinstance(overrides, dict):
+        raise UserError(f"{_DEPTH}: takes false, to leave that model out, or keys such as {_DEPTH}.train.steps=2000")
+    whole = read_tree(path := CONFIGS / "studies" / "depth.yaml")
+    part = {"name": "demo-depth", "arms": whole["arms"][-1:], "seeds": whole["seeds"][:1], "baseline": None}
+    part |= {"tune": None, "run.root": str(root), "data.path": str(root / "chain")}
+    return load_study(path, part | flatten(overrides))
 
 
 def _python_documentation() -> Iterator[str]:

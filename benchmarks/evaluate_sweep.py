@@ -12,7 +12,8 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,16 +30,19 @@ from pipeline import LoopedLM, ModelConfig
 from pipeline.convert.importing import import_model
 from pipeline.devices import Ranks
 from pipeline.evaluate import TASKS, EvalRequest, evaluate
-from pipeline.evaluate.catalog import BBH_DEFAULT, HARNESS_FILES
+from pipeline.evaluate.catalog import BBH_DEFAULT
+from pipeline.evaluate.exams import HarnessExam
+from pipeline.evaluate.lookup import find_definitions
 from pipeline.evaluate.queries import Encoder
-from pipeline.evaluate.results import EncodedTask
+from pipeline.evaluate.request import FEWSHOT_SEED
 from pipeline.evaluate.scorer import Scorer
-from pipeline.evaluate.sources import find_definitions
 from pipeline.evaluate.tasks import load_tasks
 from pipeline.evaluate.work import Store, complete
+from tests.evaluate.samples import read_rows, short_gsm8k, write_rows
 from tests.evaluate.stock import stock_results, stock_tasks, unrolled_lm
 
-EOS, HORIZON, SWEEP = "<|endoftext|>", 7, range(1, 22)
+EOS, SWEEP, FOUR_COUNTS, ANSWER_TOKENS = "<|endoftext|>", range(1, 22), (4, 7, 14, 21), 32
+WORK = ("eleven", "shots", "answers", "memory")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -46,7 +50,7 @@ def make_model(shrink: int, folder: Path) -> LoopedLM:
     """Qwen 4x7 with its widths and vocabulary divided alike, which keeps the head's share of the work."""
     full = ModelConfig(family="qwen", layout="4x7")
     keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-    config = ModelConfig(family="qwen", layout="4x7", **{key: getattr(full, key) // shrink for key in keys})
+    config = ModelConfig(family="qwen", layout="4x7", **{key: max(getattr(full, key) // shrink, 1) for key in keys})
     # GPT-2's tokenizer, with as many of its first merges as the vocabulary has room for.
     tokenizer = json.loads(Path(hf_hub_download("openai-community/gpt2", "tokenizer.json")).read_bytes())
     bpe, last = tokenizer["model"], min(config.vocab_size, len(tokenizer["model"]["vocab"])) - 1
@@ -61,11 +65,13 @@ def make_model(shrink: int, folder: Path) -> LoopedLM:
     return model
 
 
-def sample_tasks(source: Path, every: int, folder: Path) -> list[str]:
-    """Every `every`th item of all the tasks end to end, so that each weighs what it does in a full run."""
+def sample_tasks(source: Path, items: int, folder: Path) -> list[str]:
+    """Evenly spaced items of all the tasks end to end, so that each weighs what it does in a full run."""
+    every_task = (*TASKS[:-1], *(f"bbh/{subtask}" for subtask in BBH_DEFAULT))
+    rows = {name: (source / f"{name}.jsonl").read_bytes().splitlines(keepends=True) for name in every_task}
+    every = max(sum(map(len, rows.values())) // items, 1)
     names, start = [], every // 2
-    for name in (*TASKS[:-1], *(f"bbh/{subtask}" for subtask in BBH_DEFAULT)):
-        lines = (source / f"{name}.jsonl").read_bytes().splitlines(keepends=True)
+    for name, lines in rows.items():
         if kept := lines[start::every]:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / f"{name}.jsonl").write_bytes(b"".join(kept))
@@ -86,54 +92,69 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
 
 
 class Contest:
-    """Both tools, timed from the text of the prompts to each choice's log-probability."""
+    """Both tools, timed from the text of the prompts to each choice's log-probability, or to the answer's text."""
 
-    def __init__(self, model: LoopedLM, names: Sequence[str], scratch: Path) -> None:
-        self.model, self.scratch = model, scratch
-        self.tasks = load_tasks(find_definitions(*options_for(names).values()), scratch / "tasks", None)
-        self.encoder = Encoder(load_tokenizer(scratch / "model"), EOS, model.config.context_length)
+    def __init__(self, model: LoopedLM, names: Sequence[str], data: Path, shots: int | None = None) -> None:
+        self.model, self.scratch = model, data.parent
+        definitions = find_definitions(*options_for(names).values() if len(names) > 1 else (names, ()), shots)
+        self.tasks = load_tasks(definitions, data, None, FEWSHOT_SEED)
+        self.encoder = Encoder(load_tokenizer(self.scratch / "model"), EOS, model.config.context_length)
         self.requests = []
-        for task in stock_tasks([task.name for task in self.tasks], scratch / "tasks", scratch).values():
+        changes = {} if shots is None else {"num_fewshot": shots}
+        for task in stock_tasks(names, data, self.scratch, **changes).values():
+            task.set_fewshot_seed(FEWSHOT_SEED)
             task.build_all_requests()
             self.requests += task.instances
+        self.generates = self.requests[0].request_type == "generate_until"
         self.batch_size = self.best_batch_size()
 
     def best_batch_size(self) -> int:
         """Doubles the harness's batch until it is clearly past its fastest."""
-        self.stock(1, 1)  # so that the first trial does not pay for warming up
+        some = self.requests[:: max(len(self.requests) // 128, 1)]
+        self.stock(1, 1, some[:8])  # so that the first trial does not pay for warming up
         trials: dict[int, float] = {}
-        for size in (2**power for power in range(len(self.requests).bit_length() + 1)):
-            trials[size] = self.stock(HORIZON, size)[0]
+        for size in (2**power for power in range(len(some).bit_length() + 1)):
+            trials[size] = self.stock(4, size, some)[0]
             note(f"lm-eval with batches of {size}: {trials[size]:.1f} s")
             if trials[size] > 1.15 * min(trials.values()):
                 break
         return min(trials, key=trials.__getitem__)
 
-    def stock(self, loops: int, batch_size: int) -> tuple[float, list[float]]:
+    def stock(self, loops: int, batch_size: int, requests: Sequence[Any]) -> tuple[float, list[Any]]:
         lm = unrolled_lm(self.model, loops, self.scratch / "model" / "tokenizer.json", EOS, batch_size)
-        seconds, results = timed(partial(lm.loglikelihood, self.requests, disable_tqdm=True))
-        return seconds, [logprob for logprob, _ in results]
+        seconds, results = timed(partial(getattr(lm, requests[0].request_type), requests, disable_tqdm=True))
+        return seconds, results if self.generates else [logprob for logprob, _ in results]
 
-    def looped(self, loop_counts: Sequence[int]) -> list[np.ndarray]:
-        encoded, scorer = [EncodedTask(task, self.encoder) for task in self.tasks], Scorer(self.model, "fp32")
+    def looped(self, model: LoopedLM, loop_counts: Sequence[int]) -> list[list[Any]]:
+        exams, scorer = [HarnessExam(task, self.encoder) for task in self.tasks], Scorer(model, "fp32")
         store = Store(Path(tempfile.mkdtemp(dir=self.scratch)), "")
-        results = complete([p for task in encoded for p in task.pieces(scorer)], loop_counts, store, Ranks.join())
-        tables = [[task.tabulate(results, loops) for task in encoded] for loops in loop_counts]
-        return [np.concatenate([t["logprobs"].combine_chunks().values for t in row]) for row in tables]
+        results = complete([piece for exam in exams for piece in exam.pieces(scorer)], loop_counts, store, Ranks.join())
+        sheets = [[exam.mark(results, loops).columns for exam in exams] for loops in loop_counts]
+        if self.generates:
+            return [[text for each in row for text in each["text"]] for row in sheets]
+        return [[logprob for each in row for logprob in each["logprobs"].values.to_pylist()] for row in sheets]
 
-    def row(self, label: str, loop_counts: Sequence[int], repeats: int) -> str:
-        stock_times, our_times = [], []
-        for _ in range(repeats):
-            times, expected = zip(*(self.stock(loops, self.batch_size) for loops in loop_counts), strict=True)
-            seconds, found = timed(partial(self.looped, loop_counts))
-            stock_times.append(sum(times))
-            our_times.append(seconds)
-        theirs, ours, gap = min(stock_times), min(our_times), np.abs(np.subtract(found, expected)).max()
-        items = sum(len(task.items) for task in self.tasks)
-        return (
-            f"| {label} | {items} | {theirs:.1f} s (batch {self.batch_size}) | {ours:.1f} s "
-            f"| {theirs / ours:.1f}× | {gap:.0e} |"
-        )
+    def rows(self, models: Mapping[str, LoopedLM], loop_counts: Sequence[int]) -> Iterator[str]:
+        """The models compute the same, so the peer is run once for all."""
+        times, expected = zip(*(self.stock(r, self.batch_size, self.requests) for r in loop_counts), strict=True)
+        for label, model in models.items():
+            ours, found = timed(partial(self.looped, model, loop_counts))
+            if self.generates:
+                agreement = f"{np.mean(np.array(found) == np.array(expected)):.1%} of texts"
+            else:
+                agreement = f"within {np.abs(np.subtract(found, expected)).max():.0e}"
+            items, theirs = sum(len(task.items) for task in self.tasks), sum(times)
+            yield (
+                f"| {label} | {items} | {theirs:.0f} s (batch {self.batch_size}) | {ours:.1f} s "
+                f"| {theirs / ours:.1f}× | {agreement} |"
+            )
+
+
+def with_idle_gates(model: LoopedLM) -> LoopedLM:
+    """Time-conditioned, with gates that are still 1: it costs what a trained one does, and scores as `model`."""
+    gated = LoopedLM(replace(model.config, time="branch_gate")).eval()
+    gated.load_state_dict(model.state_dict(), strict=False)
+    return gated.to(model.embed_tokens.weight.device)
 
 
 def peak_megabytes(request: EvalRequest) -> float:
@@ -144,39 +165,44 @@ def peak_megabytes(request: EvalRequest) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def compare_speed(arguments: argparse.Namespace, scratch: Path) -> None:
-    model = make_model(arguments.shrink, scratch / "model").to(Ranks.join().device)
-    names = sample_tasks(arguments.task_data, arguments.every, scratch / "tasks")
-    eleven, eight = Contest(model, names, scratch), Contest(model, [n for n in names if n in HARNESS_FILES], scratch)
-    rows = [
-        eleven.row("Eleven tasks, r = 1…21", SWEEP, repeats=1),
-        eleven.row("Eleven tasks, r = 7", [HORIZON], repeats=2),
-        eight.row("The harness's eight, r = 7", [HORIZON], repeats=2),
-    ]
-    peaks = []
-    for loops in ("21", "1-21"):
-        paths = {"model": scratch / "model", "task_data": scratch / "tasks", "out": scratch / loops}
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            peaks.append(pool.apply(peak_megabytes, [EvalRequest(loops=loops, **paths, **options_for(names))]))
-    print("| Work | Items | lm-eval | Looped | Speed-up | Largest log-probability gap |", "|---" * 6 + "|", sep="\n")
-    print(*rows, sep="\n")
-    alone, sweep = peaks
-    print(f"\nPeak memory: {alone:.0f} MB at r = 21 alone, and {sweep:.0f} MB ({sweep / alone:.2f}×) at r = 1…21.")
+def compare_speed(arguments: argparse.Namespace, scratch: Path) -> Iterator[str]:
+    model, items = make_model(arguments.shrink, scratch / "model").to(Ranks.join().device), arguments.items
+    names, more = sample_tasks(arguments.task_data, items, scratch / "tasks"), scratch / "more"
+    yield "| Work | Items | lm-eval | Looped | Speed-up | Agreement |\n" + "|---" * 6 + "|"
+    if "eleven" in arguments.work:
+        models = {"Eleven tasks, r = 1…21": model, "The same, time-conditioned": with_idle_gates(model)}
+        yield from Contest(model, names, scratch / "tasks").rows(models, SWEEP)
+    if "shots" in arguments.work:
+        questions = read_rows(arguments.task_data / "arc_easy.jsonl")
+        write_rows(more / "arc_easy.jsonl", questions[:items])
+        write_rows(more / "arc_easy.fewshot.jsonl", questions[items:])
+        yield from Contest(model, ["arc_easy"], more, shots=5).rows({"5-shot ARC-Easy, r = 1…21": model}, SWEEP)
+    if "answers" in arguments.work:
+        problems = arguments.task_data.with_name("more-tasks") / "gsm8k-test.jsonl"
+        write_rows(more / "gsm8k.jsonl", read_rows(problems)[:items])
+        task = short_gsm8k(scratch, ["Question:"], ANSWER_TOKENS)
+        yield from Contest(model, [task], more, shots=0).rows({"GSM8K answers, r = 4, 7, 14, 21": model}, FOUR_COUNTS)
+    if "memory" in arguments.work:
+        for loops in ("21", "1-21"):
+            paths = {"model": scratch / "model", "task_data": scratch / "tasks", "out": scratch / loops}
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                peak = pool.apply(peak_megabytes, [EvalRequest(loops=loops, **paths, **options_for(names))])
+            yield f"Peak memory at r = {loops}: {peak:.0f} MB"
 
 
-def compare_scores(arguments: argparse.Namespace, scratch: Path) -> None:
+def compare_scores(arguments: argparse.Namespace, scratch: Path) -> Iterator[str]:
     names = ["openbookqa", "winogrande"]
     import_model(SMOLLM, scratch / "model")
     paths = {"model": scratch / "model", "task_data": arguments.task_data, "out": scratch / "out"}
     ours = {(s.task, s.metric): s for s in evaluate(EvalRequest(tasks=names, precision="fp32", **paths))}
     lm = HFLM(SMOLLM, dtype="float32", batch_size=32, device=str(Ranks.join().device))
-    print("| Task | Items | Metric | lm-eval | Looped | Largest log-probability gap |", "|---" * 6 + "|", sep="\n")
+    yield "| Task | Items | Metric | lm-eval | Looped | Largest log-probability gap |\n" + "|---" * 6 + "|"
     for name, (metrics, logprobs) in stock_results(lm, stock_tasks(names, arguments.task_data, scratch)).items():
         found = pq.read_table(scratch / "out" / "items.parquet", filters=[("task", "=", name)])["logprobs"].to_pylist()
         gap = np.abs(np.concatenate(found) - np.concatenate(logprobs)).max()
         for metric, value in metrics.items():
             score = ours[name, metric]
-            print(f"| {name} | {score.n:,} | {metric} | {100 * value:.2f} | {100 * score.value:.2f} | {gap:.0e} |")
+            yield f"| {name} | {score.n:,} | {metric} | {100 * value:.2f} | {100 * score.value:.2f} | {gap:.0e} |"
 
 
 def main() -> None:
@@ -185,14 +211,16 @@ def main() -> None:
     parser.add_argument(
         "--task-data", type=Path, default=test_data and Path(test_data, "tasks"), required=not test_data
     )
-    parser.add_argument("--shrink", type=int, choices=(1, 2, 4, 8), default=8, help="1 is the real Qwen 4x7")
-    parser.add_argument("--every", type=int, default=1500, help="score one item in this many")
+    parser.add_argument("--shrink", type=int, choices=(1, 2, 4, 8, 16), default=16, help="1 is the real Qwen 4x7")
+    parser.add_argument("--items", type=int, default=200, help="in each row")
+    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
     parser.add_argument("--scores", action="store_true", help="compare full OpenBookQA and WinoGrande scores")
     arguments = parser.parse_args()
     arguments.task_data = arguments.task_data.resolve()
     logging.getLogger("lm_eval").setLevel(logging.ERROR)  # it warns of every model that it is handed ready-made
     with tempfile.TemporaryDirectory() as scratch:
-        (compare_scores if arguments.scores else compare_speed)(arguments, Path(scratch))
+        for line in (compare_scores if arguments.scores else compare_speed)(arguments, Path(scratch)):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

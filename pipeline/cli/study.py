@@ -32,7 +32,8 @@ def demo(
     from looped_common.settings import parse_overrides
     from pipeline.study.demo import run_demo
 
-    _conclude(run_demo(inputs or [], task_data, out.expanduser(), parse_overrides(overrides or [])))
+    for folder in run_demo(inputs or [], task_data, out.expanduser(), parse_overrides(overrides or [])):
+        _conclude(folder)
 
 
 @app.command()
@@ -93,11 +94,12 @@ def _write_report(folder: "StudyFolder") -> None:
     page = write_report(folder)
     try_sync(folder.path)
     show(summary_table(folder))
+    plots = [*folder.report.glob("*_depth.png"), *folder.report.glob("validation_loss.png")]
+    if plots:
+        print(f"Plot:   {plots[0]}")
+    print(f"Report: {page}\nMLflow: {_as_started(ui_command(folder.path))}")
     for answer in read_answers(folder):
         show(one_line(answer))
-    if (plot := folder.report / "validation_loss.png").is_file():
-        print(f"Plot:   {plot}")
-    print(f"Report: {page}\nMLflow: {_as_started(ui_command(folder.path))}")
 
 
 def _as_started(command: str) -> str:

@@ -1,16 +1,14 @@
 """How deep a model runs: a number of loops for all tokens, or as many as its exit gate chooses for each."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.model import Context, LoopedLM, ModelConfig
-from pipeline.model.variants import Variant
+from pipeline.model.variants import Variant, exit_loop
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,8 @@ def _at_exits(model: LoopedLM, input_ids: Tensor, exits: Sequence[Exit], context
     for _ in state.path:
         state = model.step(state)
         by_loop.append(model.read_out(state))
-    logits = torch.stack([model.variant.exit_logit(hidden) for hidden in by_loop[:-1]])  # type: ignore[misc]
-    # The chance of still being there, as a logarithm: a sum of probabilities would round up to a threshold of 1.
-    stayed, hidden = F.logsigmoid(-logits.float()).cumsum(0), torch.stack(by_loop)
+    hidden = torch.stack(by_loop)
+    logits = model.variant.exit_logit(hidden)
     for each in exits:
-        passed = (stayed > (math.log1p(-each.threshold) if each.threshold < 1 else -math.inf)).sum(0)
-        yield ReadOut(each, hidden.take_along_dim(passed[None, ..., None], 0)[0], state.hidden, passed + 1)
+        loops = exit_loop(logits, each.threshold)  # type: ignore[arg-type]
+        yield ReadOut(each, hidden.take_along_dim(loops[None, ..., None] - 1, 0)[0], state.hidden, loops)

@@ -224,4 +224,6 @@ def exit_distribution(logits: Tensor) -> Tensor:
 
 def exit_loop(logits: Tensor, threshold: float) -> Tensor:
     """The first t at which p_1 + ... + p_t reaches `threshold`, or else T, from the exit logits [T, ...]."""
-    return 1 + (exit_distribution(logits)[:-1].exp().cumsum(0) < threshold).sum(0)
+    # By the chance of still being there: a sum of probabilities would round up to a threshold of 1.
+    stayed = F.logsigmoid(-logits[:-1].float()).cumsum(0)
+    return 1 + (stayed > (math.log1p(-threshold) if threshold < 1 else -math.inf)).sum(0)

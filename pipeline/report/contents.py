@@ -7,7 +7,7 @@ from functools import partial
 from looped_common.errors import some_of
 from looped_common.plots import font_warning
 from pipeline.generate.latency import Latency
-from pipeline.report import curves, figures, laws, tables, tuning
+from pipeline.report import curves, depth, figures, laws, tables, tuning
 from pipeline.report.arms import Arm, Caveats, having, headline_measures, task_measures
 from pipeline.report.comparisons import Comparison, compare
 from pipeline.report.figures import Picture
@@ -61,6 +61,7 @@ def _sections(study: StudyFolder, chapter: Chapter, verdicts: int) -> list[Secti
     arms, comparisons, question = chapter.arms, chapter.comparisons, chapter.question
     parts: dict[str, Iterable[Part]] = {
         "Verdicts": [winners_table(arms, chapter.rankings), verdicts_table(arms, comparisons, verdicts)],
+        "What more loops solve": depth.parts(arms),
         "Published scores": [tables.published_table(arms, at_any_size=question is not None)],
         "Scaling law": laws.scaling_laws(arms),
         **{measure.title: _headline(arms, measure, comparisons[measure]) for measure in headline_measures(arms)},
@@ -149,8 +150,9 @@ def _tasks(arms: Sequence[Arm], comparisons: Comparisons) -> Iterator[Part]:
     yield tables.tasks_table(arms, tasks)
     for landmark in ("K", "3K"):
         yield tables.task_differences_table({task: comparisons[task] for task in tasks}, landmark)
+    drawn_above = [ladder.task for ladder in depth.ladders(arms)]
     for task in tasks:
-        if any(figures.levels(arm, task) for arm in having(arms, task)):
+        if task not in drawn_above and any(figures.levels(arm, task) for arm in having(arms, task)):
             caption = f"{task.title} by the difficulty of its items and executed depth, on one colour scale."
             yield Picture(f"{task.name}_by_difficulty", caption, partial(figures.draw_heat_maps, arms, task))
 

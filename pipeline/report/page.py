@@ -18,7 +18,7 @@ from looped_common.plots import DPI, quiet_about_glyphs, save_figure
 from looped_common.progress import Progress
 from looped_common.tables import one_line, write_csv
 from looped_common.yaml_files import read_yaml
-from pipeline.report import tables
+from pipeline.report import depth, tables
 from pipeline.report.arms import having, headline_measures, read_arms, task_measures
 from pipeline.report.contents import Chapter, chapters, leaves, warnings
 from pipeline.report.figures import Picture
@@ -67,6 +67,9 @@ def _answers(found: Sequence[Chapter]) -> Iterator[str]:
             yield chapter.question.title
         for ranking in chapter.rankings:
             yield f"{ranking.heading}: {ranking.entries[0].arm.name} is best ({ranking.verdict}). {ranking.sentence}"
+        for ladder in depth.ladders(chapter.arms):
+            if len(ladder.arms) == 1:
+                yield depth.what_loops_bought(ladder, ladder.arms[0])
 
 
 def read_answers(study: StudyFolder) -> list[str]:
@@ -142,6 +145,7 @@ def summary_table(study: StudyFolder) -> RenderableType:
     """The report's gist for the terminal: each arm below, at and beyond K, then whatever went wrong."""
     arms = read_arms(study, with_items=False)
     scores = [tables.scores_table(arms, measure) for measure in (LOSS, OVERALL) if having(arms, measure)]
+    scores = [depth.gains_table(ladder) for ladder in depth.ladders(arms)] or scores
     lines = list(dict.fromkeys(note for table in scores for note in table.notes))
     if not scores:
         lines.append("No arm has a validation loss or an Overall score.")

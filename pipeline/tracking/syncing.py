@@ -99,7 +99,9 @@ class Follower:
 def _find_sources(root: Path) -> list[Source]:
     """Everything at or under `root`, the runs that it refers to, and the studies that name those runs."""
     # What `looped eval --checkpoints` keeps for each step is mirrored as one curve, with the evaluation above it.
-    found = {each for each in find_folders(root) if not each[1].match("checkpoints/step-*") or each[1] == root.resolve()}
+    found = {
+        each for each in find_folders(root) if not each[1].match("checkpoints/step-*") or each[1] == root.resolve()
+    }
     for kind, folder in list(found):
         with suppress(UserError), reading(folder):  # it is reported when the source is described
             if kind == "study":

@@ -91,3 +91,12 @@ def write_tasks(folder, count=8):
         kept = samples[: 2 + number % 3] if task.startswith("bbh/") else samples
         write_rows(folder / f"{task}.jsonl", [sample[task] for sample in kept])
     return folder
+
+
+def short_gsm8k(folder, until, most_tokens):
+    from lm_eval.tasks import __file__ as harness
+
+    settings = {"task": "gsm8k", "include": harness.replace("__init__.py", "gsm8k/gsm8k.yaml")}
+    settings["generation_kwargs"] = {"until": until, "max_gen_toks": most_tokens, "do_sample": False}
+    (folder / "gsm8k.yaml").write_text(json.dumps(settings))
+    return str(folder / "gsm8k.yaml")

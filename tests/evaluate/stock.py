@@ -1,5 +1,6 @@
 """Stock lm-evaluation-harness on a transformers model: the oracle of the tests and the peer of the benchmark."""
 
+import copy
 import json
 from functools import cache
 from pathlib import Path
@@ -79,7 +80,6 @@ def unrolled_lm(model, loops, tokenizer_file, eos_token, batch_size):
             num_hidden_layers=len(model.blocks),
             rms_norm_eps=config.rms_norm_eps,
             rope_parameters={"rope_type": "default", "rope_theta": config.rope_theta},
-            use_cache=False,
         )
     )
     twin.model.embed_tokens.load_state_dict(model.embed_tokens.state_dict())
@@ -89,7 +89,11 @@ def unrolled_lm(model, loops, tokenizer_file, eos_token, batch_size):
     for layer, block in zip(layers, model.blocks, strict=True):
         layer.load_state_dict(block.state_dict())
     first, last = len(model.prelude), len(model.prelude) + len(model.core)
-    twin.model.layers = torch.nn.ModuleList(layers[:first] + layers[first:last] * loops + layers[last:])
+    order = layers[:first] + layers[first:last] * loops + layers[last:]
+    weights = {id(weight): weight for weight in twin.parameters()}  # shared by the copies
+    twin.model.layers = torch.nn.ModuleList(copy.deepcopy(layer, dict(weights)) for layer in order)
+    for index, layer in enumerate(twin.model.layers):
+        layer.self_attn.layer_idx = index  # its slot in the cache
     twin.config.num_hidden_layers = len(twin.model.layers)
     twin.config.layer_types = ["full_attention"] * len(twin.model.layers)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tokenizer_file), eos_token=eos_token)

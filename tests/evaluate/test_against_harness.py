@@ -1,6 +1,5 @@
 """Every log-probability and metric equals stock lm-evaluation-harness's on the same weights."""
 
-import json
 import random
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 from pipeline import load_model
 from pipeline.evaluate import EvalRequest, evaluate, read_record
 from pipeline.runs.scores import read_headline_items
-from tests.evaluate.samples import EOS, read_rows, sample_rows, sentence, write_rows
+from tests.evaluate.samples import EOS, read_rows, sample_rows, sentence, short_gsm8k, write_rows
 
 
 def assert_agrees(out, scores, expected, loops, tolerance):
@@ -46,15 +45,6 @@ def test_a_looped_model_equals_its_unrolled_twin_on_all_tasks(save_model, tokeni
     too_long = (lengths.max(1) > 56 + 1).sum()
     assert 0 < too_long < len(lengths)
     assert {score.truncated for score in scores if score.task == "proofwriter"} == {too_long}
-
-
-def short_gsm8k(folder, until, most_tokens):
-    from lm_eval.tasks import __file__ as harness
-
-    settings = {"task": "gsm8k", "include": harness.replace("__init__.py", "gsm8k/gsm8k.yaml")}
-    settings["generation_kwargs"] = {"until": until, "max_gen_toks": most_tokens, "do_sample": False}
-    (folder / "gsm8k.yaml").write_text(json.dumps(settings))
-    return str(folder / "gsm8k.yaml")
 
 
 def test_a_looped_model_equals_its_unrolled_export_on_every_kind_of_task(save_model, task_data, tmp_path):

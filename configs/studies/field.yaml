@@ -1,0 +1,14 @@
+# The field's looped models beside BaseLoop and H+LG. Each trains for the FLOPs of BaseLoop's 12B tokens, so an arm that
+# reads out after every loop sees fewer tokens. All share BaseLoop's rate: add tune.optim.lr=[...] for a result to publish.
+base:
+  extends: qwen/4x7
+  train: {flops: 5.13e19}
+arms:
+  - {name: BaseLoop}
+  - {name: H+LG, model: {history: channel, time: loop_gate}}
+  - {name: Ouro, model.variant: ouro, train.objective: exit_gate}
+  - {name: Huginn, model: {variant: huginn, layout: 1+2x13+1}, train.loop_sampling: lognormal_poisson}
+  - {name: Loop norm, model.loop_norm: true}
+  - {name: Parcae, model.initial: parcae}
+  - {name: Residual scaling, model.residual_scale: inverse_k}
+baseline: BaseLoop

@@ -113,7 +113,7 @@ class _Batch:
         self._visible = (columns < self._ends[:, 1:]) | (columns >= self._width)
 
         heads = [prompt[:-1] for prompt in prompts]
-        shared = len(commonprefix(heads))  # type: ignore[type-var]  # noqa: RUF071
+        shared = len(commonprefix(heads))  # noqa: RUF071
         if shared < self._width / 8:
             shared = 0  # too little to be worth a slower kernel for the rest
         self._prefill([heads[0][:shared]], slice(None), 0, depths)

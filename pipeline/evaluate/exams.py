@@ -135,7 +135,7 @@ class HarnessExam:
         self._items = np.repeat(np.arange(len(task.items)), [len(own) for own in task.requests])
         self._generates = np.array([request.request_type == "generate_until" for request in self._requests])
         self._truncated = np.zeros(len(self._requests), bool)
-        self._answers = _Answers([self._prompt(index) for index in np.flatnonzero(self._generates)])
+        self._answers = _Answers([self._prompt(index) for index in np.flatnonzero(self._generates).tolist()])
 
     def _prompt(self, index: int) -> tuple[Prompt, Stopping]:
         encoder, request = self._encoder, self._requests[index]

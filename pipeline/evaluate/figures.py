@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -127,10 +128,10 @@ def _shown(scores: Sequence[Score], key: str) -> list[float]:
 
 
 def _save_with_legend(figure: Figure, path: Path) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     if entries:
-        figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(entries.values(), list(entries), loc="outside lower center", ncols=3, frameon=False)
     save_figure(figure, path)

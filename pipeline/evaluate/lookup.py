@@ -166,7 +166,7 @@ def _define(same: Sequence[_Member], shots: int | None) -> Definition:
     if outline.get("doc_to_image") or outline.get("doc_to_audio"):
         raise UserError(f"{name}: needs images or audio, and the model reads only text")
 
-    config = {"task": name} | (_load(path) if path else {}) | overrides
+    config: dict[str, Any] = {"task": name} | (_load(path) if path else {}) | overrides
     if kind := config.get("class"):  # it names its data in Python
         source = {"dataset_path": kind.DATASET_PATH, "dataset_name": kind.DATASET_NAME}
         config = source | {"validation_split": "validation", "training_split": "train"} | config

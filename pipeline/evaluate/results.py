@@ -89,7 +89,7 @@ class Metric:
 
     def exponential(self) -> "Metric":
         """A loss as a perplexity."""
-        estimate = Estimate(*(None if each is None else float(np.exp(each)) for each in self.estimate))
+        estimate = Estimate._make(None if each is None else float(np.exp(each)) for each in self.estimate)
         return replace(self, parts=estimate.value * (1 + self.parts - self.estimate.value), estimate=estimate)
 
 
@@ -136,7 +136,7 @@ def place(loops: int, layout: Layout) -> dict[str, Any]:
 
 def summarize(sheets: Sequence[Sheet], loops: int, layout: Layout) -> list[Score]:
     """All the scores at one loop count."""
-    scores, where = [], place(loops, layout)
+    scores, where = list[Score](), place(loops, layout)
     for sheet in sheets:
         name, rows = sheet.task.name, np.arange(len(sheet.task.items))
         scores += _scores(sheet, rows, task=name, kind="subtask" if name.startswith("bbh/") else "task", **where)
@@ -236,5 +236,5 @@ def _mean(scores: Sequence[Score], weights: Sequence[int] | None = None, **names
     for key in ("chance", "majority"):
         values = [getattr(score, key) for score in scores]
         columns[key] = None if None in values else fmean(values, weights)
-    flags = {"partial": any(score.partial for score in scores), "headline": all(score.headline for score in scores)}
-    return [replace(scores[0], **columns | flags | names)]
+    columns |= {"partial": any(score.partial for score in scores), "headline": all(score.headline for score in scores)}
+    return [replace(scores[0], **columns | names)]

@@ -78,7 +78,7 @@ def make_plan(request: EvalRequest, requests: list[EvalRequest] | None = None) -
     model.load_plugins(request.trust_code)
     end_tokens = model.lineage.get("end_tokens", ())
     encoder = Encoder(load_tokenizer(model.tokenizer), model.eos_token, model.config.context_length, end_tokens)
-    validation, caveats = None, []
+    validation, caveats = None, list[str]()
     exams: list[Exam] = [TextExam(*read_documents(request), encoder)] if request.text else []
     if request.data is not None:
         validation = Validation(open_heldout(request.data, model), request.sequences or request.limit)

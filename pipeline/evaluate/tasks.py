@@ -68,7 +68,7 @@ class HarnessTask(Task):
                 wrong = dict.fromkeys(np.flatnonzero(failed | [not own for own in self.requests]).tolist(), 0.0)
                 for name in filter(is_share, grades):
                     grades[name] |= wrong
-                return grades, {name: self._aggregate(name, values, failed.any()) for name, values in grades.items()}
+                return grades, {name: self._aggregate(name, values, any(failed)) for name, values in grades.items()}
         except Exception as error:  # a task runs Python of its own
             raise UserError(f"{self.name}: lm-eval could not grade its responses ({explain(error)})") from error
 

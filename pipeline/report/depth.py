@@ -150,7 +150,7 @@ def draw_ladder(ladder: Ladder) -> Figure:
         figure, (curve, *maps, needed) = new_figure(3, size=(3.3, 3.1))
     else:
         figure = Figure(figsize=(9, 3.2 + 2.7 * rows), layout="constrained")
-        above, below = figure.subfigures(2, height_ratios=(3.2, 2.7 * rows))
+        above, below = figure.subfigures(2, height_ratios=(3.2, 2.7 * rows), squeeze=False).flat
         curve, needed = above.subplots(1, 2)
         maps = [below.add_subplot(rows, across, place) for place in range(1, len(arms) + 1)]
     _draw_focus(curve, ladder)

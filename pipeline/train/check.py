@@ -107,8 +107,8 @@ def _randomness(trial: Trial) -> None:
     """Two passes give the same result."""
     for run in (trial.logits, trial.gradients):
         _expect_same(
-            run(trial.ids),  # type: ignore[operator]
-            run(trial.ids),  # type: ignore[operator]
+            run(trial.ids),
+            run(trial.ids),
             "two passes differ, so it is random or keeps state; draw from the `noise` of Variant.first_state instead",
         )
 
@@ -145,7 +145,7 @@ def _padding(trial: Trial) -> None:
 
 def _cache(trial: Trial) -> None:
     """Decoding with a cache equals one pass."""
-    cache, pieces = Cache(trial.model.layout, trial.model.layout.loops, _LENGTH), []
+    cache, pieces = Cache(_LENGTH), []
     for place in range(_LENGTH):
         cache.aim(slice(place, place + 1), place + 1)
         pieces.append(trial.logits(trial.ids[:, place, None], context=Context(torch.tensor([[place]]), cache=cache)))

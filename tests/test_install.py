@@ -61,16 +61,18 @@ def stamps(runs):
 
 def test_a_wheel_runs_the_demo_with_tasks_and_a_second_demo_retrains_nothing(installed, tmp_path, real_data):
     smaller = ("train.steps=4", "evaluate.sequences=4", "evaluate.limit=1", "evaluate.loops=[1,4]")
+    smaller += ("depth.train.steps=4", "depth.evaluate.limit=4", "depth.data.recipe.generator.items=2000")
     demo = ("looped", "demo", f"--task-data={real_data}/tasks", "analyze.sequences=2", *smaller)
     shown = installed(*demo)
     assert all(text in shown for text in ("NonLoop", "BaseLoop", "H+LG", "validation_loss.png", "looped ui"))
-    runs = find_runs(tmp_path / "runs")
+    assert "chain_depth.png" in shown and " ".join(shown.split()).endswith("% with 12.")
+    runs = [member.run for member in StudyFolder.open(tmp_path / "runs/demo/studies/demo").members]
     assert [[attempt.ranks for attempt in each.attempts()] for each in runs] == [[2]] * 3
     assert sum((each.analysis / "interaction.csv").is_file() for each in runs) == 2
     with (runs[0].evaluation / "scores.csv").open() as file:
         assert {"sciq", "hellaswag", "proofwriter", "clutrr", "bbh"} <= {row["task"] for row in csv.DictReader(file)}
 
-    before = stamps(runs)
+    before = stamps(runs := find_runs(tmp_path / "runs"))
     installed(*demo)
     assert stamps(runs) == before
     assert "--nodes=2" in installed("looped", "train", "qwen/4x7", "--cluster=example", "--dry-run")

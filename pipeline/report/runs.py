@@ -73,6 +73,7 @@ class Evaluation:
             sample = Sample(task, content, first.n, first.metric, first.shots, record["prompt_hashes"].get(task))
             samples[task] = frozenset([sample])
         bases = roll_up(samples, lambda parts: frozenset().union(*parts), record.get("groups"))
+        bases |= {task: bases[task.partition("/")[0]] for task in scores if scores[task][0].kind == "difficulty"}
         items = read_headline_items(folder) if with_items else {}
         # A large study holds millions of right-or-wrong answers, which need no double precision.
         items |= {task: (100 * each).astype(np.float32) for task, each in items.items() if scores[task][0].scale == 100}

@@ -58,6 +58,7 @@ class Simulated:
     steps: int = 20
     settings: dict = field(default_factory=lambda: {"model": WIDTHS})
     losses: dict = field(default_factory=dict)  # each sequence's loss by (seed, loops), in place of the made-up ones
+    reach: int = 0  # if set, its tasks are generated ones, and r loops solve every item up to difficulty reach·r
 
     def shortfall(self, seed, loops, horizon):
         ratio = loops / horizon
@@ -122,6 +123,7 @@ def write_evaluation(run, arm, seed):
             scores.append(Score(*where, None, None, layout.regime(loops), "validation", True, False, non_finite=broken))
         if tasks:
             sheets = [_answers(task, (arm.name, seed), loops, shortfall) for task in tasks]
+            sheets = [_within_reach(task, arm.reach * loops) for task in tasks] if arm.reach else sheets
             items += [sheet.table(loops, item_schema(is_binary=True)) for sheet in sheets]
             scores += summarize(sheets, loops, layout)
     write_scores(run.evaluation, scores)
@@ -130,6 +132,7 @@ def write_evaluation(run, arm, seed):
         pq.write_table(pa.concat_tables(parts), run.evaluation / name)
     record = {"loops": list(counts), "tasks": list(arm.tasks), "task_hashes": dict.fromkeys(arm.tasks, arm.task_data)}
     record |= {"prompt_hashes": dict.fromkeys(arm.tasks, arm.prompts)}
+    record |= {"hardest_trained": dict.fromkeys(arm.tasks, 8) if arm.reach else {}}
     record |= {"sequences": arm.sequences, "data_fingerprint": arm.data, "precision": "fp32", "files": list(files)}
     write_json(run.evaluation / "evaluation.json", made_from(run) | record)
 
@@ -146,6 +149,11 @@ def _answers(task, model, loops, shortfall):
     own = random(task.name, model).random((2, count))
     luck = np.where(own[0] < 0.7, random(task.name).random(count), own[1])
     right = (luck + 0.03 * random(task.name, model, loops).normal(size=count) < chance).astype(np.int8)
+    return Sheet(task, dict.fromkeys(("acc", "acc_norm"), Metric.mean(right)))
+
+
+def _within_reach(task, hardest):
+    right = np.array([item.difficulty <= hardest for item in task.items], np.int8)
     return Sheet(task, dict.fromkeys(("acc", "acc_norm"), Metric.mean(right)))
 
 

@@ -1,0 +1,25 @@
+from pipeline.report import read_answers
+from pipeline.report.arms import read_arms
+from pipeline.report.depth import draw_ladder, ladders
+from tests.report.simulated import Simulated, write_study
+
+# CLUTRR's difficulties are 2 to 10, and these arms were trained up to 8.
+GENERATED = {"layout": "1x2", "tasks": ("clutrr",), "items": 45, "sequences": 0}
+
+
+def test_the_loops_needed_and_the_gain_follow_from_each_arms_reach(tmp_path, report):
+    arms = [Simulated("Slow", reach=1, **GENERATED), Simulated("Fast", "Slow", reach=3, seeds=(1, 2), **GENERATED)]
+    made = report(study := write_study(tmp_path, arms))
+    needed = [[row[f"length_{n}"] for n in range(2, 11)] for row in made.rows("clutrr_needed")]
+    assert needed == [[2, 3, 4, 5, 6, None, None, None, None], [1, 1, 2, 2, 2, 3, 3, 3, 4]]
+    assert [row["least_gain"] for row in made.rows("clutrr_gains")] == [0, 100]
+
+    (ladder,) = ladders(read_arms(study))
+    at_eight = draw_ladder(ladder).axes[0].lines
+    assert [list(line.get_ydata()) for line in at_eight[:2]] == [[0] * 6, [0, 0, 100, 100, 100, 100]]
+
+
+def test_a_single_arm_gets_a_sentence(tmp_path, report):
+    report(study := write_study(tmp_path, [Simulated("Only", reach=2, **GENERATED)]))
+    (sentence,) = read_answers(study)
+    assert "guessing solves 25%, the same model solved 0% with 2 loops and 100% with 6" in sentence

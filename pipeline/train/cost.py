@@ -6,6 +6,8 @@ from collections import Counter, deque
 from functools import cache
 from statistics import median
 
+import torch
+
 from looped_common import limits
 from pipeline.devices import Ranks, peak_flops, peak_memory
 from pipeline.model.cost import Cost, skeleton
@@ -69,6 +71,7 @@ class Meter:
             "tokens_per_second": self._tokens / seconds,
             "mfu": flops / seconds / self._peak,
             "peak_memory": peak_memory(self._device),
+            **({"peak_allocated": torch.cuda.max_memory_allocated()} if self._device.type == "cuda" else {}),
             "time": time.time(),
         }
 

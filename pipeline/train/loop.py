@@ -7,7 +7,7 @@ import torch
 
 from looped_common.progress import Progress, format_count, note, warn
 from pipeline.devices import Ranks, return_freed_memory
-from pipeline.model.cost import count_parameters
+from pipeline.model.cost import count_parameters, skeleton
 from pipeline.runs.run_folder import Outcome
 from pipeline.train.batches import BatchShape, MicroBatch
 from pipeline.train.checkpoints import Checkpoint
@@ -16,7 +16,7 @@ from pipeline.train.draws import Paths
 from pipeline.train.engine import Engine
 from pipeline.train.fused import find_obstacle
 from pipeline.train.job import Job
-from pipeline.train.memory import is_compiled
+from pipeline.train.memory import estimate_memory, heaviest_paths, is_compiled, reserve
 from pipeline.train.origin import first_model
 from pipeline.train.saving import NonFiniteWeights, Saver, restore_optimizer
 from pipeline.train.validation import validate
@@ -121,9 +121,13 @@ def _build_engine(job: Job, shape: BatchShape, ranks: Ranks, start: Checkpoint |
     if obstacle and ranks.is_main:
         warn(f"{obstacle}; training without compiling")
     compiled = compiled and not obstacle
-    engine = Engine(model, job.config.updated({"train.compile": compiled}), shape, ranks)
+    config = job.config.updated({"train.compile": compiled})
+    engine = Engine(model, config, shape, ranks)
     if start:
         restore_optimizer(engine, start)
+    if ranks.device.type == "cuda":
+        paths = heaviest_paths(config, job.steps)
+        reserve(estimate_memory(skeleton(config.model), config, shape, job.manifest.seq_len, paths, "cuda"))
     if ranks.is_main:
         job.run.write_deepspeed_config(engine.deepspeed_config)
         note(

@@ -1,5 +1,6 @@
 """The memory that one rank needs at its peak, worked out from shapes. benchmarks/train_whole.py checks it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,8 @@ OVERESTIMATE = 1.1  # the most by which the estimate exceeds a GPU's peak, for t
 _STEPS_LOOKED_AT = 1_000_000
 _FP32 = 4
 _CPU_LIBRARIES = 600_000_000
+_GAPS = 0.05  # between tensors on a GPU, as a share of them
+_SMALL_TENSORS = 100_000_000  # the allocator keeps those under 1 MB in blocks of their own
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,22 @@ def estimate_memory(
         "optimizer": {0: state, 3: state // shape.ranks}.get(stage, min(state, 2 * shard)),
         "activations": _activations(model, config, shape.micro_batch * seq_len, paths, device),
     }
-    return Memory(**parts, runtime=_CPU_LIBRARIES if device == "cpu" else 0)
+    return Memory(
+        **parts, runtime=_CPU_LIBRARIES if device == "cpu" else int(_GAPS * sum(parts.values())) + _SMALL_TENSORS
+    )
+
+
+def reserve(memory: Memory) -> None:
+    """Give the GPU's allocator all that a step needs as one block, which every phase then shares.
+
+    Left to itself it takes a block for each large tensor, and the update's do not fit into those of the passes. For
+    Llama 4x5 that holds 7 GB more than the tensors.
+    """
+    torch.cuda.empty_cache()
+    with suppress(torch.OutOfMemoryError):  # the run may still fit, and has been warned of
+        size = memory.total - _SMALL_TENSORS - torch.cuda.memory_reserved()
+        torch.empty(max(size, 0), dtype=torch.uint8, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
 
 
 def _activations(model: LoopedLM, config: RunConfig, tokens: int, paths: Paths, device: str) -> int:

@@ -119,5 +119,5 @@ def test_the_plan_is_at_most_a_tenth_above_the_peak(name, recompute, tmp_path):
     arguments += ["train.steps=3", "train.global_batch=16", "train.validate_every=2", "train.milestones=[]"]
     plan = subprocess.run([*LOOPED, "plan", *arguments, "--gpus=1", "--json"], check=True, capture_output=True)
     subprocess.run([*LOOPED, "train", *arguments, "--nproc=1"], check=True)
-    peak = max(record["peak_memory"] for record in RunFolder(tmp_path / "run").metrics())
-    assert peak <= json.loads(plan.stdout)["memory_bytes"] <= 1.1 * peak
+    *_, last = RunFolder(tmp_path / "run").metrics()
+    assert last["peak_memory"] <= json.loads(plan.stdout)["memory_bytes"] <= 1.1 * last["peak_allocated"]

@@ -24,6 +24,5 @@ arms:
   - {name: Injection + sampled loops, model.initial: channel, train.loop_sampling: uniform}
 baseline: BaseLoop
 seeds: [42, 43, 44]
-tune: {optim.lr: [1.5e-3, 3e-3, 6e-3]}
 evaluate: {tasks: none, sequences: 256}
 analyze: false

@@ -173,8 +173,13 @@ def _trial(study: Study, arm: Arm, point: Tree, given: RunConfig) -> Stages:
     config = with_absolute_paths(given)
     trial = _member(Trial, arm, config, evaluation_name=_TUNING, settings=point)
     settings = {"model": trial.run.model, "out": trial.evaluation, "data": _scored_data(study, config)}
-    request = validate(evaluate.EvalRequest, settings | {"loops": config.model.shape.loops}, "tune")
+    request = validate(evaluate.EvalRequest, settings | _consent(config) | {"loops": config.model.shape.loops}, "tune")
     return Stages(trial, config, [request])
+
+
+def _consent(config: RunConfig) -> Tree:
+    """To name a plugin is to trust it in one's own runs."""
+    return {"trust_code": bool(config.plugins)}
 
 
 def _validation_data(config: RunConfig) -> Path:
@@ -205,7 +210,7 @@ def _has_data(study: Study, config: RunConfig) -> bool:
 def requests_of(study: Study, config: RunConfig, sequences: int | None = None) -> list[Request]:
     """The evaluation and the analysis that follow a member's training, aimed at the usual folders."""
     run, is_looped = RunFolder(Path(str(config.run.dir))), config.model.shape.loops > 1
-    ours = {"model": run.model, "data": _validation_data(config)}
+    ours = {"model": run.model, "data": _validation_data(config)} | _consent(config)
     requests: list[Request] = []
     if (settings := study.settings.evaluate) is not False:
         chosen = {"task_data": Path(config.run.root) / TASK_DATA} | settings

@@ -1,6 +1,6 @@
 """The study's eleven tasks and how they are grouped."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from types import UnionType
 from typing import Any, NamedTuple, TypeVar
@@ -116,9 +116,14 @@ class Group(NamedTuple):
     by_size: bool  # whether a task weighs by its number of items
 
 
+def _mean(values: Sequence[Any], weights: Collection[float] = ()) -> Any:
+    weights = weights or [1.0] * len(values)
+    return sum(weight * value for weight, value in zip(weights, values, strict=True)) / sum(weights)
+
+
 def roll_up(
     tasks: Mapping[str, T],
-    combine: Callable[[Sequence[T]], T] | None = None,
+    combine: Callable[[Sequence[T]], T] = _mean,
     groups: Mapping[str, Mapping[str, float]] | None = None,
 ) -> dict[str, T]:
     """`tasks`, with `bbh` as the mean of the `bbh/...` subtasks, and every group whose tasks are all there.
@@ -131,8 +136,6 @@ def roll_up(
     even = {group: dict.fromkeys(members, 1.0) for group, members in {"bbh": subtasks, **GROUPS}.items()}
     for group, weights in {**even, **(groups or {})}.items():
         if weights and all(member in scores for member in weights):
-            if combine:
-                scores[group] = combine([scores[member] for member in weights])
-            else:
-                scores[group] = sum(weights[member] * scores[member] for member in weights) / sum(weights.values())
+            values = [scores[member] for member in weights]
+            scores[group] = _mean(values, weights.values()) if combine is _mean else combine(values)
     return scores

@@ -117,6 +117,9 @@ def test_only_what_is_out_of_date_is_done_again(model, data, tmp_path, capsys, n
     weights.write_bytes((other / weights.name).read_bytes())
     os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert not is_up_to_date(request)
+    with pytest.raises(UserError, match="does not match its checksum"):
+        analyze(request)
+    shutil.copy(other / "checks.json", model)
     analyze(request)
     assert rows(request.out / "lags.csv") != before
 

@@ -158,7 +158,7 @@ def test_the_retrofit_config_starts_as_its_recipe_says_and_keeps_the_context(tmp
     train = {"init_from": str(tmp_path / "out"), "steps": 1, "global_batch": 2}
     changes = {"data": {"path": str(data)}, "train": train, "run": {"root": str(tmp_path)}}
     job = preflight(build_config([*read_layers(find_config("retrofit/smollm2")), changes], "test"), 1)
-    model = first_model(job.config, None).eval()
+    model = first_model(job.config, None).eval().requires_grad_(False)
     assert model.config.context_length == 512 > job.manifest.seq_len
     matrix, state = torch.cat((model.initial.w_h, model.initial.w_0)), model.embed(random_ids(8, 32))
     assert (matrix.abs().max(), matrix.std()) == pytest.approx((1 / 8, 1 / 8 / 3**0.5), rel=0.05)

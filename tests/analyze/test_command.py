@@ -11,6 +11,7 @@ from data_prep import read_manifest
 from looped_common.errors import UserError
 from looped_common.lock import WriterLock
 from pipeline.analyze import AnalysisRequest, analyze, is_up_to_date
+from pipeline.model import ModelError
 from tests.analyze.helpers import analysed, rows
 from tests.convert.samples import byte_model, looped, save
 
@@ -117,7 +118,7 @@ def test_only_what_is_out_of_date_is_done_again(model, data, tmp_path, capsys, n
     weights.write_bytes((other / weights.name).read_bytes())
     os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert not is_up_to_date(request)
-    with pytest.raises(UserError, match="does not match its checksum"):
+    with pytest.raises(ModelError, match="does not match its checksum"):
         analyze(request)
     shutil.copy(other / "checks.json", model)
     analyze(request)

@@ -53,7 +53,7 @@ def could_be_one_in_twenty(outcomes):
     return stats.binomtest(sum(outcomes), len(outcomes), 0.05, "greater").pvalue > 0.05
 
 
-@pytest.mark.parametrize(("arms", "seeds", "studies"), [(2, 2, 400), (2, 5, 400), (6, 3, 150), (4, 1, 40)])
+@pytest.mark.parametrize(("arms", "seeds", "studies"), [(2, 2, 3000), (2, 5, 1500), (6, 3, 150), (4, 1, 40)])
 def test_among_equal_arms_at_most_one_study_in_twenty_names_a_winner(arms, seeds, studies):
     random = np.random.default_rng(0)
     assert could_be_one_in_twenty([names_a_winner(made_up_arms(random, arms, seeds)) for _ in range(studies)])

@@ -7,7 +7,9 @@ arms:
   - {name: BaseLoop}
   - {name: H+LG, model: {history: channel, time: loop_gate}}
   - {name: Ouro, model.variant: ouro, train.objective: exit_gate}
-  - {name: Huginn, model: {variant: huginn, layout: 1+2x13+1}, train.loop_sampling: lognormal_poisson}
+  - name: Huginn
+    model: {variant: huginn, layout: 1+2x13+1}
+    train: {loop_sampling: lognormal_poisson, recompute: loop} # its longest draw is 74 loops
   - {name: Loop norm, model.loop_norm: true}
   - {name: Parcae, model.initial: parcae}
   - {name: Residual scaling, model.residual_scale: inverse_k}

@@ -1,5 +1,6 @@
 """A plugin's code: where it is carried, when it may run, and which runs it is a part of."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -157,6 +158,6 @@ def test_a_run_of_the_earlier_schedule_is_not_quietly_started_again(data, tmp_pa
     job = check()
     job.run.create({"recipe": job.recipe, "parent": None}, {})
     job.run.checkpoint(1).mkdir(parents=True)
-    with pytest.raises(UserError, match=rf"{job.run.path.name}: .*optim\.final_lr=0 to go on"):
+    with pytest.raises(UserError, match=rf"{re.escape(job.run.path.name)}: .*optim\.final_lr=0 to go on"):
         check(**{"optim.final_lr": 0.1})
     assert check(**{"optim.final_lr": 0.1, "run.beside_earlier": True}).run.path != job.run.path

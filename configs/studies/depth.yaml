@@ -23,6 +23,7 @@ arms:
   - {name: H+LG, model: {history: channel, time: loop_gate}}
   - {name: Injection + sampled loops, model.initial: channel, train.loop_sampling: uniform}
 baseline: BaseLoop
+tune: {optim.lr: [1.5e-3, 3e-3, 6e-3]}
 seeds: [42, 43, 44]
 evaluate: {tasks: none, sequences: 256}
 analyze: false

@@ -55,13 +55,14 @@ def run_demo(inputs: Sequence[str], task_data: Path | None, out: Path, overrides
 
 
 def _depth_study(root: Path, overrides: Any) -> Study | None:
-    """The last arm and the first seed of the study `depth`."""
+    """The last arm and the first seed of the study `depth`, untuned."""
     if overrides is False:
         return None
     if not isinstance(overrides, dict):
         raise UserError(f"{_DEPTH}: takes false, to leave that model out, or keys such as {_DEPTH}.train.steps=2000")
     whole = read_tree(path := CONFIGS / "studies" / "depth.yaml")
-    part = {"name": "demo-depth", "arms": whole["arms"][-1:], "seeds": whole["seeds"][:1], "baseline": None}
+    arm = whole["arms"][-1] | {"tune": {}}
+    part = {"name": "demo-depth", "arms": [arm], "seeds": whole["seeds"][:1], "baseline": None}
     part |= {"run.root": str(root), "data.path": str(root / "chain")}
     return load_study(path, part | flatten(overrides))
 

@@ -100,9 +100,11 @@ def cancel(
     from pipeline.execute import cleanup
     from pipeline.runs.finder import kind_of
 
-    named = [which.expanduser(), Path("runs/studies", which.name.removesuffix(".yaml")), "runs" / which]
+    places = [which.expanduser(), "runs" / which]
+    is_name = which.suffix == ".yaml" or len(which.parts) == 1
+    named = [places[0], *([Path("runs/studies", which.name.removesuffix(".yaml"))] if is_name else []), places[1]]
     # A run that is still queued has no folder.
-    folders = [folder for folder in named if kind_of(folder)][:1] or [named[0], named[2]]
+    folders = [folder for folder in named if kind_of(folder)][:1] or places
     cancelled = {job: name for folder in folders for job, name in cleanup.cancel(folder.absolute()).items()}
     for job, name in cancelled.items():
         print(f"Cancelled job {job}, {name}")

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def cancel(folder: Path) -> dict[str, str]:
     study, queued = StudyFolder.open(folder), set(slurm.queue().values())
     others = [other for other in find_studies(_root_of(folder)) if other.path != folder.resolve()]
     needed = {name: other for other in others if job_names(other.path) & queued for name in _jobs_of_members(other)}
-    ours = _jobs_of_members(study) & queued
+    ours = _jobs_of_members(study).union(*map(_jobs_of_run, study.dropped)) & queued
     for name in sorted(ours & set(needed)):
         note(f"{name}: goes on, since the study '{needed[name].name}' is waiting for it too")
     return cancelled | _cancel_named(ours - set(needed))
@@ -87,18 +87,22 @@ def find_spare(folder: Path) -> list[Spare]:
     job_folders = [path for place in {root, *(run.path.parent for run in neighbours)} for path in place.glob("jobs/*")]
     queued = set(slurm.queue().values()) if job_folders and shutil.which("squeue") else set()
     live_studies = [study for study in studies if is_held(study.lock) or job_names(study.path) & queued]
-    awaited = {member.run for study in live_studies for member in study.everyone}
+    awaited = {run for study in live_studies for run in study.runs}
     wanted = {member.run for study in studies for member in study.everyone}
+    # The seeds of an arm that is being tuned again come back if the same settings win.
+    wanted |= {run for study in studies if study.is_being_tuned for run in study.dropped}
     dropped = {run for study in studies for run in study.dropped} - wanted
-    parents = set(_parents(neighbours, job_folders, queued))
+    parents = {*_parents(neighbours), *(path for study in studies for path in study.parents)}
+    inputs = set(_inputs_of_jobs(job_folders, queued))
 
     runs = find_runs(folder)
     if kind_of(folder) == "study":
-        study = StudyFolder.open(folder)
-        runs = [run for run in (*(member.run for member in study.everyone), *study.dropped) if run.exists()]
+        runs = [run for run in StudyFolder.open(folder).runs if run.exists()]
     spare = []
     for run in dict.fromkeys(runs):
         if run in awaited or run.is_in_use() or (queued and _jobs_of_run(run) & queued):
+            continue
+        if any(path.is_relative_to(run.path) for path in inputs):
             continue
         protected = {*_milestones(run), *(path for path in parents if path.is_relative_to(run.path))}
         orphaned = _why_orphaned(run, run in dropped) if run not in wanted else None
@@ -156,9 +160,20 @@ def _milestones(run: RunFolder) -> Iterator[Path]:
             yield run.checkpoint(step).resolve()
 
 
-def _parents(runs: Iterable[RunFolder], job_folders: Iterable[Path], queued: set[str]) -> Iterator[Path]:
-    """What any run, or any job in the queue, was or will be started from."""
-    paths = [parent["path"] for run in runs if (parent := run.info()["parent"])]
-    for frozen in (path for folder in job_folders for path in folder.glob("train-*.yaml") if path.stem in queued):
-        paths += [read_yaml(frozen)["train"].get(key) for key in ("fork_from", "init_from")]
-    yield from (Path(path).resolve() for path in paths if path)
+def _parents(runs: Sequence[RunFolder]) -> Iterator[Path]:
+    """What any run was started from: by its path and, since folders move, by its run and step."""
+    by_id = {run.info()["id"]: run for run in runs}
+    for parent in filter(None, (run.info()["parent"] for run in runs)):
+        yield Path(parent["path"]).resolve()
+        if (run := by_id.get(parent.get("run_id"))) and Path(parent["path"]).parent.name == run.checkpoints.name:
+            yield run.checkpoint(parent["step"]).resolve()
+
+
+def _inputs_of_jobs(job_folders: Iterable[Path], queued: set[str]) -> Iterator[Path]:
+    """The weights that the jobs in the queue will start from, score or analyse."""
+    for file in (path for folder in job_folders for path in folder.glob("*") if path.stem in queued):
+        if file.suffix == ".yaml" and file.name.startswith("train-"):
+            train = read_yaml(file)["train"]
+            yield from (Path(path).resolve() for key in ("fork_from", "init_from") if (path := train.get(key)))
+        elif file.suffix == ".json":
+            yield Path(read_json(file)["model"]).resolve()

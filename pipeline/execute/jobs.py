@@ -173,8 +173,13 @@ def submit_evaluation(submission: Submission, request: EvalRequest) -> str:
 def submit_on_ranks(
     submission: Submission, arguments: Sequence[str], out: Path, after: Iterable[str | None] = ()
 ) -> str:
-    """`looped eval` or `looped analyze`, writing to `out`."""
-    return submission.job(_stage_writing(arguments[0], out), out, arguments, "evaluate", "ranks", after=after)
+    """`looped eval MODEL` or `looped analyze MODEL`, writing to `out`."""
+    command, model, *_ = arguments
+    stage = _stage_writing(command, out)
+    job = submission.job(stage, out, arguments, "evaluate", "ranks", after=after)
+    if (script := submission.folder / f"{_job_name(stage, out)}.sbatch").is_file():
+        write_json(script.with_suffix(".json"), {"model": model})  # for `looped prune` to spare
+    return job
 
 
 def data_recipe(config: "RunConfig") -> Recipe | None:

@@ -74,6 +74,7 @@ class StudyFolder:
     questions: list[Question] = field(default_factory=list)
     measured_with: dict[str, str] = field(default_factory=dict)  # a hash of the `evaluate` and `analyze` settings
     dropped: list[RunFolder] = field(default_factory=list)  # runs that it had when it was launched before
+    parents: list[Path] = field(default_factory=list)  # the weights that its arms start from
 
     @property
     def report(self) -> Path:
@@ -89,6 +90,15 @@ class StudyFolder:
         chosen = {member.run for member in self.members}
         return [*self.members, *(trial for trial in self.trials if trial.run not in chosen)]
 
+    @property
+    def runs(self) -> list[RunFolder]:
+        """Those that it has, and those that it had."""
+        return [*(member.run for member in self.everyone), *self.dropped]
+
+    @property
+    def is_being_tuned(self) -> bool:
+        return bool({trial.arm for trial in self.trials} - {member.arm for member in self.members})
+
     @classmethod
     def open(cls, path: Path) -> "StudyFolder":
         def located(entry: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +109,9 @@ class StudyFolder:
         trials = [Trial(**located(each)) for each in content.get("trials", [])]
         questions = [Question(**each) for each in content.get("questions", [])]
         dropped = [RunFolder((path / each).resolve()) for each in content.get("dropped", [])]
-        return cls(path, content["name"], members, trials, questions, content.get("measured_with", {}), dropped)
+        parents = [(path / each).resolve() for each in content.get("parents", [])]
+        measured_with = content.get("measured_with", {})
+        return cls(path, content["name"], members, trials, questions, measured_with, dropped, parents)
 
     def write(self) -> None:
         content = {
@@ -109,7 +121,8 @@ class StudyFolder:
             "trials": [self._entry(trial) for trial in self.trials],
             "questions": [asdict(question) for question in self.questions],
             "measured_with": self.measured_with,
-            "dropped": [self._relative(run) for run in self.dropped],
+            "dropped": [self._relative(run.path) for run in self.dropped],
+            "parents": [self._relative(parent) for parent in self.parents],
         }
         write_json(self.path / RECORD, content)
 
@@ -117,8 +130,8 @@ class StudyFolder:
         # A queued job of an earlier release reads this file, and knows no folder names but the usual ones.
         usual = {each.name: each.default for each in fields(member) if each.name.endswith("_name")}
         entry = {key: value for key, value in vars(member).items() if value != usual.get(key, MISSING)}
-        return entry | {"run": self._relative(member.run)}
+        return entry | {"run": self._relative(member.run.path)}
 
-    def _relative(self, run: RunFolder) -> str:
+    def _relative(self, path: Path) -> str:
         """So that the folder which holds both can be moved."""
-        return os.path.relpath(run.path.resolve(), self.path.resolve())
+        return os.path.relpath(path.resolve(), self.path.resolve())

@@ -25,7 +25,7 @@ from pipeline.train.settings import DataSettings
 Request = evaluate.EvalRequest | analyze.AnalysisRequest
 _TUNING = "eval-tuning"
 _VALIDATION_DATA = "validation-data"  # among the runs
-_KEPT_FOR_TUNING = 0.25  # of the validation sequences, at least
+_KEPT_FOR_TUNING = 0.25  # of the validation sequences
 
 
 @dataclass
@@ -71,7 +71,10 @@ class Agenda:
         kept = {member.run.path.resolve() for member in (*members, *trials)}
         before = dict.fromkeys([*self.earlier.dropped, *(member.run for member in self.earlier.everyone)])
         dropped = [run for run in before if run.path not in kept]
-        return StudyFolder(study.folder, study.name, members, trials, study.questions, self._measured_with, dropped)
+        parents = sorted({Path(path).expanduser() for arm in study.arms if (path := arm.config.train.parent)})
+        return StudyFolder(
+            study.folder, study.name, members, trials, study.questions, self._measured_with, dropped, parents
+        )
 
     def enrol(self) -> None:
         """Make a member of each seed of each arm, but for arms that are still to be tuned."""
@@ -115,16 +118,22 @@ class Agenda:
             return math.inf
         if trial.member.error or trial.pending():
             return None
-        loss = float(read_headline_items(trial.member.evaluation)["validation"][self._scored(trial.config) :].mean())
+        loss = float(
+            read_headline_items(trial.member.evaluation)["validation"][self._first_kept(trial.config) :].mean()
+        )
         return loss if math.isfinite(loss) else math.inf
 
     def _scored(self, config: RunConfig) -> int:
-        """How many validation sequences the report of a tuned study scores. The rest choose among the trials."""
+        """How many validation sequences the report of a tuned study scores."""
+        asked, most = self.study.settings.evaluate or {}, self._first_kept(config)
+        return min(int(asked.get("sequences") or asked.get("limit") or most), most)
+
+    def _first_kept(self, config: RunConfig) -> int:
+        """The validation sequences from this one on choose among the trials."""
         data = _scored_data(self.study, config)
         if (total := data_prep.read_manifest(data).sequences("val")) < 2:
             raise UserError(f"tune: {data} has too few validation sequences; raise val_fraction")
-        asked = self.study.settings.evaluate or {}
-        return min(int(asked.get("sequences") or asked.get("limit") or total), int(total * (1 - _KEPT_FOR_TUNING)))
+        return int(total * (1 - _KEPT_FOR_TUNING))
 
     def _held_folders(self) -> dict[Path, list[tuple[StudyFolder, Member]]]:
         """By run, the studies that have it as a member, this one as it was last launched among them."""
@@ -169,10 +178,12 @@ def _member(kind: type[Member], arm: Arm, config: RunConfig, **more: Any) -> Mem
 
 
 def _trial(study: Study, arm: Arm, point: Tree, given: RunConfig) -> Stages:
-    """It is scored at K on every validation sequence, so that all studies which share it ask the same of it."""
+    """It is scored at K on every validation sequence, so that studies with the same data ask the same of it."""
     config = with_absolute_paths(given)
-    trial = _member(Trial, arm, config, evaluation_name=_TUNING, settings=point)
-    settings = {"model": trial.run.model, "out": trial.evaluation, "data": _scored_data(study, config)}
+    data = _scored_data(study, config).absolute()
+    name = _TUNING if data == _validation_data(config) else f"{_TUNING}-{sha256_json(str(data))[:8]}"
+    trial = _member(Trial, arm, config, evaluation_name=name, settings=point)
+    settings = {"model": trial.run.model, "out": trial.evaluation, "data": data}
     request = validate(evaluate.EvalRequest, settings | _consent(config) | {"loops": config.model.shape.loops}, "tune")
     return Stages(trial, config, [request])
 

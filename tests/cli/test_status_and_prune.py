@@ -8,6 +8,8 @@ import pytest
 
 from looped_common.files import sha256_file, write_json, write_text
 from looped_common.lock import WriterLock
+from pipeline.execute.jobs import Submission, submit_on_ranks
+from pipeline.execute.profile import Profile
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.study_folder import Member, StudyFolder, Trial
 from tests.commands import looped, refusal
@@ -20,7 +22,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def make_run(name, checkpoints=(), finished=False, parent=None, milestones=()):
     run = RunFolder(Path("runs", name).absolute())
-    info = {"name": "qwen-2x4", "steps": 900, "recipe": {"train.seed": 7}, "parent": parent and {"path": str(parent)}}
+    origin = parent and {"path": str(parent), "run_id": parent.parts[-3], "step": int(parent.name[5:])}
+    info = {"id": name, "name": "qwen-2x4", "steps": 900, "recipe": {"train.seed": 7}, "parent": origin}
     run.create(info, {})
     run.write_config({"train": {"milestones": list(milestones)}})
     for step in checkpoints:
@@ -104,6 +107,30 @@ def test_prune_deletes_only_what_it_listed_and_only_on_yes(capsys):
         shown(capsys, "prune", "--yes")
         assert files() == {path for path in before if not any(map(path.is_relative_to, spare))}
         assert shown(capsys, "prune") == ["Nothing in runs can go."]
+
+
+def test_prune_spares_parents_in_a_moved_folder_and_seeds_that_tuning_may_bring_back(capsys):
+    done = make_run("done", [1, 2, 3], finished=True)
+    make_run("fork", [4], parent=done.checkpoint(1))
+    make_study("still-to-fork", [], parents=[done.checkpoint(2)])
+    trial = Trial("Tuned", None, 3, make_run("trial"), settings={"optim.lr": 0.003})
+    make_study("tuning", [], trials=[trial], dropped=[make_run("second-seed", [1])])
+    Path("runs").rename("moved")
+    assert [line.split()[0] for line in shown(capsys, "prune", "moved")[2:-2]] == [
+        "moved/done/checkpoints/step-0000003"
+    ]
+
+
+def test_prune_spares_what_a_queued_job_will_score(capsys, monkeypatch):
+    done, queue = make_run("done", [1, 2], finished=True), {}
+    monkeypatch.setattr("shutil.which", str)
+    monkeypatch.setattr("pipeline.execute.slurm.queued_job", lambda _: None)
+    monkeypatch.setattr("pipeline.execute.slurm.submit", lambda script: queue.update({"1": script.stem}) or "1")
+    monkeypatch.setattr("pipeline.execute.slurm.queue", lambda: queue)
+    submit_on_ranks(Submission(Profile(), Path("runs")), ["eval", str(done.checkpoint(1))], Path("elsewhere"))
+    assert shown(capsys, "prune")[-1] == "Nothing in runs can go."
+    queue.clear()
+    assert len(shown(capsys, "prune")[2:-2]) == 2
 
 
 @pytest.mark.parametrize("command", ["status", "prune"])

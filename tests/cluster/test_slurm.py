@@ -210,6 +210,10 @@ def test_cancel_stops_a_studys_jobs_and_no_others(slurm, home):
     assert "the study 'second' is waiting for it" in slurm.looped("cancel", "first", cwd=home)
     of_second = [f"{stage}-qwen-{layout}" for stage in ("eval", "train") for layout in ("1+2x4+1", "1x6")]
     assert queued() == sorted([*of_second, "report-second", "report-first"])
+    assert "Cancelled" not in slurm.run(
+        sys.executable, "-m", "pipeline", "cancel", "data/second", cwd=home, check=False
+    )
+    slurm.looped("study", "second.yaml", "optim.lr=0.5", "--cluster=closed.yaml", cwd=home)  # which drops those runs
     slurm.looped("cancel", "runs/studies/second", cwd=home)
     assert queued() == ["report-first"]
     assert "is no study or run" in slurm.run(sys.executable, "-m", "pipeline", "cancel", "frist", cwd=home, check=False)

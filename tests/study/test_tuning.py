@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 from pipeline import load_model
 from pipeline.runs.study_folder import StudyFolder
+from pipeline.study.agenda import Agenda
+from pipeline.study.arms import load_study
 from pipeline.train.reference import read_split
 from tests.commands import looped
 
@@ -45,8 +47,8 @@ def test_a_tuned_study_names_its_planted_winner(write_study, trained, capsys):
     shown = capsys.readouterr()
     assert "planted is best (winner)" in shown.out and "edge" not in shown.err
 
-    assert looped("study", "mine.yaml") == 0
-    assert len(trained) == len(spent)
+    assert looped("study", "mine.yaml", "evaluate.sequences=2") == 0
+    assert len(trained) == len(spent) and StudyFolder.open(FOLDER).trials[4].loss == best.loss
 
 
 def test_equal_arms_give_no_winner_and_a_best_rate_at_the_edge_is_warned_of(write_study, trained, capsys):
@@ -85,3 +87,10 @@ def test_the_bill_counts_the_best_trial_once(capsys):
     plain, tuned = bill(), bill("tune.optim.lr=[1e-3,2e-3,4e-3]", "seeds=[1,2]")
     assert (tuned["runs"], tuned["trials"]) == (5 * 4, 5 * 3)
     assert tuned["gpu_hours"] == pytest.approx(4 * plain["gpu_hours"])
+
+
+def test_trials_scored_on_other_data_keep_their_own_scores(write_study):
+    write_study(arms=[{}], tune={"optim.lr": [1e-3]})
+    changes = [{}, {"evaluate.data": "shards"}, {"evaluate.data": "a"}, {"evaluate.data": "b"}]
+    usual, same, *others = (Agenda(load_study("mine.yaml", each)).trials[0].requests[0].out for each in changes)
+    assert usual == same and len({usual, *others}) == 3

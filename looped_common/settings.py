@@ -14,7 +14,7 @@ from looped_common.errors import UserError, suggest
 from looped_common.yaml_files import Spelled, blank_keys, parse_yaml, read_yaml
 
 Tree = dict[str, Any]
-_BY_PATH = "mix"  # a mapping whose keys are paths, dots and all, so it is one value and no section
+_BY_PATH = ("mix", "questions")  # mappings whose keys are paths, dots and all, so each is one value and no section
 
 # An installed wheel keeps these two folders inside this package.
 _PACKAGE = Path(__file__).resolve().parent
@@ -125,9 +125,9 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any], _depth: int = 1) 
         key, _, rest = str(dotted).partition(".")
         limits.check_limit(f"{key}, in levels of nesting", _depth, limits.CONFIG_DEPTH)
         change = {rest: value} if rest else value
-        if key == _BY_PATH and rest:
+        if key in _BY_PATH and rest:
             change = {**(merged.get(key) or {}), **change}
-        elif isinstance(change, Mapping) and key != _BY_PATH:
+        elif isinstance(change, Mapping) and key not in _BY_PATH:
             change = merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, change, _depth + 1)
         merged[key] = change
     return merged
@@ -137,7 +137,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     """The leaves of `tree` under dotted keys."""
     flat: Tree = {}
     for key, value in tree.items():
-        is_section = isinstance(value, Mapping) and str(key).rpartition(".")[2] != _BY_PATH
+        is_section = isinstance(value, Mapping) and str(key).rpartition(".")[2] not in _BY_PATH
         flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
     return flat
 

@@ -65,7 +65,8 @@ def saturation_table(arms: Sequence[Arm]) -> Table:
 
 def scaling_laws(arms: Sequence[Arm]) -> Iterator[Table | Picture]:
     """One for each kind of looped model that was trained at enough sizes, loop counts and lengths."""
-    grids = [(name, runs) for name, members in _kinds(arms).items() if _is_grid(runs := _runs(members))]
+    kinds = _kinds(arms)
+    grids = [(name, runs) for name, members in kinds.items() if _is_grid(runs := _runs(members))]
     for number, (name, runs) in enumerate(grids, 1):
         law, stem = fits.fit_scaling_law(runs), "scaling_law" + (f"_{number}" if len(grids) > 1 else "")
         rows = [
@@ -78,6 +79,8 @@ def scaling_laws(arms: Sequence[Arm]) -> Iterator[Table | Picture]:
             "tokens. N_rec counts the parameters inside the loop, and N_once the other layers'. Fitted to "
             f"{len(runs.loss)} runs; the intervals come from resampling their {law.cells} distinct settings."
         )
+        if len(kinds[name]) > law.cells:
+            note += " Arms that differ only in what the law leaves out, such as the rate, are pooled like seeds."
         yield Table(stem, f"The scaling law of {name}", columns, rows, [note])
         if law.estimates["phi"]:
             caption = "Each mark is a run at its K, and each line is the law at one length of training."
@@ -97,8 +100,15 @@ def _kinds(arms: Sequence[Arm]) -> dict[str, list[Arm]]:
     for family, members in families.items():
         plain = [arm for arm in members if arm.layout.loops == 1]
         for arm in (arm for arm in members if arm.layout.loops > 1):
-            conditioning = scheme(arm.training.config)
-            kinds.setdefault(family if conditioning == "none" else f"{family}, {conditioning}", plain[:]).append(arm)
+            conditioning, train = scheme(arm.training.config), arm.training.config.train
+            marks = {
+                conditioning: conditioning != "none",
+                f"{train.loop_sampling} loop counts": train.loop_sampling != "fixed",
+                f"loops ramped over {train.loop_ramp:.0%}": bool(train.loop_ramp),
+                f"gradients through {train.backprop_loops} loops": bool(train.backprop_loops),
+            }
+            name = ", ".join([family, *(mark for mark, applies in marks.items() if applies)])
+            kinds.setdefault(name, plain[:]).append(arm)
     return kinds
 
 

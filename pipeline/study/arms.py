@@ -28,6 +28,7 @@ _CONDITIONING_OPTIONS = {
     for key in ("injection_order", "loop_gate_base", "noise_at_inference", "noise_in_injection")
 } | {"optim.muon_adapters": OptimSettings().muon_adapters}
 _ANY_RATE = {"optim.lr": 1.0}
+_OF_THE_WHOLE = {"seeds", "evaluate", "analyze"}  # in a study with questions
 
 
 class StudySettings(Settings):
@@ -135,7 +136,10 @@ def _gather(settings: StudySettings, shared: Tree, path: Path, source: str) -> t
     questions: list[Question] = []
     for name, title in settings.questions.items():
         file = find_config(name, beside=path)
-        part = _read_settings(file, {"seeds": settings.seeds, "tune": settings.tune}, name)
+        part = _read_settings(file, {"tune": settings.tune}, name)
+        if keys := ", ".join(sorted(_OF_THE_WHOLE & part.model_fields_set - settings.model_fields_set)):
+            raise UserError(f"{source}: '{name}' sets {keys}, which all questions share; set that here too")
+        part = part.model_copy(update={"seeds": settings.seeds})
         if part.questions or any(question.name == file.stem for question in questions):
             raise UserError(f"{source}: questions: '{name}' needs arms of its own, and a file name that no other has")
         found = _arms(part, {"plugins": settings.plugins} | shared, file, name)

@@ -90,8 +90,11 @@ def test_the_report_fits_a_grid_of_arms(tmp_path, report):
         same = {"steps": steps, "seq_len": 2**20, "loops": (loops,), "losses": {(42, loops): [loss] * 30}}
         settings = {"model": WIDTHS | {"intermediate_size": mlp}}
         arms.append(Simulated(f"arm{len(arms)}", layout=f"1+3x{loops}+1", settings=settings, **same))
+    unlike = {"model": WIDTHS, "train.backprop_loops": 1}  # which is no run of that law
+    arms.append(Simulated("truncated", layout="1+3x6+1", steps=3, seq_len=2**20, loops=(6,), settings=unlike))
     made = report(write_study(tmp_path, arms))
-    assert {row["parameter"]: row["value"] for row in made.rows("scaling_law")} == pytest.approx(TRUTH, rel=1e-3)
+    assert "Fitted to 27 runs" in made.page
+    assert {row["parameter"]: row["value"] for row in made.rows("scaling_law_1")} == pytest.approx(TRUTH, rel=1e-3)
     assert not (made.folder / "winners.csv").exists(), "arms without baselines do not compete"
 
 

@@ -129,6 +129,7 @@ def test_overrides_reach_every_arm_or_the_study(tmp_path):
         ({"arms": [{"grid": {key: [*range(10)] for key in "abcdef"}}]}, r"1,000,000 is over the limit"),
         ({"arms": [{}], "questions": {"time": "?"}}, r"questions: bring their own"),
         ({"base": None, "questions": {"paper": "?"}}, r"'paper' needs arms of its own"),
+        ({"base": None, "questions": {"small": "?"}, "analyze": False}, r"'small' sets evaluate, seeds, which all"),
         ({"arms": []}, r"arms"),
         ({"arms": [{}], "seed": [1]}, r"did you mean 'seeds'"),
     ],
@@ -145,3 +146,9 @@ def test_each_familys_recipe_covers_its_run_and_is_dropped_for_other_data():
     assert data_recipe(load_config("qwen/4x7", {"data.path": "my-own"})) is None
     smaller = data_recipe(load_config("qwen/4x7", {"data.recipe.tokens": 1e9}))
     assert (smaller.tokens, smaller.dataset) == (10**9, "HuggingFaceFW/fineweb-edu")
+
+
+def test_a_question_may_be_a_file_and_takes_the_seeds_of_the_whole(tmp_path):
+    (tmp_path / "part.yaml").write_text("{base: qwen/4x7, arms: [{}], seeds: [1]}")
+    study = study_of(tmp_path, base=None, questions={"part.yaml": "?"}, seeds=[2, 3])
+    assert [config.train.seed for _, config in study.runs()] == [2, 3]

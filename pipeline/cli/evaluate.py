@@ -33,6 +33,7 @@ def evaluate_model(
         list[str] | None, typer.Option(metavar="GLOB", help="Files for the loss and bits per byte. May be repeated.")
     ] = None,
     text_column: Annotated[str, typer.Option(help="The column of those files that holds the text.")] = "text",
+    text_encoding: Annotated[str | None, typer.Option(help="Their encoding, if not UTF-8.")] = None,
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Also score the run's kept checkpoints.")] = False,
     exit_thresholds: Annotated[
         str | None, typer.Option(help="For a model with an exit gate; or none. Default: 0.1,0.3,0.5,0.7,0.9.")

@@ -44,6 +44,7 @@ class EvalRequest(Settings):
     fewshot_seed: int = FEWSHOT_SEED
     text: tuple[str, ...] = ()
     text_column: str = "text"
+    text_encoding: str | None = None
     checkpoints: bool = False
     exit_thresholds: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = Field(None, max_length=MAX_LOOPS)
     force: bool = False
@@ -124,7 +125,7 @@ def split_by_checkpoint(request: EvalRequest) -> list[EvalRequest]:
 
 def read_documents(request: EvalRequest) -> tuple[list[str], bool]:
     """Those that `--text` scores, and whether the limit left any out."""
-    texts, documents, size = data_prep.read_texts(request.text, request.text_column), [], 0
+    texts, documents, size = data_prep.read_texts(request.text, request.text_column, request.text_encoding), [], 0
     for text in islice(texts, request.limit):
         documents.append(text)
         if (size := size + len(text)) > limits.SCORED_TEXT:

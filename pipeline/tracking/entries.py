@@ -15,6 +15,7 @@ from looped_common.errors import UserError
 from looped_common.files import read_json, sha256_json
 from looped_common.settings import flatten
 from looped_common.tables import markdown_table, markdown_text
+from pipeline.evaluate.catalog import TEXT
 from pipeline.runs import scores
 from pipeline.runs.finder import MARKS, Kind, kind_of
 from pipeline.runs.freshness import is_of_weights
@@ -205,7 +206,8 @@ def _describe_evaluation(folder: Path) -> Entry:
     if (recipe := lineage.get("recipe")) is None:  # an imported model
         settings = read_json(config) if config.is_file() else {"layout": record["layout"]}
         recipe = flatten({"model": {key: settings[key] for key in settings.keys() - {"lineage", "format_version"}}})
-    identity = sha256_json([lineage.get("run_id"), record["weights_sha256"], record["inputs_sha256"]])[:32]
+    text = [digest for task, digest in record["task_hashes"].items() if task == TEXT]  # not among the inputs
+    identity = sha256_json([lineage.get("run_id"), record["weights_sha256"], record["inputs_sha256"], *text])[:32]
     entry = Entry("evaluation", identity, f"{folder.parent.name}/{folder.name}", folder, "FINISHED", finished, finished)
     entry.params, entry.model = _searchable(recipe), (record["model"], lineage.get("step", 0))
     entry.tags = {

@@ -1,3 +1,5 @@
+import os
+import re
 import subprocess
 import sys
 
@@ -11,6 +13,7 @@ from pipeline.cli.main import app
 from pipeline.evaluate import TASKS, EvalRequest, evaluate, is_up_to_date, read_scores
 from pipeline.evaluate.request import MAX_LOOPS
 from pipeline.model import MAX_LOOPS as MODEL_MAX_LOOPS
+from tests.commands import LOOPED
 
 
 def test_loop_counts():
@@ -107,3 +110,10 @@ def test_two_ranks_give_the_scores_of_one(save_model, task_data, shards, tmp_pat
     first, second = (pq.read_table(request.out / "items.parquet") for request in (one, two))
     assert first.drop_columns(["logprobs", "score"]) == second.drop_columns(["logprobs", "score"])
     np.testing.assert_allclose(*(np.concatenate(t["logprobs"].to_pylist()) for t in (first, second)), atol=1e-4)
+
+
+def test_idle_threads_hardly_spin(tmp_path):
+    environment = {key: value for key, value in os.environ.items() if key != "GOMP_SPINCOUNT"}
+    command = [*LOOPED, "eval", tmp_path, "--out", tmp_path / "out"]
+    done = subprocess.run(command, env=environment | {"OMP_DISPLAY_ENV": "verbose"}, capture_output=True, text=True)
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\w+)'", done.stderr)) == {"1000"}

@@ -14,7 +14,7 @@ from pipeline import load_model
 from pipeline.evaluate import EvalRequest, evaluate, read_item_scores, read_record, read_scores, roll_up
 from pipeline.evaluate.display import print_scores
 from tests.commands import looped
-from tests.evaluate.samples import EOS, read_rows, write_rows
+from tests.evaluate.samples import EOS, VOCABULARY, read_rows, short_gsm8k, write_rows
 
 KNOWLEDGE = [("sciq", "acc_norm"), ("arc_easy", "acc_norm"), ("piqa", "acc_norm")]
 REASONING = [(task, "acc_norm") for task in ("arc_challenge", "openbookqa", "hellaswag")] + [
@@ -180,9 +180,10 @@ def test_scores_with_different_shots_are_not_mixed(model_folder, task_data, tmp_
 
 def test_the_loss_and_bits_per_byte_of_any_text(save_model, tokenizer_file, tmp_path, capsys):
     texts = ["the cold river", "Café ☕ under a stone", " ".join(["the red bird sees light"] * 8)]
-    write_rows(tmp_path / "a,b.jsonl", [{"body": text} for text in [*texts, "left out"]])
+    (tmp_path / "a,b.csv").write_text("\n".join(["body", *texts, "left out"]), "gb18030")
     folder = save_model(max_position_embeddings=24)
-    options = ["--text", tmp_path / "a,*.jsonl", "--text-column=body", "--limit=3", "--loops=3", "--nproc=1"]
+    options = ["--text", tmp_path / "a,*.csv", "--text-column=body", "--text-encoding=gb18030"]
+    options += ["--limit=3", "--loops=3", "--nproc=1"]
     with patch("pipeline.tracking.try_sync"):
         assert looped("eval", folder, *options, "--out", tmp_path / "out") == 0
 
@@ -201,3 +202,14 @@ def test_the_loss_and_bits_per_byte_of_any_text(save_model, tokenizer_file, tmp_
     assert bits.value == pytest.approx(nats / math.log(2) / len("".join(texts).encode()), rel=1e-5)
     assert (bits.headline, bits.lower_is_better, bits.partial, bits.n) == (True, True, True, 3)
     assert f"{bits.value:.4f} ±" in capsys.readouterr().out
+
+
+def test_an_answer_stops_at_any_of_an_imported_models_end_tokens(save_model, tmp_path, no_pictures):
+    for name in ("gsm8k", "gsm8k.fewshot"):
+        write_rows(tmp_path / f"{name}.jsonl", [{"question": "the red bird", "answer": "#### 1"}])
+    options = {"tasks": [short_gsm8k(tmp_path, ["never"], 6)], "task_data": tmp_path, "num_fewshot": 0, "loops": 1}
+    answers = []
+    for ends in ([], list(range(VOCABULARY))):
+        evaluate(EvalRequest(model=save_model(lineage={"end_tokens": ends}), out=tmp_path / "out", **options))
+        answers += [row["text"] for row in items(tmp_path / "out", "gsm8k", 1)]
+    assert answers[0] and not answers[1]

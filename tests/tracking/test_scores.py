@@ -3,7 +3,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from looped_common.files import write_json
+from looped_common.files import read_json, write_json
 from looped_common.tables import write_csv
 from pipeline.runs.scores import read_scores, write_scores
 from pipeline.tracking import sync
@@ -93,6 +93,14 @@ def test_an_evaluation_anywhere_else_is_a_child_in_its_runs_store(run, store, tm
     assert store.history("far/away", "eval/overall") == [(10, 0.125)]
     [link] = child.inputs.model_inputs
     assert store.client.get_logged_model(link.model_id).tags["looped.model"] == str(run.checkpoint(3))
+
+
+def test_evaluations_of_two_texts_are_two_runs(run, runs, store):
+    for name, score in (("a", 0.25), ("b", 0.5)):
+        evaluated(runs / "evals" / name, run.model, lineage(run), {4: score})
+        write_json(path := runs / "evals" / name / "evaluation.json", read_json(path) | {"task_hashes": {"text": name}})
+    sync(runs)
+    assert [store.history(f"evals/{name}", "eval/overall") for name in "ab"] == [[(10, 0.25)], [(10, 0.5)]]
 
 
 def test_a_checkpoints_scores_do_not_pass_for_the_final_models(run, store):

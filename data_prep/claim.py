@@ -154,7 +154,7 @@ class Claim:
 
     def _refuse(self, difference: str) -> NoReturn:
         problem = f"holds data from a different recipe, made with {difference}"
-        raise UserError(f"{self.folder}: {problem}; choose another --out, or delete the folder")
+        raise UserError(f"{self.folder}: {problem}; choose another --out or data.path, or delete the folder")
 
     def _resolve(self) -> tuple[Tokenizer, TokenizerRecord]:
         self._found = self._found or resolve_tokenizer(self.recipe)

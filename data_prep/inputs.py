@@ -67,7 +67,10 @@ def find_files(
         if not names:
             problem = "not a format that can be read; give" if path.is_file() else "matches no file of"
             raise UserError(f"{pattern}: {problem} {READABLE}")
-        names = _data_in_folder(path, names, subset, split) if path.is_dir() else names
+        if path.is_dir():
+            names = _data_in_folder(path, names, subset, split)
+        elif subset or split != "train":
+            warn(f"{pattern}: is read whole; subset and split choose only among the files of a folder")
         warn_of_passed_over(path, set(files) - set(names))
         found += names
     unique = list(dict.fromkeys(found))
@@ -97,6 +100,8 @@ def _data_in_folder(folder: Path, files: list[str], subset: str | None, split: s
     if format_of(names[0]) == "arrow" and any((folder / mark).exists() for mark in ("state.json", "dataset_dict.json")):
         return _saved_to_disk(folder, split)
     has_configs = bool(card.get("configs"))
+    if subset and not has_configs:
+        warn(f"{folder}: has no card that defines subsets, so '{subset}' chooses nothing; name that subset's folder")
     is_asked = has_configs or split != "train"
     if is_asked or (len(names) > 1 and any(map(_MAY_NAME_A_SPLIT.search, names))):
         splits = dataset_splits(folder, names, card, subset if has_configs else None)
@@ -165,7 +170,8 @@ def choose_split(origin: str | Path, splits: dict[str, list[Any]], split: str) -
 
 def of_commonest_format(names: list[str]) -> list[str]:
     """As in `datasets`: the rest are notes, or the same text again."""
-    counts = Counter(map(_extension, names))
+    not_notes = [name for name in names if not (name.endswith(".md") and Path(name).stem.isupper())]
+    counts = Counter(map(_extension, not_notes or names))
     commonest = _FORMATS[max(_FORMATS, key=counts.__getitem__)]
     return [name for name in names if format_of(name) == commonest]
 

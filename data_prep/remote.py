@@ -39,8 +39,13 @@ def is_url(location: object) -> bool:
     return True
 
 
-def local_folder(location: str | Path, cache: str | Path | None = None, shards: bool | str = True) -> Path:
-    """A local folder as it is, and for a URL this node's copy: the small files, and all shards, none or one split's."""
+def local_folder(
+    location: str | Path, cache: str | Path | None = None, shards: bool | str = True, manifest: Manifest | None = None
+) -> Path:
+    """A local folder as it is, and for a URL this node's copy: the small files, and all shards, none or one split's.
+
+    With `manifest` it is that data, whatever the URL holds by now, and a whole copy needs no network.
+    """
     if not is_url(location):
         return Path(location).expanduser()
     url = str(location).rstrip("/")
@@ -48,7 +53,7 @@ def local_folder(location: str | Path, cache: str | Path | None = None, shards: 
         raise UserError(f"{url}: cannot be fetched; a data URL starts with {'://, '.join(_COMMANDS)}://")
     home = (Path(cache).expanduser() if cache else _default_cache()) / sha256_json(url)[:16]
     try:
-        manifest = _fetch_manifest(url, home)
+        manifest = manifest or _fetch_manifest(url, home)
         folder = home / manifest.fingerprint[:16]  # so that new data at the URL never changes under a running job
         if not (folder / MANIFEST).exists():
             _fetch(url, folder, TOKENIZER, partial(_is_tokenizer, manifest))

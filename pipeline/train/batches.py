@@ -89,7 +89,7 @@ class Source:
         return Path(self.location).name
 
     def reader(self, split: str) -> ShardReader:
-        return ShardReader(local_folder(self.location, self.cache), split)
+        return ShardReader(local_folder(self.location, self.cache, manifest=self.manifest), split)
 
 
 class Stream:

@@ -285,6 +285,14 @@ def test_a_word_in_the_name_of_one_text_is_no_split(tmp_path):
     assert list(read_texts([tmp_path])) == ["a.txt", "b.md", "train journey.txt"]
 
 
+def test_notes_do_not_outvote_a_corpus_and_an_idle_choice_is_warned_of(tmp_path, capsys):
+    for name in ("corpus.csv", "CITATION.md", "CONTRIBUTING.md"):
+        (tmp_path / name).write_text("text")
+    assert find_files([tmp_path], subset="en") == find_files([tmp_path / "*.csv"], split="test")
+    warnings = capsys.readouterr().err
+    assert "'en' chooses nothing" in warnings and "is read whole" in warnings
+
+
 def test_folders_saved_by_datasets(tmp_path):
     import datasets
 

@@ -17,13 +17,13 @@ base:
   train: {steps: 1200, global_batch: 32, micro_batch: 32, zero_stage: 0, compile: false, validate_every: 300}
   optim: {lr: 3e-3, decay: 0.3}
 arms:
-  - {name: NonLoop, model.layout: 4x1}
-  - {name: BaseLoop}
+  - {name: NonLoop, model.layout: 4x1, tune: {optim.lr: [3e-3, 6e-3, 1.2e-2]}}
+  - {name: BaseLoop, tune: {optim.lr: [1.5e-3, 3e-3, 6e-3]}}
   - {name: Injection, model.initial: channel}
   - {name: H+LG, model: {history: channel, time: loop_gate}}
   - {name: Injection + sampled loops, model.initial: channel, train.loop_sampling: uniform}
 baseline: BaseLoop
-tune: {optim.lr: [1.5e-3, 3e-3, 6e-3]}
+tune: {optim.lr: [7.5e-4, 1.5e-3, 3e-3]}
 seeds: [42, 43, 44]
 evaluate: {tasks: none, sequences: 256}
 analyze: false

@@ -76,8 +76,9 @@ def make_plan(request: EvalRequest, requests: list[EvalRequest] | None = None) -
     requests = requests or split_by_checkpoint(request)
     model = open_model(requests[-1].model)
     model.load_plugins(request.trust_code)
-    end_tokens = model.lineage.get("end_tokens", ())
-    encoder = Encoder(load_tokenizer(model.tokenizer), model.eos_token, model.config.context_length, end_tokens)
+    tokenizer = load_tokenizer(model.tokenizer)
+    end_tokens = [tokenizer.decode([each], skip_special_tokens=False) for each in model.lineage.get("end_tokens", ())]
+    encoder = Encoder(tokenizer, model.eos_token, model.config.context_length, end_tokens)
     validation, caveats = None, list[str]()
     exams: list[Exam] = [TextExam(*read_documents(request), encoder)] if request.text else []
     if request.data is not None:
@@ -164,8 +165,9 @@ def _score(
 def _change_since_first_scored(model: LoopedLM, path: Path) -> str | None:
     """For a model folder that has no probe: the stored work keeps one instead."""
 
-    def probe(input_ids: Tensor, counts: list[int], context: Context) -> list[Tensor]:
-        return [each.hidden for each in read_outs(model, input_ids, counts, context)]
+    def probe(input_ids: Tensor, loops: int, context: Context) -> Tensor:
+        (read_out,) = read_outs(model, input_ids, [loops], context)
+        return read_out.hidden
 
     if not is_visible(path):
         write_json(path, take_probe(probe, model.config))

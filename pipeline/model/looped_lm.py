@@ -250,17 +250,23 @@ def assemble(
 
 
 def probe_of(config: ModelConfig, weights: Mapping[str, Tensor]) -> Probe:
-    return take_probe(partial(_read_outs, assemble(config, weights, copy=False).eval()), config)
+    return take_probe(partial(_outputs_at, assemble(config, weights, copy=False).eval()), config)
 
 
-def _read_outs(model: LoopedLM, input_ids: Tensor, counts: list[int], context: Context) -> list[Tensor]:
-    return [model.read_out(state) for state in model.sweep(input_ids, counts, context)]
+def _outputs_at(model: LoopedLM, input_ids: Tensor, loops: int, context: Context) -> Tensor:
+    return outputs_of(model, model.unroll(model.embed(input_ids, loops, context)))
+
+
+def outputs_of(model: LoopedLM, state: LoopState) -> Tensor:
+    """The read-out and, as one more channel, any exit gate's logit."""
+    gate = model.variant.exit_logit(hidden := model.read_out(state))
+    return hidden if gate is None else torch.cat((hidden, gate[..., None]), -1)
 
 
 def check_probe(model: LoopedLM, folder: ModelFolder, allow_changed_code: bool) -> None:
     """Stop if `model`, fresh from `folder`, does not compute what it did when it was saved."""
     probe = folder.checks.get("probe")
-    if change := probe and find_change(partial(_read_outs, model), model.config, probe):
+    if change := probe and find_change(partial(_outputs_at, model), model.config, probe):
         loops, model.changed_code = change
         if not allow_changed_code:
             raise ModelError(

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,8 +15,8 @@ from .config import ModelConfig
 from .layout import MAX_LOOPS
 from .state import Context, Site
 
-# Takes token ids, loop counts and a context, and returns the read-out at each count.
-Run = Callable[[Tensor, list[int], Context], list[Tensor]]
+# Takes token ids, a loop count and a context, and returns the read-out.
+Run = Callable[[Tensor, int, Context], Tensor]
 Probe = dict[str, Any]
 
 _TOKENS, _CHANNELS = 8, 8
@@ -26,10 +27,15 @@ _JITTER, _MARGIN = 1e-6, 30
 def take_probe(run: Run, config: ModelConfig) -> Probe:
     """At K loops and beyond. A model that amplifies rounding gets a tolerance to match."""
     horizon = config.shape.loops
-    counts = sorted({horizon, min(2 * horizon + 1, MAX_LOOPS)})
-    plain, jittered = _measure(run, config, counts), _measure(run, config, counts, _jitter)
     points = []
-    for loops, values, other in zip(counts, plain, jittered, strict=True):
+    for loops in sorted({horizon, min(2 * horizon + 1, MAX_LOOPS)}):
+        try:
+            values, other = _measure(run, config, loops), _measure(run, config, loops, _jitter)
+        except Exception as error:  # a plugin that runs only at K, or only on a GPU, must not lose its weights
+            warnings.warn(
+                f"on a CPU the model fails at {loops} loops ({error!r}), so no probe guards that", stacklevel=1
+            )
+            continue
         tolerance = float(_TOLERANCE * values.abs().max() + _MARGIN * (values - other).abs().max())
         if math.isfinite(tolerance):
             points.append({"loops": loops, "tolerance": tolerance, "values": [round(x, 7) for x in values.tolist()]})
@@ -38,7 +44,7 @@ def take_probe(run: Run, config: ModelConfig) -> Probe:
 
 def find_change(run: Run, config: ModelConfig, probe: Probe) -> tuple[int, str] | None:
     """The first loop count at which the code now computes something else, and a hash of what it computes."""
-    found = _measure(run, config, [point["loops"] for point in probe["points"]])
+    found = [_measure(run, config, point["loops"]) for point in probe["points"]]
     for point, values in zip(probe["points"], found, strict=True):
         if not (values - torch.tensor(point["values"])).abs().max() <= point["tolerance"] + 1e-7:
             rounded = [f"{value:.3g}" for each in found for value in each.tolist()]
@@ -54,16 +60,14 @@ def source_hash() -> str:
 
 
 @torch.no_grad()
-def _measure(run: Run, config: ModelConfig, counts: list[int], tap: Any = None) -> list[Tensor]:
+def _measure(run: Run, config: ModelConfig, loops: int, tap: Any = None) -> Tensor:
     places = torch.arange(_TOKENS, device="cpu")[None]
     # Positions far apart, so that the slow rotary pairs show too.
     context = Context(positions=places**3, tap=tap)
     with torch.autocast("cpu", enabled=False):
-        read_outs = run((7919 * places + 1) % config.vocab_size, counts, context)
+        read_out = run((7919 * places + 1) % config.vocab_size, loops, context)
     # Each value sums a stretch of channels, so that none goes unseen.
-    return [
-        torch.cat([part.mean(-1)[0] for part in each.tensor_split(_CHANNELS, -1) if part.numel()]) for each in read_outs
-    ]
+    return torch.cat([part.mean(-1)[0] for part in read_out.tensor_split(_CHANNELS, -1) if part.numel()])
 
 
 def _jitter(site: Site, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:

@@ -210,6 +210,11 @@ class Run:
 
     def _is_current(self, record: dict[str, Any], part: str) -> bool:
         folder = self.member.run
-        if not (is_current := is_of_weights(record, folder.model / WEIGHTS, folder.info()["id"])):
-            self.problems.append(Problem("stale", f"its {part} is of other weights than the run's, and is left out"))
-        return is_current
+        if not is_of_weights(record, folder.model / WEIGHTS, folder.info()["id"]):
+            fault = "is of other weights than the run's"
+        elif record.get("changed_code"):
+            fault = "was made under changed code, which computes something else than the model was trained to"
+        else:
+            return True
+        self.problems.append(Problem("stale", f"its {part} {fault}, and is left out"))
+        return False

@@ -2,13 +2,15 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import TypeVar
 
 import torch
 
+from data_prep import is_url
 from looped_common.errors import UserError
 from looped_common.files import NFS_DELAY, is_visible, read_json
 from looped_common.lock import WriterLock
@@ -19,10 +21,9 @@ from pipeline.model.cost import Cost, skeleton
 from pipeline.model.registry import blame_plugin
 from pipeline.runs.provenance import code_state
 from pipeline.runs.run_folder import Outcome
-from pipeline.train.batches import BatchShape
+from pipeline.train.batches import BatchShape, Source
 from pipeline.train.checkpoints import Checkpoint, newest_checkpoint
 from pipeline.train.config import RunConfig
-from pipeline.train.cost import mean_flops_per_token
 from pipeline.train.job import Job, preflight
 from pipeline.train.loop import Training
 from pipeline.train.memory import choose_batch
@@ -30,6 +31,7 @@ from pipeline.train.naming import arm_name
 from pipeline.train.origin import check_code, fork_checkpoint
 
 T = TypeVar("T")
+_MEET_SECONDS = 2
 
 
 def run_attempt(config: RunConfig, ranks: Ranks, should_stop: Callable[[], bool]) -> tuple[Outcome, str]:
@@ -40,10 +42,7 @@ def run_attempt(config: RunConfig, ranks: Ranks, should_stop: Callable[[], bool]
         shape = None
         try:
             shape = choose_batch(job.config, job.manifest.seq_len, job.steps, ranks)
-            start = _on_main(ranks, lambda: _find_start(job, number))
-            for name in start.sha256 if start else ():
-                is_visible(start.path / name, NFS_DELAY)  # type: ignore[union-attr]
-            outcome, reason = Training(job, shape, ranks, start).run(should_stop)
+            outcome, reason = _train(job, number, shape, ranks, should_stop)
         except Exception as error:
             explained = _explain(error, job, shape, ranks)
             job.run.end_attempt(number, "failed", str(explained or f"rank {ranks.rank}: {error!r}"))
@@ -54,6 +53,28 @@ def run_attempt(config: RunConfig, ranks: Ranks, should_stop: Callable[[], bool]
             job.run.end_attempt(number, outcome, reason)
         ranks.gather(None)  # once one rank exits with an error, the launcher kills the rest
         return outcome, reason
+
+
+def _train(
+    job: Job, attempt: int, shape: BatchShape, ranks: Ranks, should_stop: Callable[[], bool]
+) -> tuple[Outcome, str]:
+    if not _fetch_shards(job.stream.sources, ranks, should_stop):
+        return "stopped", "asked to stop while fetching the data"
+    if start := _on_main(ranks, lambda: _find_start(job, attempt)):
+        for name in start.sha256:
+            is_visible(start.path / name, NFS_DELAY)
+    return Training(job, shape, ranks, start).run(should_stop)
+
+
+def _fetch_shards(sources: Sequence[Source], ranks: Ranks, should_stop: Callable[[], bool]) -> bool:
+    """False if asked to stop first. The ranks keep meeting, or those of a faster node would time out waiting."""
+    if not (remote := [source for source in sources if is_url(source.location)]):
+        return True
+    fetching = ThreadPoolExecutor(1).submit(lambda: [source.reader("train") for source in remote])
+    while not all(ranks.gather(bool(wait([fetching], _MEET_SECONDS).done and fetching.result()))):
+        if any(ranks.gather(should_stop())):
+            return False
+    return True
 
 
 def _on_main(ranks: Ranks, work: Callable[[], T]) -> T:
@@ -84,7 +105,7 @@ def _begin(job: Job, ranks: Ranks) -> int:
     if not run.exists() or (not run.has_progress() and run.info() | started_as != run.info()):
         info = {"id": uuid.uuid4().hex, "name": arm_name(config), "created": time.time(), "steps": job.steps}
         info["cost"] = asdict(Cost.of(skeleton(config.model), seq_len))
-        info["flops_per_token"] = mean_flops_per_token(config, seq_len)
+        info["flops_per_token"] = job.flops_per_token
         info["sources"] = [
             {
                 "name": each.name,

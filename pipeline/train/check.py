@@ -1,5 +1,6 @@
 """`looped check`: a tiny copy of a config's model, put through what training, evaluation and generation rely on."""
 
+import itertools
 import math
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from data_prep import IGNORE
 from pipeline.devices import autocast
 from pipeline.generate.decoder import Cache
 from pipeline.model import MAX_LOOPS, Context, LoopedLM, ModelConfig, load_model
+from pipeline.model.looped_lm import outputs_of
 from pipeline.model.registry import blame_plugin
 from pipeline.train import fused
 from pipeline.train.batches import MicroBatch
@@ -114,13 +116,20 @@ def _randomness(trial: Trial) -> None:
 
 
 def _causality(trial: Trial) -> None:
-    """No position sees a later token."""
-    plain = trial.logits(trial.ids)
-    for start in (1, _LENGTH // 2, _LENGTH - 1):
+    """No position sees a later token, in training or after it."""
+    model = trial.model
+
+    @torch.no_grad()
+    def outputs(ids: Tensor) -> Tensor:
+        torch.manual_seed(0)  # randomness is another check's fault
+        return outputs_of(model, model.unroll(model.embed(ids, None, Context(noise_keys=torch.arange(_ROWS)))))
+
+    for is_training, start in itertools.product((False, True), (1, _LENGTH // 2, _LENGTH - 1)):
+        model.train(is_training)
         other = trial.ids.clone()
         other[:, start:] = (other[:, start:] + 1) % trial.config.model.vocab_size
         # The same shapes give the same bits, so even a faint leak shows.
-        if not (trial.logits(other)[:, :start] - plain[:, :start]).abs().max() <= 1e-6:
+        if not (outputs(other) - outputs(trial.ids))[:, :start].abs().max() <= 1e-6:
             raise Fault("later tokens leak into earlier positions, so the loss would look better than it is")
 
 
@@ -222,7 +231,9 @@ def _precision(trial: Trial) -> None:
 
 
 def _compilation(trial: Trial) -> None:
-    """What a GPU compiles has no graph break."""
+    """What a GPU compiles is the same model, with no graph break."""
+    if difference := fused.find_difference(trial.model.train()):
+        raise Fault(difference)
     torch.compiler.reset()
     for module in fused.compiled_as_written(trial.model):
         module.compile(backend="eager", fullgraph=True, dynamic=False)

@@ -15,6 +15,7 @@ from accelerate.utils import DeepSpeedPlugin
 from torch import Tensor, nn
 
 from data_prep import IGNORE
+from looped_common.errors import UserError
 from pipeline.devices import Ranks, autocast, claim_device, resolve_precision
 from pipeline.model import LoopedLM
 from pipeline.model.cost import count_parameters
@@ -85,6 +86,8 @@ class Engine:
         if config.train.compile and stage < 3:  # ZeRO-3's hooks cannot be compiled
             fused.compile_the_rest(model)
         runner = _Runner(model.to(ranks.device).train())
+        if config.train.compile and (difference := fused.find_difference(model)):
+            raise UserError(f"train.compile: {difference}")
         self.optimizer = ShardedOptimizer(model, config)
 
         AcceleratorState._reset_state()  # or a second engine in this process would get the first one's config

@@ -6,6 +6,7 @@ stays in Python, so a new loop count compiles nothing.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.model import LoopedLM, ModelConfig
+from pipeline.model import Context, LoopedLM, ModelConfig
 from pipeline.model.block import ATTENTION, FEED_FORWARD, AttentionInputs, Block, Modulation, attend, for_matmul
 from pipeline.model.looped_lm import call
 from pipeline.model.state import Part, StandIn
@@ -42,6 +43,32 @@ def is_fusable(config: ModelConfig) -> bool:
     """Whether the variant's block differs from `Block` by no more than its norms' weights."""
     block = config.part("variant").block
     return all(getattr(block, name) is getattr(Block, name) for name in ("__init__", "forward", "qk_bias"))
+
+
+@torch.no_grad()
+def find_difference(model: LoopedLM) -> str | None:
+    """What to tell someone whose blocks were edited, or had a part swapped, in a way that `stand_in` lacks."""
+    if not is_fusable(model.config):
+        return None
+    ids = (7919 * torch.arange(8, device=model.lm_head.weight.device)[None] + 1) % model.config.vocab_size
+    agreed = []
+
+    def compare(part: Part, x: Tensor, inputs: AttentionInputs, given: Sequence[Modulation]) -> Tensor:
+        opened, plain = Modulation(x.new_full((2, 1), 0.9), x.new_full((2, 1), 0.2)), x  # gates may start shut
+        for block in getattr(model, part):
+            plain = block(plain, inputs=inputs, modulation=opened)
+        gap = (stand_in(model)(part, x, inputs, [opened] * len(given)) - plain).abs().max()
+        agreed.append(not gap > 1e-3 * plain.abs().max())
+        return plain
+
+    with suppress(AttributeError), torch.compiler.set_stance("force_eager"):
+        model.read_out(model.unroll(model.embed(ids, 1, Context(noise_keys=ids[:, 0], stand_in=compare))))
+        if all(agreed):
+            return None
+    return (
+        "the blocks no longer compute what their compiled form in pipeline/train/fused.py does; give the variant a "
+        "subclass of Block with its own __init__ or forward, which is compiled as written, or set train.compile=false"
+    )
 
 
 def compiled_as_written(model: LoopedLM) -> list[nn.Module]:

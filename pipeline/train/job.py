@@ -17,7 +17,7 @@ from pipeline.runs.run_folder import RunFolder
 from pipeline.train.batches import BatchShape, Stream
 from pipeline.train.checkpoints import INDEX, Checkpoint
 from pipeline.train.config import OPTIONAL_RECIPE, RunConfig
-from pipeline.train.cost import total_steps
+from pipeline.train.cost import mean_flops_per_token, total_steps
 from pipeline.train.naming import parent_weights, run_dir
 from pipeline.train.optimizers import assign_rules
 from pipeline.train.origin import check_code, check_origin
@@ -50,6 +50,14 @@ class Job:
     @property
     def schedule(self) -> Schedule:
         return self.config.schedule(self.steps)
+
+    @property
+    def flops_per_token(self) -> int:
+        """The mean over its steps. Those that a fork inherits cost what they did at the parent's K."""
+        ours = mean_flops_per_token(self.config, self.manifest.seq_len)
+        if not self.parent or "flops_per_token" not in self.parent:
+            return ours
+        return round(ours + (self.parent["flops_per_token"] - ours) * self.parent["step"] / self.steps)
 
     @property
     def recipe(self) -> Tree:
@@ -129,10 +137,12 @@ def _context_length(config: RunConfig, run: RunFolder, seq_len: int) -> int:
 def _continued(job: Job, parent: dict[str, Any] | None) -> Stream:
     """A fork neither repeats nor skips a source's sequences, whatever its blend."""
     taken, data = (parent or {}).get("sequences_taken"), job.config.data
-    # One folder in place of another is entered at the parent's position.
-    if parent is None or not taken or (not data.mix and len(taken) == 1 and job.manifest.fingerprint not in taken):
+    if parent is None or not taken:
         return job.stream
-    return Stream(data, parent["step"] * job.config.train.global_batch, taken)
+    start = parent["step"] * job.config.train.global_batch
+    if not data.mix and len(taken) == 1:  # one folder in place of another is entered at the parent's position
+        taken = {job.manifest.fingerprint: start} | taken
+    return Stream(data, start, taken)
 
 
 def _check_data(job: Job) -> None:

@@ -24,7 +24,7 @@ OVERESTIMATE = 1.1  # the most by which the estimate exceeds a GPU's peak, for t
 _STEPS_LOOKED_AT = 1_000_000
 _FP32 = 4
 _CPU_LIBRARIES = 600_000_000
-_GAPS = 0.05  # between tensors on a GPU, as a share of them
+_GAPS = 0.075  # between tensors on a GPU, as a share of them
 _SMALL_TENSORS = 100_000_000  # the allocator keeps those under 1 MB in blocks of their own
 
 

@@ -19,6 +19,7 @@ from pipeline.model.registry import LOADED
 from pipeline.runs.freshness import identify_weights
 from pipeline.train.checkpoints import INDEX, Checkpoint
 from pipeline.train.config import OPTIONAL_RECIPE, RunConfig
+from pipeline.train.cost import mean_flops_per_token
 from pipeline.train.optimizers import assign_rules
 from pipeline.train.schedule import Schedule
 
@@ -62,10 +63,15 @@ def check_origin(config: RunConfig, manifest: Manifest, schedule: Schedule) -> d
         )
     lineage = parent.lineage
     origin = {"kind": kind, "path": path, "run_id": lineage.get("run_id"), "step": lineage.get("step")}
+    if (before := parent.config.branch_scale) != (now := config.model.branch_scale):
+        warn(f"train.{kind}: scaled its branches by {before:g}, not {now:g}; model.residual_scale={before} keeps that")
     if kind == "fork_from":
         _check_fork(config, parent, schedule)
         taken = {lineage["data_fingerprint"]: lineage["step"] * config.train.global_batch}
         origin["sequences_taken"] = lineage.get("sequences_taken", taken)
+        if parent.config.layout != config.model.layout:
+            as_parent = config.model_copy(update={"model": parent.config})
+            origin["flops_per_token"] = mean_flops_per_token(as_parent, manifest.seq_len)
     else:
         _check_init(config.model, parent.config)
     check_code(parent, config)

@@ -5,6 +5,7 @@ import pytest
 from rich.console import Console
 
 from looped_common.errors import UserError
+from looped_common.files import read_json, write_json
 from pipeline.report import summary_table, write_report
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.study_folder import Member, StudyFolder
@@ -18,10 +19,11 @@ def printed(study):
 
 
 def test_every_arm_stays_in_the_report_with_its_reason(tmp_path, report):
-    names = ("retrained", "unscored", "damaged", "pruned", "erred", "reseeded")
+    names = ("recoded", "retrained", "unscored", "damaged", "pruned", "erred", "reseeded")
     study = write_study(tmp_path, [Simulated("base"), *(Simulated(name, "base") for name in names)])
     runs = {member.arm: member.run for member in study.members}
     (runs["retrained"].model / "model.safetensors").write_text("new weights")
+    write_json(record := runs["recoded"].evaluation / "evaluation.json", read_json(record) | {"changed_code": "abc"})
     shutil.rmtree(runs["unscored"].evaluation)
     (runs["damaged"].evaluation / "validation.parquet").write_text("cut short")
     shutil.rmtree(runs["pruned"].model)
@@ -34,6 +36,7 @@ def test_every_arm_stays_in_the_report_with_its_reason(tmp_path, report):
 
     made = report(study)
     expected = {
+        "recoded": ("stale", "under changed code", "missing"),
         "retrained": ("stale", "other weights", "missing"),
         "unscored": ("not evaluated", "no scores yet", "missing"),
         "damaged": ("unreadable", "evaluation cannot be read", "missing"),

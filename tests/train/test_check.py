@@ -26,6 +26,7 @@ class Mine(InitialScheme):
 PLAIN = "return hidden + self.w * anchor"
 SCHEME_FAULTS = {
     "causality": ("", "return hidden + 1e-2 * self.w * anchor.roll(-1, 1)"),
+    "causality: leak": ("", "return hidden + self.w * (anchor.mean(1, keepdim=True) if self.training else anchor)"),
     "batch": ("", "return hidden + self.w * anchor.mean(0)"),
     "padding": ("", "return hidden + self.w * anchor.cumsum(1)"),
     "cache": ("", "return hidden + self.w * torch.nn.functional.pad(anchor, (0, 0, 1, -1))"),
@@ -44,6 +45,11 @@ OTHER_FAULTS = {
         "model.variant",
         "@VARIANTS.add('mine')\nclass Mine(Variant):\n    def loop(self, x, state, core):\n"
         "        return core(x) * [1, 2, 3, 4][state.loop]",
+    ),
+    "compilation: no longer compute": (
+        "model.variant",
+        "@VARIANTS.add('mine')\nclass Mine(Variant):\n    def initialise(self, model, config):\n"
+        "        model.core[0].mlp.register_forward_hook(lambda module, x, y: y.relu())",
     ),
     "batch: batch.mean": (
         "train.objective",

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from pipeline import LoopedLM, load_model
 from pipeline.model import ModelFolder
+from pipeline.model.cost import Cost
 from pipeline.runs.run_folder import RunFolder
 from pipeline.train.config import build_config
 from pipeline.train.reference import read_split, train_plainly
@@ -253,6 +254,10 @@ def test_a_fork_may_change_the_blend_and_the_loop_count(lab):
     # 24 sequences at 3:2, and then 24 at 1:2.
     assert taken == {"data": 14 + 8, "answers": 10 + 16}
     assert (column(lab.run("reblended"), "loops"), column(lab.run("deeper"), "loops")) == ([5] * 4, [6])
+    deeper = lab.run("deeper").info()
+    inherited, cost = deeper["parent"]["step"], Cost(**deeper["cost"])
+    spent = 3 * (inherited * cost.forward_flops(4) + cost.forward_flops(6))
+    assert deeper["flops_per_token"] == pytest.approx(spent / (inherited + 1), abs=1)
 
 
 @pytest.mark.parametrize("name", GOLDEN_LOSSES)

@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from pipeline.model import LoopedLM
+from pipeline.model.block import MLP
+from pipeline.train.fused import find_difference, is_fusable
 from tests.tiny import FIELD, SCHEMES, tiny_model
 from tests.train.passes import relative_error, training_pass
 
@@ -33,3 +36,11 @@ def test_in_bf16_it_is_as_close_to_fp32_as_the_plain_blocks_are(name):
     # A sum over the loops in bf16 would leave the low bits empty.
     gradient = ours["core.0.mlp.down_proj.weight"]
     assert not torch.equal(gradient, gradient.bfloat16().float())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_edit_to_the_plain_block_is_noticed(name, monkeypatch):
+    model = LoopedLM(tiny_model(**CASES[name]).config)
+    assert find_difference(model) is None
+    monkeypatch.setattr(MLP, "forward", lambda mlp, x: mlp.down_proj(mlp.gate_proj(x).relu() * mlp.up_proj(x)))
+    assert (find_difference(model) is not None) == is_fusable(model.config)

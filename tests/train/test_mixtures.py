@@ -1,6 +1,7 @@
 """Blends of sources, targets apart from inputs, and attention within documents."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -10,11 +11,14 @@ from data_prep import IGNORE
 from looped_common.errors import UserError
 from pipeline.devices import Ranks
 from pipeline.execute.doctor import make_up_data
+from pipeline.train.attempt import _fetch_shards
 from pipeline.train.batches import BatchShape, Stream
 from pipeline.train.config import build_config
 from pipeline.train.draws import Blend, Paths
-from pipeline.train.job import preflight
+from pipeline.train.job import _continued, preflight
 from pipeline.train.objectives import measure
+from pipeline.train.settings import DataSettings
+from tests.data_prep.file_server import FileServer
 from tests.model.test_against_transformers import unrolled
 from tests.shards import make_answers, make_data, tiny_run
 from tests.tiny import tiny_model
@@ -88,3 +92,32 @@ def test_sources_must_share_a_length_and_a_tokenizer(data, tmp_path):
         other = make_up_data(tmp_path / name, vocab_size, seq_len).rename(tmp_path / f"{name}-data")
         with pytest.raises(UserError, match=fault):
             preflight(config_of(data, {"data": 1, str(other): 1}), 1)
+
+
+def test_a_fork_onto_another_folder_remembers_how_far_the_first_was_read(data):
+    job = preflight(build_config([tiny_run(data)], "test"), 1)
+    stream = _continued(job, {"step": 5, "sequences_taken": {"the first": 30}})
+    assert stream.taken(36) == {"the first": 30, job.manifest.fingerprint: 36}
+
+
+@pytest.fixture
+def remote(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with FileServer(data) as server:
+        yield server, Stream(DataSettings(path=server.url, cache=str(tmp_path))).sources
+
+
+def test_a_run_that_has_its_shards_never_asks_the_url_again(remote):
+    server, (source,) = remote
+    source.reader("train")
+    server.fault = lambda name, attempt: 403
+    assert len(source.reader("val")) == source.manifest.sequences("val")
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_ranks_keep_meeting_while_shards_arrive_and_can_stop(remote, stops, monkeypatch):
+    (server, sources), met = remote, threading.Event()
+    monkeypatch.setattr("pipeline.train.attempt._MEET_SECONDS", 0.01)
+    server.fault = lambda name, attempt: None if met.wait(30) else 403
+    assert _fetch_shards(sources, Ranks(0, 1, torch.device("cpu")), lambda: met.set() or stops) is not stops
+    sources[0].reader("val")

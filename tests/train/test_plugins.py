@@ -142,6 +142,20 @@ def test_other_rounding_does_not_trip_the_probe(tmp_path, monkeypatch, settings)
         assert load_model(tmp_path).changed_code is None
 
 
+def test_the_probe_sees_the_exit_gate(tmp_path, monkeypatch):
+    (model := tiny_model(variant="ouro")).save(tmp_path)
+    monkeypatch.setattr(type(model.variant), "exit_logit", lambda _, hidden: hidden.mean(-1))
+    assert load_model(tmp_path, allow_changed_code=True).changed_code
+
+
+def test_a_model_that_runs_only_up_to_k_is_still_saved(tmp_path, monkeypatch):
+    step = LoopedLM.step
+    monkeypatch.setattr(LoopedLM, "step", lambda self, state: [step(self, state)][state.loop // 4])
+    with pytest.warns(UserWarning, match="fails at 9 loops"):
+        tiny_model().save(tmp_path)
+    assert load_model(tmp_path).changed_code is None
+
+
 def test_flipped_bytes_are_noticed(tmp_path):
     LoopedLM(tiny_config()).save(tmp_path)
     content = bytearray((tmp_path / "model.safetensors").read_bytes())

@@ -254,10 +254,11 @@ def test_a_fork_may_change_the_blend_and_the_loop_count(lab):
     # 24 sequences at 3:2, and then 24 at 1:2.
     assert taken == {"data": 14 + 8, "answers": 10 + 16}
     assert (column(lab.run("reblended"), "loops"), column(lab.run("deeper"), "loops")) == ([5] * 4, [6])
-    deeper = lab.run("deeper").info()
-    inherited, cost = deeper["parent"]["step"], Cost(**deeper["cost"])
-    spent = 3 * (inherited * cost.forward_flops(4) + cost.forward_flops(6))
-    assert deeper["flops_per_token"] == pytest.approx(spent / (inherited + 1), abs=1)
+    # The fork inherits four steps at K = 4 and takes four at K = 5. A run that takes only the weights inherits none.
+    fork, deeper = lab.run("reblended").info(), lab.run("deeper").info()
+    forward = Cost(**fork["cost"]).forward_flops
+    assert fork["flops_per_token"] == pytest.approx(3 * (forward(4) + forward(5)) / 2, abs=1)
+    assert deeper["flops_per_token"] == 3 * forward(6)
 
 
 @pytest.mark.parametrize("name", GOLDEN_LOSSES)

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from pipeline.report.arms import read_arms
 from pipeline.report.contents import chapters, leaves
 from pipeline.report.figures import Picture
 from pipeline.runs.run_folder import RunFolder
+from pipeline.runs.scores import read_scores, write_scores
 from pipeline.runs.study_folder import Member, StudyFolder
 from tests.browser import open_tab
 from tests.report.simulated import (
@@ -135,3 +137,27 @@ def test_chromium_opens_the_page_alone_with_no_errors_or_requests(tmp_path):
         assert tab.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         assert tab.errors == []
         assert [url for url in tab.requests if not url.startswith("data:")] == [alone.as_uri()]
+
+
+def test_the_page_alone_fits_a_phone_gives_its_files_and_owns_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
+    arms = [Simulated("base", tasks=("piqa",)), Simulated("循环", "base", tasks=("piqa",), edge=0.3)]
+    study = write_study(tmp_path, arms)
+    for member in study.members:
+        scores = read_scores(member.run.evaluation)
+        write_scores(
+            member.run.evaluation, [replace(each, truncated=13) if each.task == "piqa" else each for each in scores]
+        )
+    alone = write_report(study).rename(tmp_path / "alone.html")
+    with open_tab(alone.as_uri(), width=390, height=844) as tab:
+        page = tab.page
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert min(page.evaluate("[...document.images].map(image => image.width / image.naturalWidth)")) > 0.4
+        winner = page.locator(".answer strong").first
+        assert winner.inner_text() == arms[1].name and winner.bounding_box()["y"] < 844
+        for said in ("40 items\n13 truncated", "13 of 40 task items were truncated", "No font here has '循环'"):
+            assert said in page.inner_text("body")
+        for kind in ("CSV", "PDF"):
+            with page.expect_download() as download:
+                page.get_by_role("link", name=kind, exact=True).first.click()
+            assert download.value.path().read_bytes() == (study.report / download.value.suggested_filename).read_bytes()

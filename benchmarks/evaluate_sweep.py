@@ -100,7 +100,7 @@ class Contest:
         self.tasks = load_tasks(definitions, data, None, FEWSHOT_SEED)
         self.encoder = Encoder(load_tokenizer(self.scratch / "model"), EOS, model.config.context_length)
         self.requests = []
-        changes = {} if shots is None else {"num_fewshot": shots}
+        changes = {} if shots is None else {"num_fewshot": shots, "fewshot_split": "train" if shots else None}
         for task in stock_tasks(names, data, self.scratch, **changes).values():
             task.set_fewshot_seed(FEWSHOT_SEED)
             task.build_all_requests()

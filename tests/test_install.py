@@ -61,7 +61,7 @@ def stamps(runs):
 
 def test_a_wheel_runs_the_demo_with_tasks_and_a_second_demo_retrains_nothing(installed, tmp_path, real_data):
     smaller = ("train.steps=4", "evaluate.sequences=4", "evaluate.limit=1", "evaluate.loops=[1,4]")
-    smaller += ("depth.train.steps=4", "depth.evaluate.limit=4", "depth.data.recipe.generator.items=2000")
+    smaller += ("depth.train.steps=4", "depth.evaluate.limit=4")
     demo = ("looped", "demo", f"--task-data={real_data}/tasks", "analyze.sequences=2", *smaller)
     shown = installed(*demo)
     assert all(text in shown for text in ("NonLoop", "BaseLoop", "H+LG", "validation_loss.png", "looped ui"))

@@ -63,8 +63,8 @@ def _depth_study(root: Path, overrides: Any) -> Study | None:
     whole = read_tree(path := CONFIGS / "studies" / "depth.yaml")
     arm = whole["arms"][-1] | {"tune": {}}
     part = {"name": "demo-depth", "arms": [arm], "seeds": whole["seeds"][:1], "baseline": None}
-    part |= {"run.root": str(root), "data.path": str(root / "chain")}
-    return load_study(path, part | flatten(overrides))
+    data = whole["base"]["data"] | {"path": str(root / "chain")}  # a new path alone would drop the recipe
+    return load_study(path, part | flatten({"run.root": str(root), "data": data}) | flatten(overrides))
 
 
 def _python_documentation() -> Iterator[str]:

@@ -1,6 +1,6 @@
-"""`looped train` as a whole beside the bare forward and backward pass, and its peak memory beside the plan's.
+"""`looped train` as a whole beside the bare pass, its peak memory beside the plan's, and the cost of reading.
 
-    python -m benchmarks.train_whole [speed] [memory]
+    python -m benchmarks.train_whole [speed] [memory] [reading]
 
 docs/performance.md has the method.
 """
@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,12 @@ from benchmarks.train_model import (
     print_table,
     seconds,
 )
+from data_prep import Recipe, prepare
+from pipeline.devices import Ranks
 from pipeline.execute.doctor import make_up_data
 from pipeline.runs.run_folder import RunFolder
+from pipeline.train.batches import BatchShape, Stream
+from pipeline.train.settings import DataSettings
 
 # On a GPU, a step of the real run on 8 of them: the optimizer's share depends on it.
 SEQUENCES, MICRO_BATCH = (160, 8) if ON_GPU else (8, 1)
@@ -93,10 +98,30 @@ def compare_memory(scratch: Path) -> None:
     print_table(["Model", "`looped plan`", "Measured peak", "Error"], *rows)
 
 
+def compare_reading(scratch: Path) -> None:
+    """With nothing to overlap it, though training reads each step during the one before."""
+    pairs = [{"prompt": "w1 w2 w3", **json.loads(line)} for line in (scratch / "text.jsonl").read_text().splitlines()]
+    (scratch / "pairs.json").write_text(json.dumps(pairs))
+    source = {"input": [scratch / "pairs.json"], "tokenizer": scratch / "tokenizer.json", "encoder": "tokenizers"}
+    prepare(Recipe.model_validate(source | {"out": scratch / "answers", "prompt_column": "prompt"}), 1)
+    stream = Stream(DataSettings(mix={str(scratch / "data"): 0.8, str(scratch / "answers"): 0.2}))
+    shape, steps = BatchShape(1, 8, 20), range(1, 51)  # a rank's share of the real run on 8 GPUs
+    began = time.perf_counter()
+    for _ in stream.batches(shape, 0, Ranks.join(), steps):
+        pass
+    reading = (time.perf_counter() - began) / len(steps)
+    computing = shape.per_rank * SEQ_LEN / in_a_fresh_process(bare_rate)
+    print_table(
+        [f"{shape.per_rank} sequences", "Seconds", "Share"],
+        ["Forward and backward", f"{computing:.3f}", "100%"],
+        ["Reading a mixture", f"{reading:.3f}", f"{reading / computing:.3%}"],
+    )
+
+
 def main() -> None:
-    parts = {"speed": compare_speed, "memory": compare_memory}
+    parts = {"speed": compare_speed, "memory": compare_memory, "reading": compare_reading}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}; by default both")
+    parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}; by default all")
     with tempfile.TemporaryDirectory() as scratch:
         make_up_data(Path(scratch), vocab_size=1024, seq_len=SEQ_LEN, documents=5000)
         for name in parser.parse_args().parts:

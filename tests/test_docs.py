@@ -7,6 +7,8 @@ from pipeline.execute.profile import Profile
 from pipeline.runs.provenance import SOURCE
 from pipeline.study.arms import StudySettings
 from pipeline.train.config import RunConfig
+from tests.commands import looped
+from tests.release.stored import RELEASES
 
 PAGES = [*sorted(SOURCE.glob("*.md")), *sorted(SOURCE.glob("docs/*.md"))]
 SECTIONS = ("data", "train", "optim", "run")
@@ -33,3 +35,10 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link
+
+
+def test_the_command_and_the_changelog_agree_on_a_version_that_no_release_has_had(capsys):
+    newest, *earlier = re.findall(r"(?m)^## (\d+\.\d+\.\d+)$", (SOURCE / "CHANGELOG.md").read_text())
+    assert looped("--version") == 0
+    assert capsys.readouterr().out == f"looped {newest}\n"
+    assert newest not in earlier and earlier == [release.version for release in reversed(RELEASES)]

@@ -2,9 +2,11 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+from looped_common import __version__
 from looped_common.errors import UserError
 from looped_common.processes import collect_garbage_rarely
 from looped_common.progress import note
@@ -19,6 +21,19 @@ app = typer.Typer(
 app.add_typer(data.app, name="data")
 for _commands in (study, plan, check, train, evaluate, analyze, generate, convert, tracking):
     app.add_typer(_commands.app)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"looped {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

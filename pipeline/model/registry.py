@@ -36,9 +36,12 @@ class Registry(dict[str, Any]):
         """A decorator for the class that `name` is to stand for."""
         if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
             raise ModelError(f"{self.key}: register a name of letters, digits, - and _, as in .add('my_idea')")
+        # A plugin may be the first to import the module that registers the built-in parts. They are not its own.
+        is_built_in = sys._getframe(1).f_globals.get("__name__") == self.base.__module__
+        code = None if is_built_in else _loading.get()
 
         def register(part: PartT) -> PartT:
-            parts = self if (code := _loading.get()) is None else self._by_plugin.setdefault(code, {})
+            parts = self if code is None else self._by_plugin.setdefault(code, {})
             if name == "none" or name in self or name in parts:
                 raise ModelError(f"{self.key}: the name '{name}' is taken; choose another")
             if not (isinstance(part, type) and issubclass(part, self.base)):

@@ -11,13 +11,13 @@ import pipeline
 SOURCE = Path(pipeline.__file__).parents[1]
 
 
-def train_all(commands):
+def train_all(commands, worker=__name__):
     """Each command is a worker's arguments: a config, then overrides."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = os.environ | {
-        "WORKER": __name__,
+        "WORKER": worker,
         "PYTHON": sys.executable,
         "PYTHONPATH": os.pathsep.join([str(SOURCE), str(Path(__file__).parents[2])]),
         "MAIN_PORT": str(port),

@@ -1,4 +1,4 @@
-"""Every name that the release gave its users is still there, with its default. Additions are free."""
+"""Every name that a release gave its users is still there, with its default. Additions are free."""
 
 import json
 import pkgutil
@@ -9,9 +9,12 @@ import torch
 
 from pipeline import LoopedLM, ModelConfig, TextGenerator
 from tests.commands import looped
-from tests.release import stored, surface
+from tests.release import surface
+from tests.release.stored import RELEASES, each_release
 
-RELEASED, FOLDERS = stored.recorded("surface"), stored.recorded("run_folders")
+RELEASED = {release: release.recorded("surface") for release in RELEASES}
+FOLDERS = {release: release.recorded("run_folders") for release in RELEASES}
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.version)
 commands = cache(surface.commands)
 
 
@@ -19,10 +22,12 @@ def assert_has(found, expected):
     assert {key: found.get(key, "<missing>") for key in expected} == expected
 
 
-@pytest.mark.parametrize("command", RELEASED["commands"])
-def test_a_command_keeps_its_arguments_and_flags(command):
+@pytest.mark.parametrize(("release", "command"), each_release(lambda release: RELEASED[release]["commands"]))
+def test_a_command_keeps_its_arguments_and_flags(release, command):
     found = commands()[command]
-    flags = {key.split()[-1]: each for key, each in RELEASED["flags"].items() if key.rpartition(" ")[0] == command}
+    flags = {
+        key.split()[-1]: each for key, each in RELEASED[release]["flags"].items() if key.rpartition(" ")[0] == command
+    }
     for flag, old in flags.items():
         assert found[flag]["takes"] == old["takes"], flag
         if old["default"] != surface.REQUIRED:
@@ -30,36 +35,38 @@ def test_a_command_keeps_its_arguments_and_flags(command):
     assert not [flag for flag in found.keys() - flags if found[flag]["default"] == surface.REQUIRED]
 
 
-@pytest.mark.parametrize("kind", RELEASED["keys"])
-def test_keys_keep_their_defaults(kind):
-    expected = RELEASED["keys"][kind]
+@pytest.mark.parametrize(("release", "kind"), each_release(lambda release: RELEASED[release]["keys"]))
+def test_keys_keep_their_defaults(release, kind):
+    expected = RELEASED[release]["keys"][kind]
     found = surface.settings_like(expected)
     required = {key for key in expected if expected[key] == surface.REQUIRED}
     assert_has(found, {key: expected[key] for key in expected.keys() - required})
     assert {key for key in found if found[key] == surface.REQUIRED} <= required <= found.keys()
 
 
-@pytest.mark.parametrize("name", RELEASED["model"])
-def test_model_keys_keep_their_defaults(name):
+@pytest.mark.parametrize(("release", "name"), each_release(lambda release: RELEASED[release]["model"]))
+def test_model_keys_keep_their_defaults(release, name):
     family, variant = name.split()
     config = ModelConfig(family=family, layout="2x4", **({} if variant == "standard" else {"variant": variant}))
-    assert {key: getattr(config, key) for key in RELEASED["model"][name]} == RELEASED["model"][name]
+    assert_has(json.loads(json.dumps(vars(config))), RELEASED[release]["model"][name])
 
 
-def test_make_keeps_its_targets_and_variables():
-    assert set(RELEASED["make_targets"]) <= set(surface.make_targets())
-    found, expected = surface.make_variables(), dict(RELEASED["make_variables"])
+@every_release
+def test_make_keeps_its_targets_and_variables(release):
+    assert set(RELEASED[release]["make_targets"]) <= set(surface.make_targets())
+    found, expected = surface.make_variables(), dict(RELEASED[release]["make_variables"])
     assert set(expected.pop("BENCHMARKS").split()) <= set(found["BENCHMARKS"].split())
     assert_has(found, expected)
 
 
-def test_the_launch_script_keeps_its_variables():
-    assert_has(surface.launch_variables(), RELEASED["launch_variables"])
+@every_release
+def test_the_launch_script_keeps_its_variables(release):
+    assert_has(surface.launch_variables(), RELEASED[release]["launch_variables"])
 
 
-@pytest.mark.parametrize("name", RELEASED["python"])
-def test_a_python_name_is_there_and_takes_the_same_calls(name):
-    thing, expected = pkgutil.resolve_name(name), RELEASED["python"][name]
+@pytest.mark.parametrize(("release", "name"), each_release(lambda release: RELEASED[release]["python"]))
+def test_a_python_name_is_there_and_takes_the_same_calls(release, name):
+    thing, expected = pkgutil.resolve_name(name), RELEASED[release]["python"][name]
     assert [each for each in expected.get("members", []) if each not in thing] == []
     if "attributes" in expected:
         assert set(expected["attributes"]) <= surface.attributes(thing)
@@ -95,16 +102,17 @@ def plan(capsys, name):
     return json.loads(capsys.readouterr().out)
 
 
-def test_released_experiments_keep_their_folders(tmp_path, monkeypatch, capsys):
+@every_release
+def test_released_experiments_keep_their_folders(release, tmp_path, monkeypatch, capsys):
     """Otherwise a study that is run again would train every arm again."""
     monkeypatch.chdir(tmp_path)
-    for folder, changes in FOLDERS["folders"].items():
-        keys = FOLDERS["common"] | changes
+    for folder, changes in FOLDERS[release]["folders"].items():
+        keys = FOLDERS[release]["common"] | changes
         (tmp_path / "config.yaml").write_text(json.dumps(keys))
         assert plan(capsys, "config.yaml")["run_dir"] == f"{keys['run.root']}/{folder}"
 
 
-@pytest.mark.parametrize("name", FOLDERS["built_in"])
-def test_built_in_configs_and_studies_keep_their_names(name, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("release", "name"), each_release(lambda release: FOLDERS[release]["built_in"]))
+def test_built_in_configs_and_studies_keep_their_names(release, name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert set(FOLDERS["built_in"][name]) <= {arm["name"] for arm in plan(capsys, name).get("arms", [])}
+    assert set(FOLDERS[release]["built_in"][name]) <= {arm["name"] for arm in plan(capsys, name).get("arms", [])}

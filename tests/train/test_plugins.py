@@ -1,6 +1,8 @@
 """A plugin's code: where it is carried, when it may run, and which runs it is a part of."""
 
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -175,3 +177,10 @@ def test_a_run_of_the_earlier_schedule_is_not_quietly_started_again(data, tmp_pa
     with pytest.raises(UserError, match=rf"{re.escape(job.run.path.name)}: .*optim\.final_lr=0 to go on"):
         check(**{"optim.final_lr": 0.1})
     assert check(**{"optim.final_lr": 0.1, "run.beside_earlier": True}).run.path != job.run.path
+
+
+def test_a_plugin_that_is_the_first_to_import_the_built_in_parts_does_not_take_them():
+    program = "from pipeline.model.registry import load_plugin; load_plugin('examples/gated.py')\n"
+    program += "from pipeline.extend import OBJECTIVES, SCHEDULES; print(*OBJECTIVES, *SCHEDULES)"
+    shown = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True)
+    assert {"final", "wsd"} <= set(shown.split())

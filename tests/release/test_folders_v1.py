@@ -1,8 +1,7 @@
-"""Today's code opens what the release wrote, and gets the same numbers from it."""
+"""Today's code opens what release 0.1.0 wrote, and gets the same numbers from it."""
 
 import hashlib
 import json
-import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -15,23 +14,7 @@ from data_prep import ShardReader, read_manifest
 from pipeline import TextGenerator, load_model
 from tests.commands import looped
 from tests.release import stored
-
-NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
-
-
-def assert_same_table(found, expected):
-    """Each released row is there, in its order, with each released column. Rows and columns may be added."""
-
-    def same(ours, theirs):
-        if NUMBER.fullmatch(theirs) and NUMBER.fullmatch(ours):
-            return float(ours) == pytest.approx(float(theirs), rel=2e-4, abs=1e-5)
-        return ours == theirs
-
-    rows, released = iter(stored.table(found)), stored.table(expected)
-    assert released
-    for row in released:
-        wanted = {key: value for key, value in row.items() if key != "notes"}
-        assert any(all(same(each[key], wanted[key]) for key in wanted) for each in rows), f"{found} lacks {row}"
+from tests.release.stored import V1, assert_same_table
 
 
 def test_the_data_verifies_and_damage_to_it_shows(released):
@@ -63,7 +46,7 @@ def test_status_reads_the_runs(run, capsys):
 def test_evaluation_gives_the_released_scores(released, run):
     options = "--tasks knowledge --task-data tasks --data data --loops 2,4,8 --sequences 12 --precision fp32 --nproc 1"
     # Outside runs/, MLflow would need a new store, which takes longer than the evaluation.
-    stored.unpack(released, "mlflow")
+    V1.unpack(released, "mlflow")
     assert looped("eval", run, *options.split(), "--out", "runs/again") == 0
     assert_same_table(released / "runs/again/scores.csv", run / "eval/scores.csv")
 
@@ -81,15 +64,11 @@ def test_analysis_gives_the_released_tables(released, run):
 
 
 def test_the_study_redoes_nothing_and_reports_the_same_numbers(released):
-    def results():
-        files = [*released.glob("data/**/*"), *released.glob("runs/qwen-*/**/*")]
-        return {path: path.stat().st_mtime_ns for path in files if path.is_file() and path.suffix != ".lock"}
-
-    stored.unpack(released, "mlflow")
-    report, before = released / "runs/studies/tiny/report", results()
+    V1.unpack(released, "mlflow")
+    report, before = released / "runs/studies/tiny/report", stored.modified("data/**/*", "runs/qwen-*/**/*")
     expected = shutil.move(report, released / "expected")
     assert looped("study", "tiny.yaml", "--nproc", 1) == 0
-    assert results() == before
+    assert stored.modified("data/**/*", "runs/qwen-*/**/*") == before
     assert (report / "index.html").is_file()
     for name in ("all_scores", "all_differences", "verdicts", "validation_loss_best_loops", "knowledge_best_loops"):
         assert_same_table(report / f"{name}.csv", expected / f"{name}.csv")
@@ -99,11 +78,11 @@ def test_the_study_redoes_nothing_and_reports_the_same_numbers(released):
 def test_the_model_and_its_exports_give_the_released_logits_and_text(released, run):
     from transformers import AutoModelForCausalLM
 
-    expected = stored.recorded("run")
+    expected = V1.recorded("run")
     completion = TextGenerator(run, device="cpu").generate("The old cat", loops=6, max_new_tokens=12, ignore_eos=True)
     assert (completion.text, completion.token_ids) == (expected["text"], expected["token_ids"])
 
-    stored.unpack(released, "export")
+    V1.unpack(released, "export")
     assert looped("export", run, "again") == 0
     exports = [AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in ("export", "again")]
     for model in (load_model(run), *exports):
@@ -139,7 +118,7 @@ def as_if_made_in(folder):
 
 def test_a_sync_keeps_the_released_store_and_what_was_typed_into_it(released, monkeypatch):
     monkeypatch.setenv("LOGNAME", "researcher")
-    as_if_made_in(stored.unpack(released, "mlflow"))
+    as_if_made_in(V1.unpack(released, "mlflow"))
     before = stored.mlflow_runs(released / "runs")
     assert looped("sync") == 0
     after = {each["id"]: each for each in stored.mlflow_runs(released / "runs")}
@@ -160,7 +139,7 @@ def test_a_sync_of_the_moved_store_gives_the_same_runs(released):
     def by_run(found):
         return {each["tags"]["looped.id"]: each for each in found if each["tags"]["looped.kind"] == "run"}
 
-    runs = stored.unpack(released, "mlflow") / "runs"
+    runs = V1.unpack(released, "mlflow") / "runs"
     before = stored.mlflow_runs(runs)
     assert looped("sync") == 0
     after = stored.mlflow_runs(runs)

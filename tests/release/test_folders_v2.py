@@ -1,0 +1,114 @@
+"""Today's code opens what release 0.2.0 wrote, and gets the same numbers from it."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from data_prep import read_manifest
+from pipeline import TextGenerator, load_model
+from pipeline.runs.study_folder import StudyFolder
+from tests.commands import looped
+from tests.release import stored
+from tests.release.stored import V2, assert_same_table
+
+SCORING = "--tasks knowledge --task-data tasks --data data/web --loops 2,4,8 --sequences 12 --precision fp32 --nproc 1"
+
+
+@pytest.fixture
+def gated(released_v2):
+    """The tuned study's first run of its plugin's arm."""
+    return next(each for each in StudyFolder.open(released_v2 / "runs/studies/tuned").members if each.arm == "Gated")
+
+
+@pytest.mark.parametrize("name", ["web", "answers", "chat", "chain", "parity"])
+def test_each_kind_of_data_verifies_and_packs_to_the_same_again(released_v2, name):
+    assert looped("data", "verify", f"data/{name}", "--workers", 1) == 0
+    assert looped("data", "prepare", f"{name}.yaml", "--out", "again", "--workers", 1) == 0
+    expected = json.loads((released_v2 / f"data/{name}/manifest.json").read_text())["fingerprint"]
+    assert read_manifest("again").fingerprint == expected
+
+
+def test_status_knows_the_finished_runs_and_the_killed_one(released_v2, capsys):
+    assert looped("status") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert all(text in next(line for line in lines if line.split()[:1] == ["cut"]) for text in ("killed", "10/16"))
+    assert sum(" finished " in line for line in lines) == 8
+
+
+def test_the_tuned_study_redoes_nothing_and_reports_the_same_numbers(released_v2):
+    V2.unpack(released_v2, "mlflow")
+    report, before = released_v2 / "runs/studies/tuned/report", stored.modified("data/**/*", "runs/qwen-*/**/*")
+    expected = shutil.move(report, released_v2 / "expected")
+    assert looped("study", "tuned.yaml", "--nproc", 1) == 0
+    assert stored.modified("data/**/*", "runs/qwen-*/**/*") == before
+    for table in expected.iterdir():
+        assert_same_table(report / table.name, table)
+
+
+def test_evaluation_and_analysis_give_the_released_numbers(released_v2, gated):
+    V2.unpack(released_v2, "mlflow")  # a new store would take longer than all the rest
+    assert looped("eval", gated.run.path, *SCORING.split(), "--trust-code", "--out", "runs/again") == 0
+    assert_same_table(released_v2 / "runs/again/scores.csv", gated.evaluation / "scores.csv")
+    assert looped("eval", "models/imported", "--data=data/answers", "--loops=1,2", "--out=runs/answers") == 0
+    assert_same_table(released_v2 / "runs/answers/scores.csv", released_v2 / "runs/evals/imported/scores.csv")
+
+    options = "--data data/web --loops 7 --sequences 4 --nproc 1 --trust-code --out again"
+    assert looped("analyze", gated.run.path, *options.split()) == 0
+    for name in ("geometry", "interaction", "lags", "summary", "pairings"):
+        assert_same_table(released_v2 / f"again/{name}.csv", gated.analysis / f"{name}.csv")
+
+
+def assert_released_logits(model, name):
+    expected = V2.recorded("models")[name]
+    with torch.no_grad():
+        logits = model(torch.tensor([expected["token_ids"]]), loops=6).logits
+    assert logits[0, -1, ::8].tolist() == pytest.approx(expected["logits"], abs=2e-4)
+
+
+@pytest.mark.parametrize("name", V2.recorded("models"))
+def test_a_model_gives_the_released_logits_and_text(released_v2, name):
+    assert_released_logits(load_model(name, trust_code=True), name)
+    generator = TextGenerator(name, device="cpu", trust_code=True)
+    completion = generator.generate("The old cat", loops=6, max_new_tokens=12, ignore_eos=True)
+    assert completion.token_ids == V2.recorded("models")[name]["token_ids"]
+
+
+def test_importing_and_exporting_again_give_the_released_models(released_v2):
+    from transformers import AutoModelForCausalLM
+
+    V2.unpack(released_v2, "export")
+    assert looped("import", "pretrained", "imported", "--layout", "1+1x2+1") == 0
+    assert_released_logits(load_model("imported"), "models/imported")
+    assert looped("export", "runs/uncut", "again", "--trust-code") == 0
+    for name in ("export", "again"):
+        assert_released_logits(AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True), "runs/uncut")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["plugins=[examples/gated.py]", "model.initial=gated"],
+        ["plugins=[examples/loop_lora.py]", "model.variant=loop_lora"],
+        ["plugins=[idea.py, examples/settle.py]", "model.initial=gated", "train.objective=settle"],
+    ],
+)
+def test_the_plugins_that_the_release_showed_pass_the_check(released_v2, keys):
+    assert looped("check", "qwen/4x7", "model.layout=1x4", *keys) == 0
+
+
+def test_a_sync_of_the_moved_store_keeps_its_runs_and_what_was_typed(released_v2, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "researcher")
+    runs = V2.unpack(released_v2, "mlflow") / "runs"
+    before = stored.mlflow_runs(runs)
+    assert looped("sync") == 0
+    after = {each["id"]: each for each in stored.mlflow_runs(runs)}
+    assert after.keys() == {each["id"] for each in before}
+    for old in before:
+        new = after[old["id"]]
+        assert (new["name"], new["status"]) == (old["name"], old["status"])
+        for part in ("params", "metrics") if old["tags"].get("looped.eval.precision") != "bf16" else ("params",):
+            assert {key: new[part].get(key) for key in old[part]} == old[part]
+    (typed,) = (each["tags"] for each in after.values() if each["name"] == "my favourite")
+    assert (typed["verdict"], typed["mlflow.note.content"]) == ("keep", "The one for the paper.")

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from looped_common.progress import Progress, format_bytes
 
 REMEDY = "restore it, or delete it and run the same `looped data prepare` again"
 _SAMPLE_TOKENS = 128
+_READS_AT_ONCE = 64  # a busy parallel file system takes tens of milliseconds over each, however small
 
 
 class Samples(NamedTuple):
@@ -71,9 +73,14 @@ class ShardReader:
             raise IndexError(f"sequence {outside[0]} is outside a split of {len(self)}")
         sequences = np.empty((len(wanted), *self._record.shape), np.int64)
         owners = np.searchsorted(self._starts, wanted, side="right") - 1
-        for owner in np.unique(owners):
-            rows = np.flatnonzero(owners == owner)
-            sequences[rows] = self._read_shard(self._shards[owner], (wanted[rows] - self._starts[owner]).tolist())
+
+        def read(rows: np.ndarray) -> None:
+            for owner in np.unique(owners[rows]):
+                own = rows[owners[rows] == owner]
+                sequences[own] = self._read_shard(self._shards[owner], (wanted[own] - self._starts[owner]).tolist())
+
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            list(pool.map(read, np.array_split(np.argsort(wanted), np.clip(len(wanted), 1, _READS_AT_ONCE))))
         return sequences
 
     def _read_shard(self, shard: Shard, positions: list[int]) -> list[np.ndarray]:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 {{directives}}
-# One process: a part of the data, the step that finishes it, a report, or the doctor.
+# One process: a part of the data, the step that finishes it, or a report.
 {{environment}}
 
-exec {{command}}
+exec {{srun}} {{task}}

@@ -88,13 +88,15 @@ def atomic_file(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, private: bool = False) -> None:
+    """Only its owner can read a `private` file, at any moment."""
     with atomic_file(path) as temporary:
+        temporary.touch(0o600 if private else 0o666)
         temporary.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2) + "\n")
+def write_json(path: Path, content: Any, private: bool = False) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n", private)
 
 
 def sha256_file(path: Path) -> str:

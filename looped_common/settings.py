@@ -16,11 +16,12 @@ from looped_common.yaml_files import Spelled, blank_keys, parse_yaml, read_yaml
 Tree = dict[str, Any]
 _BY_PATH = ("mix", "questions")  # mappings whose keys are paths, dots and all, so each is one value and no section
 
-# An installed wheel keeps these two folders inside this package.
+# An installed wheel keeps these inside this package.
 _PACKAGE = Path(__file__).resolve().parent
 _ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
 CONFIGS = _ROOT / "configs"
 LAUNCH = _ROOT / "launch"
+CONSTRAINTS = _ROOT / "constraints.txt"
 
 
 class Settings(BaseModel):

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -33,11 +33,24 @@ def autocast(precision: Precision, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=not torch.is_grad_enabled())
 
 
-# Dense bf16 TFLOP/s from the makers' data sheets. The first name found in the device's name applies.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+class GPU(NamedTuple):
+    peak_tflops: float  # dense bf16, from the maker's data sheet
+    memory_gb: float  # beside CUDA's context
+
+
+# The first name that is found in a device's name applies.
+GPUS = {
+    "GB200": GPU(2500, 186),
+    "B200": GPU(2250, 180),
+    "H200 NVL": GPU(835, 149),
+    "H200": GPU(989, 149),
+    "H100 NVL": GPU(835, 94),
+    "H100 PCIe": GPU(756, 84),
+    "H100": GPU(989, 84),
+    "A100": GPU(312, 84),
+}
 # Logits held at once. A CPU is fastest when they stay near its cache, a GPU when the products are large.
 _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**29}
-GPU_RESERVE = 1_500_000_000  # outside torch's allocator, for NCCL and the kernels that load later
 _M_MMAP_THRESHOLD = -3
 
 
@@ -45,9 +58,9 @@ def peak_flops(device: torch.device, precision: str) -> float:
     """One rank's limit: the data sheet's where we know it, else the measured rate of a large product."""
     on_gpu = device.type == "cuda"
     if on_gpu and precision == "bf16":
-        for name, tflops in PEAK_TFLOPS.items():
+        for name, gpu in GPUS.items():
             if name in torch.cuda.get_device_name(device):
-                return tflops * 1e12
+                return gpu.peak_tflops * 1e12
     size = 8192 if on_gpu else 768
     matrix = torch.ones(size, size, device=device, dtype=torch.bfloat16 if on_gpu and precision == "bf16" else None)
     seconds = []
@@ -66,15 +79,20 @@ def peak_memory(device: torch.device) -> int:
 
 
 def usable_memory(device: torch.device) -> int:
-    """What this rank's tensors may take: a GPU's free memory less NCCL's buffers, or its share of half the node's."""
+    """What this rank may still take: a GPU's free memory, or its share of half the node's."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - GPU_RESERVE
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
     """How many positions to compute logits for at once."""
     return max(_LOGITS_AT_ONCE.get(device.type, 2**24) // vocab_size // 128, 2) * 128
+
+
+def forbid_tf32() -> None:
+    """Container images round fp32 products to TF32's ten bits. Then `fp32` would mean less at some sites."""
+    torch.set_float32_matmul_precision("highest")
 
 
 def expect_changing_shapes() -> None:
@@ -139,6 +157,7 @@ class Ranks:
 
 def claim_device() -> torch.device:
     """This rank's GPU, made current, or the CPU."""
+    forbid_tf32()
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
         return device

@@ -23,7 +23,7 @@ def target_logprobs(model: LoopedLM, hidden: Tensor, targets: Tensor) -> Tensor:
     """log p(target) at each row of `hidden`, [rows, width], without ever holding all the logits."""
     rows = chunk_rows(model.config.vocab_size, hidden.device)
     pieces = [
-        model.lm_head(states).float().log_softmax(-1).gather(-1, wanted[:, None])[:, 0]
+        model.lm_head(states).log_softmax(-1).gather(-1, wanted[:, None])[:, 0]
         for states, wanted in zip(hidden.split(rows), targets.split(rows), strict=True)
     ]
     return torch.cat(pieces)

@@ -7,6 +7,9 @@ cpus_per_node: 64
 time: "24:00:00"
 setup: # shell lines that start every job
   - export NCCL_DEBUG=WARN
+# To run every task in a container, use one of these.
+# wrapper: apptainer exec --nv image.sif
+# srun_options: {container-image: image.sqsh, container-mounts: "/home:/home"}
 
 # What differs for evaluation and analysis, which take one node unless told otherwise.
 evaluate: {time: "4:00:00"}

@@ -70,6 +70,7 @@ def describe(request: AnalysisRequest) -> dict[str, Any]:
         "loops": request.loops or default_loop_counts(model.config.shape)[-1],
         "sequences": request.sequences or min(PAPER_SEQUENCES, available),
         "precision": "fp32" if request.precision == "auto" else request.precision,
+        "logits": "fp32",
         "settings": request.model_dump(mode="json", include=set(AnalysisSettings.model_fields)),
     }
 
@@ -77,6 +78,7 @@ def describe(request: AnalysisRequest) -> dict[str, Any]:
 def measurement_label(record: dict[str, Any]) -> dict[str, str]:
     """Kept inside the measurements' file, so that they can be reused whatever becomes of the other files."""
     change = [record["changed_code"]] if record.get("changed_code") else []
+    change += [record["logits"]] if record["precision"] == "bf16" else []  # earlier ones had rounded logits
     return {"measured_under": sha256_json([FORMAT_VERSION, *(record.get(key) for key in _MEASURED_UNDER), *change])}
 
 

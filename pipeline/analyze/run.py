@@ -40,7 +40,7 @@ from pipeline.analyze.request import (
 from pipeline.devices import Ranks
 from pipeline.heldout import load_measured, open_heldout, open_model
 from pipeline.model import ModelFolder
-from pipeline.runs.freshness import LOCK, claim, make_output_folder
+from pipeline.runs.freshness import LOCK, claim, has_rounded_logits, make_output_folder
 
 Row = dict[str, Any]
 
@@ -97,6 +97,10 @@ def write_overlay(folders: Mapping[str, Path], out: Path, lags: Sequence[int] | 
             warn(f"{name} has no lag summary: {reason}")
     if changed := [name for name, analysis in analyses.items() if analysis.record.get("changed_code")]:
         warn(f"{', '.join(changed)}: analysed under other code than the model was saved with")
+    if rounded := [name for name, analysis in analyses.items() if has_rounded_logits(analysis.record)]:
+        raise UserError(
+            f"{folders[rounded[0]]}: its losses are from logits rounded to bf16; run `looped analyze` again"
+        )
     if len({analysis.record["precision"] for analysis in analyses.values()}) > 1:
         warn("these analyses differ in precision, and bf16's rounding adds to every response")
     found = differences(analyses)

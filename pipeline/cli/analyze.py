@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from looped_common.errors import UserError
+from looped_common.privacy import is_location, last_name
 from looped_common.progress import note
 from looped_common.settings import parse_numbers
 from pipeline.cli.shared import AllowChangedCode, Nproc, TrustCode, from_options
@@ -60,11 +61,13 @@ def analyze_model(
 def overlay(
     analyses: Annotated[list[Path], typer.Argument(help="Folders from `looped analyze`. The first is the baseline.")],
     out: Annotated[Path, typer.Option(help="The folder for the pictures and differences.csv.")],
-    name: Annotated[list[str] | None, typer.Option(help="Once for each folder. Default: its path.")] = None,
+    name: Annotated[
+        list[str] | None, typer.Option(help="Once for each folder. Default: its path, or the end of an absolute one.")
+    ] = None,
     lags: Lags = None,
 ) -> None:
     """Draw several analysed models together, with their relative differences."""
-    names = name or [str(folder) for folder in analyses]
+    names = name or [last_name(path) if is_location(path) else path for path in map(str, analyses)]
     if len(set(names)) != len(names) or len(names) != len(analyses):
         raise UserError(f"--name: give {len(analyses)} different names, one for each folder")
     chosen = None if lags is None else parse_numbers(lags, "--lags")

@@ -26,8 +26,9 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     gpus: Annotated[int | None, typer.Option(help="GPUs in each run. Default: 8.")] = None,
     mfu: Annotated[float, typer.Option(help="The share of the peak rate that GPU-hours assume.")] = 0.4,
-    peak_tflops: Annotated[float | None, typer.Option(help="One GPU's peak. Default: an H100's 989.")] = None,
-    memory_gb: Annotated[float | None, typer.Option(help="One GPU's memory. Default: an H100's 84.")] = None,
+    gpu: Annotated[str, typer.Option(help="Their kind, such as A100, H200, B200 or GB200.")] = "H100",
+    peak_tflops: Annotated[float | None, typer.Option(help="One GPU's peak. Default: that of --gpu.")] = None,
+    memory_gb: Annotated[float | None, typer.Option(help="One GPU's memory. Default: that of --gpu.")] = None,
     device: Annotated[str, typer.Option(help="Estimate memory for cuda or cpu.")] = "cuda",
 ) -> None:
     """Show a config's or a study's sizes and costs, without data and without building the model."""
@@ -54,7 +55,7 @@ def plan(
 
 
 def _show_run(run: "Plan") -> None:
-    memory = ", ".join(f"{part} {format_bytes(size)}" for part, size in run["memory"].items())
+    memory = ", ".join(f"{part.replace('_', ' ')} {format_bytes(size)}" for part, size in run["memory"].items() if size)
     rows = {
         "layout": f"{run['layout']}: physical depth {run['physical_depth']}, executed depth {run['executed_depth']}",
         "parameters": "{parameters:,}: trunk {trunk_parameters:,}, adapters {adapter_parameters:,}".format(**run),

@@ -34,7 +34,7 @@ def train(
     """Train a model. The same command resumes it."""
     from looped_common.settings import parse_overrides
     from pipeline.execute.jobs import submit_training
-    from pipeline.execute.launch import Placement, check_job
+    from pipeline.execute.launch import Placement, check_job, join_as_later_node
     from pipeline.study.lookup import load_config
     from pipeline.train.job import check_settings, preflight, with_absolute_paths
 
@@ -50,8 +50,10 @@ def train(
             note(f"The run's folder is {config.run.dir}")
         return
     placement = Placement.from_options(nproc, nodes)
+    if placement.node:
+        join_as_later_node(placement, [name, *(overrides or [])])
     job = check_job(config, placement.ranks)
-    if job.run.is_finished():
+    if job.run.is_finished() and placement.node is None:  # a job's other nodes are waiting for this one's ranks
         print(f"Already finished; the model is in {job.run.model}")
     else:
         _train_here(job, placement)
@@ -72,8 +74,8 @@ def _train_here(job: "Job", placement: "Placement") -> None:
         if attempt.outcome != "stopped":
             raise UserError(f"{job.run.path.name} {attempt.outcome}: {attempt.reason}")
         note(f"Stopped: {attempt.reason}. The same command resumes.")
-    if placement.srun_nodes and requeue_unless_cancelled():
-        note("The job is requeued.")
+    if placement.calls_srun:
+        requeue_unless_cancelled()
     raise typer.Exit(EXIT_STOPPED)
 
 
@@ -148,16 +150,17 @@ def doctor(
     cluster: Cluster = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Check the collectives, the shared storage, the updates and resuming, on the ranks that training would use."""
+    """Check the versions, collectives, storage, compiler, updates and resuming, on the ranks of a real run."""
     folder = folder.expanduser().absolute()
     if submission := submission_for(cluster, dry_run, folder, nproc=nproc, nodes=nodes):
         profile = submission.profile
         arguments = ["doctor", str(folder), f"--nodes={profile.nodes}", f"--nproc={profile.processes}"]
-        submission.job("doctor", folder, arguments, "train", options={"time": "20"})
+        submission.job("doctor", folder, arguments, "train", "nodes", options={"time": "20"})
         return
 
     from pipeline.execute.doctor import run_doctor
     from pipeline.execute.launch import Placement
 
-    run_doctor(folder, Placement.from_options(nproc, nodes))
-    print("All checks passed.")
+    run_doctor(folder, placement := Placement.from_options(nproc, nodes))
+    if not placement.node:
+        print("All checks passed.")

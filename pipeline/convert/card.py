@@ -2,14 +2,16 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from looped_common.errors import UserError
+from looped_common.privacy import is_location, last_name
 from looped_common.progress import warn
 from looped_common.settings import flatten
 from looped_common.tables import markdown_table, markdown_text
 from pipeline.model import ModelFolder
 from pipeline.model.cost import count_parameters, skeleton
-from pipeline.runs.freshness import is_of_weights
+from pipeline.runs.freshness import has_rounded_logits, is_of_weights
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.scores import RECORD, Score, read_record, read_scores
 
@@ -24,8 +26,12 @@ def find_scores(model: ModelFolder, given: Path | None, changed_code: str | None
             return []
         raise UserError(f"{folder}: has no {RECORD}; give a folder that `looped eval` has finished writing")
     record = read_record(folder)
-    if (is_other := not is_of_weights(record, model.weights)) or record.get("changed_code") != changed_code:
-        other = f"other weights than those in {model.path}" if is_other else "this model under other code"
+    faults = {
+        f"other weights than those in {model.path}": not is_of_weights(record, model.weights),
+        "this model under other code": record.get("changed_code") != changed_code,
+        "logits that were rounded to bf16": has_rounded_logits(record),
+    }
+    if other := next((fault for fault, applies in faults.items() if applies), None):
         problem = f"{folder}: scores {other}"
         if given is not None:
             raise UserError(f"{problem}; evaluate this model, or leave out --scores")
@@ -52,21 +58,31 @@ def model_card(
         "Parameters of the looped model": f"{parameters:,}",
         "Context, in tokens": config.context_length,
     }
-    lineage = flatten(model.lineage) | {"sha256 of the original weights": weights_sha256}
+    lineage = {key: value for key, value in flatten(model.lineage).items() if key != "run_dir"}
+    lineage["sha256 of the original weights"] = weights_sha256
     sections = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- looped\n---",
         f"# {markdown_text(name)}",
         f"A looped language model: its {layout.core} core layers share their weights across loops, and its training "
         f"loop count is {layout.loops}. It is a base model, which continues text.",
-        markdown_table(("Property", "Value"), facts.items()),
+        markdown_table(("Property", "Value"), _without_locations(facts).items()),
         "## Use",
         _usage(name, loops, layout.executed_depth(loops), unrolled),
         "## Lineage",
-        markdown_table(("Key", "Value"), lineage.items()),
+        markdown_table(("Key", "Value"), _without_locations(lineage).items()),
         "## Scores",
         _scores([score for score in scores if score.loops == loops or not unrolled]),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _without_locations(value: Any) -> Any:
+    """Each path or URL by its last name. A name with one slash, such as a model's on the Hub, stays."""
+    if isinstance(value, dict):
+        return {_without_locations(key): _without_locations(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_locations, value))
+    return last_name(value) if isinstance(value, str) and (is_location(value) or value.count("/") > 1) else value
 
 
 def _usage(name: str, loops: int, depth: int, unrolled: bool) -> str:

@@ -16,7 +16,9 @@ import pipeline.model
 from data_prep import load_tokenizer
 from looped_common.errors import UserError
 from looped_common.files import write_json, write_text
+from looped_common.privacy import is_location
 from looped_common.progress import warn
+from looped_common.settings import flatten
 from pipeline.convert.card import find_scores, model_card
 from pipeline.convert.folders import new_folder, refuse_existing
 from pipeline.convert.unrolling import check_unrollable, stock_config, stock_weights
@@ -57,6 +59,9 @@ def export_model(
     tokenizer = load_tokenizer(original.tokenizer) if (original.path / TOKENIZER).is_file() else None
     if tokenizer is None:
         warn(f"{original.path}: has no {TOKENIZER}, so the export has no tokenizer either")
+    for key, value in flatten(config.options).items() if unroll is None else ():
+        if is_location(str(value)):
+            warn(f"model.options.{key}: is a path or URL, which the export's {CONFIG} has to keep for its plugin")
     model = load_model(original.path, "cpu", trust_code, allow_changed_code)
     check_unchanged(original.weights, identity)
     evaluation = find_scores(original, scores, model.changed_code)

@@ -11,7 +11,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from pipeline.model.block import for_matmul
+from pipeline.model.block import exact_logits
 from pipeline.model.config import ModelConfig
 from pipeline.model.layout import Layout, check_loops
 from pipeline.model.looped_lm import LoopedLM
@@ -110,8 +110,8 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
 
         hidden = self.looped.read_out(self.looped.unroll(self.looped.embed(input_ids, loops, context)))
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        head = self.looped.lm_head  # after resizing it is torch's own, which casts nothing
-        logits = head(for_matmul(hidden[:, kept], head.weight))
+        head = self.looped.lm_head  # after resizing it is torch's own, which would round the logits
+        logits = exact_logits(hidden[:, kept], head.weight) if type(head) is nn.Linear else head(hidden[:, kept])
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)

@@ -50,7 +50,8 @@ def _at_exits(model: LoopedLM, input_ids: Tensor, exits: Sequence[Exit], context
         state = model.step(state)
         by_loop.append(model.read_out(state))
     hidden = torch.stack(by_loop)
-    logits = model.variant.exit_logit(hidden)
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = model.variant.exit_logit(hidden)
     for each in exits:
         loops = exit_loop(logits, each.threshold)  # type: ignore[arg-type]
         yield ReadOut(each, hidden.take_along_dim(loops[None, ..., None] - 1, 0)[0], state.hidden, loops)

@@ -15,7 +15,7 @@ from looped_common.errors import UserError, suggest
 from looped_common.files import read_text, sha256_file, sha256_json
 from looped_common.settings import Settings, as_options, as_text, parse_numbers
 from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, DEFINITIONS, GROUPS, TASKS, TEXT
-from pipeline.runs.freshness import finished_record, is_of_weights
+from pipeline.runs.freshness import finished_record, has_rounded_logits, is_of_weights
 from pipeline.runs.run_folder import RunFolder
 from pipeline.runs.scores import CHECKPOINT_SCORES, FORMAT_VERSION, RECORD
 
@@ -150,6 +150,7 @@ def _is_answered(request: EvalRequest) -> bool:
         return False
     return (
         not record.get("changed_code")  # only loading the model can tell whether it has changed again, or back
+        and not has_rounded_logits(record)
         and record["inputs_sha256"]
         == hash_inputs(request, folder, record.get("shots", dict.fromkeys(record["tasks"], 0)))
         and is_of_weights(record, folder / "model.safetensors")

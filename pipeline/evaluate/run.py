@@ -29,7 +29,7 @@ from pipeline.evaluate.work import Store, complete
 from pipeline.heldout import default_loop_counts, load_measured, open_heldout, open_model
 from pipeline.model import Context, Layout, LoopedLM, ModelFolder
 from pipeline.model.probe import find_change, take_probe
-from pipeline.runs.freshness import claim, finished_record, identify_weights
+from pipeline.runs.freshness import claim, finished_record, has_rounded_logits, identify_weights
 from pipeline.runs.scores import (
     CHECKPOINT_CURVES,
     CHECKPOINT_SCORES,
@@ -151,6 +151,7 @@ def _score(
     """All the results, and the model's `changed_code`."""
     model = load_measured(folder, record, request.trust_code, request.allow_changed_code, quiet=not ranks.is_main)
     identity = [record[key] for key in ("format_version", "weights_sha256", "tokenizer_hash", "precision")]
+    identity += [record["logits"]] if record["precision"] == "bf16" else []  # earlier work had rounded ones
     key, change = sha256_json([identity, folder.config.as_dict()]), model.changed_code
     if not folder.checks.get("probe"):
         change = ranks.from_main(partial(_change_since_first_scored, model, work / f"{key[:32]}.json"))
@@ -198,6 +199,7 @@ def _describe(request: EvalRequest, model: ModelFolder, plan: Plan, precision: s
         "sequences": plan.validation.count if plan.validation else None,
         "headline": request.headline,
         "precision": precision,
+        "logits": "fp32",
         "task_hashes": {task.name: task.sha256 for task in tasks},
         "prompt_hashes": {task.name: task.prompt_hash for task in tasks},
         "data_fingerprint": plan.validation.fingerprint if plan.validation else None,
@@ -269,7 +271,7 @@ def _over_training(
     """These scores and the checkpoints', including those of checkpoints that have been deleted since."""
 
     def basis(record: dict[str, Any]) -> list[Any]:
-        return [record["lineage"].get("run_id"), *(record[key] for key in _ON_ONE_CURVE)]
+        return [record["lineage"].get("run_id"), has_rounded_logits(record), *(record[key] for key in _ON_ONE_CURVE)]
 
     found = {}
     for path in out.glob(f"checkpoints/*/{RECORD}"):

@@ -108,7 +108,7 @@ class _Targets:
         states = read_out.hidden.flatten(0, 1)
         for (nodes, rows, tokens), part in zip(self._chunks, out.split(self._sizes, dim=1), strict=True):
             logits = model.lm_head(states[nodes])
-            part[0] = logits.log_softmax(-1, dtype=torch.float32)[rows, tokens]
+            part[0] = logits.log_softmax(-1)[rows, tokens]
             if greedy:
                 part[1] = logits.argmax(-1)[rows] != tokens
             if read_out.loops is not None:

@@ -2,8 +2,10 @@
 
 import io
 import itertools
+import re
 import shutil
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import redirect_stderr
@@ -12,23 +14,52 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from packaging.utils import canonicalize_name
 from torch import Tensor
+from torch._inductor.utils import fresh_cache
 
 from data_prep import read_manifest
 from looped_common.files import NFS_DELAY, is_visible
 from looped_common.progress import format_bytes
-from looped_common.settings import Tree
+from looped_common.settings import CONSTRAINTS, Tree
 from pipeline.devices import Ranks
 from pipeline.model import ModelFolder
+from pipeline.runs.provenance import package_versions
 from pipeline.runs.run_folder import RunFolder
 from pipeline.train.attempt import run_attempt
 from pipeline.train.config import RunConfig, build_config
 from pipeline.train.engine import connect
+from pipeline.train.fused import find_obstacle
 from pipeline.train.reference import train_plainly
 
 Verdict = tuple[bool, str]
 _STEPS = 4
 _WIDTHS = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def describe_versions() -> tuple[str, str]:
+    """A label and a line. Versions other than the tested ones may well work, which the other checks show."""
+    tested = dict(re.findall(r"(?m)^([\w.-]+)==([^\s;]+)", CONSTRAINTS.read_text()))
+    installed = {canonicalize_name(name): version for name, version in package_versions().items()}
+    installed[canonicalize_name("torch")] = torch.__version__  # a container's metadata may name another
+    differences = [
+        f"{name} {found} (tested: {version})"
+        for name, version in sorted(tested.items(), key=lambda pin: pin[0] not in ("torch", "deepspeed", "accelerate"))
+        if (found := installed.get(canonicalize_name(name), version)).partition("+")[0] != version
+    ]
+    if differences:
+        return "note", f"{sys.executable} differs from constraints.txt: {', '.join(differences)}"
+    return "ok", f"{sys.executable} has those of constraints.txt"
+
+
+def check_compiler(ranks: Ranks) -> Verdict:
+    # Or a kernel that was cached on a node with a compiler would hide that this one has none.
+    with fresh_cache():
+        obstacle = find_obstacle(ranks.device)
+    if obstacle:
+        advice = "install a C++ compiler and Python's headers (Python.h) on the nodes, or load them in `setup`"
+        return False, f"{socket.gethostname()}: {obstacle}; {advice}"
+    return True, f"torch.compile builds a kernel for {ranks.device.type}"
 
 
 def check_collectives(ranks: Ranks) -> Verdict:
@@ -122,6 +153,7 @@ def _distance(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> floa
 def _checks(ranks: Ranks, data: Path) -> Iterator[tuple[str, Callable[[], Verdict]]]:
     yield "collectives", partial(check_collectives, ranks)
     yield "shared storage", partial(check_storage, ranks, data.parent)
+    yield "compiler", partial(check_compiler, ranks)
     for precision in ("fp32", "bf16") if ranks.device.type == "cuda" else ("fp32",):
         for stage in range(4):
             yield f"ZeRO-{stage} in {precision}", partial(check_updates, ranks, data, stage, precision)
@@ -130,6 +162,10 @@ def _checks(ranks: Ranks, data: Path) -> Iterator[tuple[str, Callable[[], Verdic
 
 def run_checks(data: Path) -> int:
     ranks, failed = connect(timeout_minutes=5), False
+    data = ranks.gather(data)[0]
+    if ranks.is_main:
+        label, versions = describe_versions()
+        print(f"{label:<7}{'versions':<17}{versions}", flush=True)
     for name, check in _checks(ranks, data):
         verdicts = ranks.gather(check())
         passed, summary = min(verdicts, key=lambda verdict: verdict[0])  # the first failure, or else rank 0's word

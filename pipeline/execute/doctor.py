@@ -5,9 +5,9 @@ import json
 import random
 import subprocess
 import sys
-import tempfile
-from contextlib import redirect_stderr
+from contextlib import ExitStack, redirect_stderr
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -21,12 +21,16 @@ SEPARATOR = "<|endoftext|>"
 
 
 def run_doctor(folder: Path, placement: Placement) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".doctor-", dir=folder, ignore_cleanup_errors=True) as scratch:
-        with redirect_stderr(io.StringIO()):
-            data = make_up_data(Path(scratch), vocab_size=256, seq_len=64)
+    with ExitStack() as stack:
+        scratch = ""  # rank 0 tells the other nodes
+        if not placement.node:
+            folder.mkdir(parents=True, exist_ok=True)
+            scratch = stack.enter_context(TemporaryDirectory(prefix=".doctor-", dir=folder, ignore_cleanup_errors=True))
+            with redirect_stderr(io.StringIO()):
+                make_up_data(Path(scratch), vocab_size=256, seq_len=64)
         environment = placement.environment() | {"WORKER": __name__}
-        if code := subprocess.run(placement.command([str(data)]), env=environment, check=False).returncode:
+        command = placement.command([str(Path(scratch, "data"))])
+        if code := subprocess.run(command, env=environment, check=False).returncode:
             raise UserError(f"a check failed (exit code {code}); see above, and docs/clusters.md for the usual causes")
 
 

@@ -15,7 +15,7 @@ from looped_common.errors import UserError
 from looped_common.files import sha256_json, write_json, write_text
 from looped_common.lock import WriterLock
 from looped_common.progress import note
-from looped_common.settings import LAUNCH, Tree, find_config, merge, read_tree, validate
+from looped_common.settings import CONSTRAINTS, LAUNCH, Tree, find_config, merge, read_tree, validate
 from looped_common.yaml_files import dump_yaml
 from pipeline.evaluate import EvalRequest
 from pipeline.execute import slurm
@@ -78,7 +78,8 @@ class Submission:
             directives["kill-on-invalid-dep"] = "yes"
         config, path = self.folder / f"{name}.yaml", self.folder / f"{name}.sbatch"
         setup = [self.profile.setup] if isinstance(self.profile.setup, str) else self.profile.setup
-        script = render(template, directives, setup, self._code, [*arguments, *([str(config)] if settings else [])])
+        arguments = [*arguments, *([str(config)] if settings else [])]
+        script = render(template, directives, setup, resources, self._code, arguments)
         if self.dry_run:
             print(script)
             return name
@@ -92,7 +93,7 @@ class Submission:
             self._freeze_code()
             if settings:
                 write_text(config, dump_yaml(settings))
-            write_text(path, script)
+            write_text(path, script, private=True)  # a profile's `setup` may hold a key
             job = slurm.submit(path)
         print(f"Submitted job {job}, {name}; logs are in {self.folder}")
         return job
@@ -100,9 +101,12 @@ class Submission:
     def _freeze_code(self) -> None:
         if self._code.exists():
             return
-        # An installed wheel keeps launch/ inside a package.
-        for name in (*PACKAGES, *(["launch"] if LAUNCH.parent == SOURCE else [])):
-            shutil.copytree(SOURCE / name, self._code / name, ignore=shutil.ignore_patterns("__pycache__"))
+        left_out = shutil.ignore_patterns("__pycache__", "clusters")  # profiles may hold keys
+        for name in PACKAGES:
+            shutil.copytree(SOURCE / name, self._code / name, ignore=left_out)
+        if LAUNCH.parent == SOURCE:  # an installed wheel keeps these inside a package
+            shutil.copytree(LAUNCH, self._code / LAUNCH.name, ignore=left_out)
+            shutil.copy(CONSTRAINTS, self._code)
         write_json(self._code / FROZEN_STATE, code_state())
 
 
@@ -148,10 +152,10 @@ def submit_training(submission: Submission, config: "RunConfig", after: Iterable
         Path(str(config.run.dir)),
         ["train", f"--nodes={profile.nodes}", f"--nproc={profile.processes}"],
         "train",
-        "train",
+        "nodes",
         settings=config.model_dump(),
         after=after,
-        options={"signal": f"B:USR1@{profile.warning_seconds}"},
+        options={"signal": f"B:USR1@{profile.warning_seconds}", "requeue": True},
     )
 
 

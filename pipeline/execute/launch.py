@@ -7,8 +7,9 @@ import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -29,54 +30,66 @@ from pipeline.train.config import RunConfig
 from pipeline.train.job import Job, preflight
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_WORKER = "pipeline.train.worker"
 
 
 @dataclass(frozen=True)
 class Placement:
-    """`nproc` ranks here or, through srun, on each of `srun_nodes` nodes of this Slurm allocation."""
+    """`nproc` ranks on each of `nodes` nodes. Without `nodes`, they run on this machine."""
 
     nproc: int
-    srun_nodes: int | None = None
+    nodes: int | None = None
+    node: int | None = None  # this one's number, if a job started this command on each; if not, it calls srun
 
     @classmethod
     def from_options(cls, nproc: int | None, nodes: int | None) -> "Placement":
         check_limit("--nproc", nproc or 1, PROCESSES)
         if nodes is None:
             return cls(process_count(nproc))
-        first_node_address()
+        if (node := os.environ.get("LOOPED_NODE")) is None:
+            first_node_address()
         # The shell of an allocation may be on a login node, whose GPUs say nothing of the nodes'.
         if nproc is None or min(nproc, nodes) < 1:
             raise UserError("--nodes: needs --nproc, the processes on each node, and both must be 1 or more")
-        return cls(nproc, nodes)
+        return cls(nproc, nodes, None if node is None else int(node))
 
     @property
     def ranks(self) -> int:
-        return self.nproc * (self.srun_nodes or 1)
+        return self.nproc * (self.nodes or 1)
+
+    @property
+    def calls_srun(self) -> bool:
+        return self.nodes is not None and self.node is None
 
     def command(self, arguments: Sequence[str]) -> list[str]:
-        nodes = self.srun_nodes
         # A site's SBATCH_EXPORT=NONE would otherwise pass down to srun, and the ranks would lose the environment.
-        srun = ["srun", "--export=ALL", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
-        return [*([*srun, "--kill-on-bad-exit"] if nodes else []), "bash", str(LAUNCH / "accelerate.sh"), *arguments]
+        srun = ["srun", "--export=ALL", f"--nodes={self.nodes}", f"--ntasks={self.nodes}", "--ntasks-per-node=1"]
+        here = ["bash", str(LAUNCH / "accelerate.sh"), *arguments]
+        return [*srun, "--kill-on-bad-exit", *here] if self.calls_srun else here
 
     def environment(self) -> dict[str, str]:
         """The variables that launch/accelerate.sh reads."""
-        several_nodes = (self.srun_nodes or 1) > 1
+        several_nodes = (self.nodes or 1) > 1
         environment = dict(os.environ) if several_nodes else one_node_environment(self.nproc)
-        environment.pop("NODE_RANK", None)  # under srun, each node takes its own from Slurm
-        if not self.srun_nodes:
-            environment["NODE_RANK"] = "0"
+        environment.pop("NODE_RANK", None)  # under our srun, each node takes its own from Slurm
+        if not self.calls_srun:
+            environment["NODE_RANK"] = str(self.node or 0)
             if not torch.cuda.is_available():
                 environment["DS_ACCELERATOR"] = "cpu"
         return environment | {
             "PYTHON": sys.executable,
             # accelerate adds the working directory, which may hold other code under our names.
             "PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), os.environ.get("PYTHONPATH")))),
-            "NODES": str(self.srun_nodes or 1),
+            "NODES": str(self.nodes or 1),
             "NPROC": str(self.nproc),
             "MAIN_HOST": os.environ.get("MAIN_HOST") or first_node_address() if several_nodes else "127.0.0.1",
             "MAIN_PORT": os.environ.get("MAIN_PORT") or str(free_port()),
         }
+
+
+def join_as_later_node(placement: Placement, arguments: Sequence[str]) -> NoReturn:
+    """Become this node's launcher. The first node checks the run, holds it, and says how the attempt ended."""
+    os.execvpe("bash", placement.command(arguments), placement.environment() | {"WORKER": _WORKER})
 
 
 def check_job(config: RunConfig, ranks: int) -> Job:
@@ -105,8 +118,10 @@ def _launch(job: Job, placement: Placement) -> Attempt:
     # In the run's folder, since every node must see them; the name is this launch's own.
     stem = job.run.path / f".launch-{uuid.uuid4().hex[:8]}"
     config_file, stop_file = stem.with_suffix(".yaml"), stem.with_suffix(".stop")
+    if placement.node is not None:  # the batch script makes it too
+        stop_file = Path(os.environ["LOOPED_STOP_FILE"])
     command = placement.command([str(config_file)])
-    environment = placement.environment() | {"WORKER": "pipeline.train.worker", "LOOPED_STOP_FILE": str(stop_file)}
+    environment = placement.environment() | {"WORKER": _WORKER, "LOOPED_STOP_FILE": str(stop_file)}
     try:
         write_text(config_file, dump_yaml(job.config.model_dump()))
         # In a session of its own, Ctrl-C reaches only us.
@@ -140,7 +155,9 @@ def _stopping_on_signals(stop_file: Path, launcher: subprocess.Popen[bytes]) -> 
 
 def _conclude(run: RunFolder, earlier_attempts: int, code: int, asked_to_stop: bool) -> Attempt:
     attempts = run.attempts()
-    if len(attempts) == earlier_attempts and not run.is_finished():
+    if len(attempts) == earlier_attempts:
+        if run.is_finished():
+            return replace(attempts[-1], outcome="finished", reason="it was already finished")
         if asked_to_stop:
             raise KeyboardInterrupt
         raise UserError(f"{run.path}: the workers ended before training began (exit code {code}); see above")

@@ -1,15 +1,25 @@
 """A cluster profile: all that a user writes about their cluster. docs/clusters.md describes every key."""
 
 import re
+import shlex
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeInt, PositiveInt, StrictBool, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    NonNegativeInt,
+    PositiveInt,
+    StrictBool,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from looped_common.settings import LAUNCH, Settings, find_config, read_tree, validate
 
 Kind = Literal["train", "evaluate", "cpu"]
 # Jobs would not be found again, requeued or ordered if a profile changed these.
 _OURS = {"array", "chdir", "dependency", "job-name", "no-requeue", "nodes", "ntasks", "ntasks-per-node", "signal"}
+_OURS_IN_SRUN = _OURS | {"export", "kill-on-bad-exit", "label", "output", "pty", "wait"}
 # Each rank picks its GPU by its number on the node, so every task must see all of the node's.
 _BINDING_GPUS = {"gpu-bind", "gpus-per-socket", "gpus-per-task", "ntasks-per-gpu", "tres-bind", "tres-per-task"}
 
@@ -40,18 +50,45 @@ class Resources(Settings):
     memory: str | None = None
     time: Annotated[str, AfterValidator(_checked_time)] | None = None
     options: dict[str, StrictBool | str] = {}  # noqa: RUF012 (pydantic copies it)
+    wrapper: str | list[str] = ""
+    srun_options: dict[str, StrictBool | str] = {}  # noqa: RUF012
+    python: str | None = None
 
-    @field_validator("options")
+    @field_validator("wrapper")
     @classmethod
-    def _check_options(cls, options: dict[str, bool | str]) -> dict[str, bool | str]:
+    def _check_wrapper(cls, wrapper: str | list[str]) -> str | list[str]:
+        if isinstance(wrapper, list):
+            return wrapper
+        words = shlex.split(wrapper := wrapper.strip())  # it raises a ValueError for an open quote
+        unquoted = re.sub(r"""\\.|'[^']*'|"[^"]*\"""", "", wrapper)
+        if re.search(r"[;&|<>()`\n]|(^|\s)#", unquoted) or (words and re.match(r"\w+=", words[0])):
+            raise ValueError("takes one command, such as `apptainer exec --nv image.sif`; put other lines in `setup`")
+        return wrapper
+
+    @field_validator("options", "srun_options")
+    @classmethod
+    def _check_options(cls, options: dict[str, bool | str], info: ValidationInfo) -> dict[str, bool | str]:
+        command, ours = ("sbatch", _OURS) if info.field_name == "options" else ("srun", _OURS_IN_SRUN)
         for name in options:
             if not re.fullmatch(r"[a-z][a-z-]+", name):
-                raise ValueError(f"'{name}' is not an sbatch option; give its long name without the leading dashes")
-            if name in _OURS:
+                raise ValueError(
+                    f"'{name}' is not an option of {command}; give its long name without the leading dashes"
+                )
+            if name in ours:
                 raise ValueError(f"Looped sets '{name}' itself; leave it out")
             if name in _BINDING_GPUS:
                 raise ValueError(f"'{name}' would hide some of a node's GPUs from its ranks; use gpus_per_node")
         return options
+
+    @property
+    def wrapper_line(self) -> str:
+        """Text is shell, as in `setup`, so that $SCRATCH works in it. A list's words stay as they are."""
+        return self.wrapper if isinstance(self.wrapper, str) else shlex.join(self.wrapper)
+
+    @property
+    def is_wrapped(self) -> bool:
+        """If so, the Python that submits may not be there for the tasks."""
+        return bool(self.wrapper or self.srun_options)
 
     @property
     def processes(self) -> int:

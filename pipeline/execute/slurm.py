@@ -1,41 +1,59 @@
 """Slurm's commands, and the sbatch templates of launch/ filled in. Every name and path is quoted on its way in."""
 
-import getpass
+import base64
 import os
 import re
 import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
 from looped_common.errors import UserError
+from looped_common.files import read_text
 from looped_common.progress import note
 from looped_common.settings import LAUNCH
 from pipeline.execute.profile import Resources
+from pipeline.runs.provenance import SOURCE
 
 _ENDING_SECONDS = 180
+# Where a job's ranks meet.
+_MEETING = """\
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+address=${MAIN_HOST:-$(sinfo --all --noheader --nodes="$first" --format=%o)}
+export MAIN_HOST=${address:-$first} MAIN_PORT=${MAIN_PORT:-$((10000 + SLURM_JOB_ID % 20000))}"""
 
 
 def _slurm(*command: str) -> str:
+    name = Path(command[1]).name if command[0] == "bash" else command[0]
+    if mark := os.environ.get("LOOPED_RELAY"):  # launch/relay.sbatch runs it, outside any container
+        print(mark, shlex.join(command), flush=True)
+        code, _, output = sys.stdin.readline().partition(" ")
+        if code != "0":
+            raise UserError(f"{name} failed; the job's log says why")
+        return base64.b64decode(output).decode().strip()
     try:
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     except FileNotFoundError as error:
-        raise UserError(f"{command[0]} was not found; run this on a Slurm login node") from error
+        raise UserError(f"{name} was not found; run this on a Slurm login node") from error
     if result.returncode:
-        raise UserError(f"{command[0]} failed: {' '.join(result.stderr.split())}")
+        raise UserError(f"{name} failed: {' '.join(result.stderr.split())}")
     return result.stdout.strip()
 
 
 def submit(script: Path) -> str:
-    return _slurm("sbatch", "--parsable", str(script)).partition(";")[0]
+    """The script's directives go on the command line too, where they outrank any SBATCH_* variable."""
+    directives = takewhile(lambda line: line.startswith("#SBATCH "), read_text(script).split("\n")[1:])
+    options = [shlex.split(line)[1] for line in directives]
+    return _slurm("bash", str(LAUNCH / "submit.sh"), *options, str(script)).partition(";")[0]
 
 
 def queued_job(name: str) -> str | None:
     """The id of this user's waiting or running job of that name."""
-    query = ("squeue", "--noheader", f"--user={getpass.getuser()}", f"--name={name}", "--format=%F %T")
+    query = ("squeue", "--noheader", "--me", f"--name={name}", "--format=%F %T")
     # One that is still saving may be cancelled or requeued, and only its end tells which.
     for waited in range(_ENDING_SECONDS):
         if "COMPLETING" not in (words := _slurm(*query).split()):
@@ -48,7 +66,7 @@ def queued_job(name: str) -> str | None:
 
 def queue() -> dict[str, str]:
     """The name of each of this user's jobs, by its id. An array counts as one."""
-    lines = _slurm("squeue", "--noheader", "--all", f"--user={getpass.getuser()}", "--format=%F %j").splitlines()
+    lines = _slurm("squeue", "--noheader", "--all", "--me", "--format=%F %j").splitlines()
     return {job: name for job, _, name in (line.partition(" ") for line in lines)}
 
 
@@ -64,18 +82,13 @@ def first_node_address() -> str:
     return [*_slurm("sinfo", "--all", "--noheader", f"--nodes={node}", "--format=%o").split(), node][0]
 
 
-def requeue_unless_cancelled() -> bool:
-    """Put this job back in the queue, unless its owner cancelled it or Slurm has requeued it already."""
-    job = os.environ["SLURM_JOB_ID"]
-    facts = dict(re.findall(r"\b(JobState|Reason|PreemptTime|BatchFlag)=(\S+)", _slurm("scontrol", "show", "job", job)))
-    was_evicted = facts.get("Reason") == "TimeLimit" or facts.get("PreemptTime", "None") != "None"
-    if facts.get("BatchFlag") == "0" or not (facts.get("JobState") == "RUNNING" or was_evicted):
-        return False
-    _slurm("scontrol", "requeue", job)
-    return True
+def requeue_unless_cancelled() -> None:
+    """For a batch script of the user's own. Ours run launch/requeue.sh themselves."""
+    if news := _slurm("bash", str(LAUNCH / "requeue.sh")):
+        note(news)
 
 
-Template = Literal["train", "ranks", "task"]
+Template = Literal["nodes", "ranks", "task", "relay"]
 Options = Mapping[str, str | int | bool | None]
 
 
@@ -99,26 +112,45 @@ def log_pattern(folder: Path, name: str) -> str:
     return f"{str(folder / name).replace('%', '%%')}-%j.log"
 
 
-def render(template: Template, options: Options, setup: Sequence[str], code: Path, arguments: Sequence[str]) -> str:
-    """`arguments` are those of `looped`. An array's element is told its share with --part."""
-    command = shlex.join([sys.executable, "-P", "-m", "pipeline", *arguments])
+def render(
+    template: Template,
+    options: Options,
+    setup: Sequence[str],
+    resources: Resources,
+    code: Path,
+    arguments: Sequence[str],
+) -> str:
+    """A script that runs `looped ARGUMENTS` from the frozen `code`. An array's element is told its share with --part.
+
+    The script itself needs only bash and Slurm. Each of its tasks runs inside the profile's wrapper.
+    """
+    launch = code / LAUNCH.relative_to(SOURCE)
+    python = resources.python or ("python" if resources.is_wrapped else sys.executable)
+    looped = shlex.join([python, "-P", str(launch / "task.py"), str(code), *arguments])
+    task = " ".join(filter(None, (shlex.join(["bash", str(launch / "task.sh")]), resources.wrapper_line, looped)))
     if array := options.get("array"):
-        command += f' --part "$SLURM_ARRAY_TASK_ID/{int(str(array).partition("-")[2]) + 1}"'
-    environment = [
-        "set -eo pipefail",
-        *setup,
-        f"export PYTHONPATH={shlex.quote(str(code))}${{PYTHONPATH:+:$PYTHONPATH}} # the code as it was submitted",
-        "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK",
-    ]
-    given = {name: value for name, value in options.items() if value is not None and value is not False}
-    directives = [_directive(name, value) for name, value in given.items()]
-    parts = {"directives": "\n".join(directives), "environment": "\n".join(environment), "command": command}
+        task += f' --part "$SLURM_ARRAY_TASK_ID/{int(str(array).partition("-")[2]) + 1}"'
+    environment = ["set -eo pipefail", *setup, "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK"]
+    if resources.is_wrapped:  # for a wrapper that is no container, such as numactl
+        environment.insert(1, f"export PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH")
+    parts = {
+        "directives": "\n".join(f"#SBATCH {option}" for option in _spelled("sbatch", options)),
+        "environment": "\n".join(environment),
+        "meeting": _MEETING,
+        # A site's SBATCH_EXPORT=NONE would otherwise pass down to srun, and the tasks would lose the environment.
+        "srun": " ".join(["srun", "--export=ALL", *_spelled("srun", resources.srun_options)]),
+        "task": task,
+        "folder": shlex.quote(str(code.parent)),
+        "launch": shlex.quote(str(launch)),
+    }
     return re.sub(r"\{\{(\w+)\}\}", lambda field: parts[field[1]], (LAUNCH / f"{template}.sbatch").read_text())
 
 
-def _directive(name: str, value: str | int | bool | None) -> str:
-    if value is True:
-        return f"#SBATCH --{name}"
-    if re.search(r"[\\\x00-\x1f]", str(value)):
-        raise UserError(f"sbatch --{name}: cannot hold a backslash or a line break, as {value!r} does; rename it")
-    return f"#SBATCH --{name}={shlex.quote(str(value))}"
+def _spelled(command: str, options: Options) -> Iterator[str]:
+    for name, value in options.items():
+        if re.search(r"[\\\x00-\x1f]", str(value)):
+            raise UserError(
+                f"{command} --{name}: cannot hold a backslash or a line break, as {value!r} does; rename it"
+            )
+        if value is not None and value is not False:
+            yield f"--{name}" if value is True else f"--{name}={shlex.quote(str(value))}"

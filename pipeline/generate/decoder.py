@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.devices import Precision, expect_changing_shapes, resolve_precision
+from pipeline.devices import Precision, expect_changing_shapes, forbid_tf32, resolve_precision
 from pipeline.model import Context, LoopedLM, LoopState, Site
-from pipeline.model.block import Linear, RMSNorm
+from pipeline.model.block import Head, Linear, RMSNorm
 from pipeline.model.variants import exit_loop
 
 
@@ -85,11 +85,11 @@ class Decoder:
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         """The logits after each prompt, [batch, vocabulary]."""
         state = self.model.unroll(self._embed(prompts, [0] * len(prompts)))
-        return self._logits(self.model.read_out(state)[self._ends(prompts)])
+        return self.model.lm_head(self.model.read_out(state)[self._ends(prompts)])
 
     def feed(self, tokens: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
         """The logits after each token, [batch, length, vocabulary]. A row forgets what it held from its start on."""
-        return self._logits(self.model.read_out(self.model.unroll(self._embed(tokens, starts))))
+        return self.model.lm_head(self.model.read_out(self.model.unroll(self._embed(tokens, starts))))
 
     def feed_through_gate(
         self, tokens: Sequence[Sequence[int]], starts: Sequence[int], threshold: float
@@ -101,7 +101,7 @@ class Decoder:
             each_loop.append(self.model.read_out(state)[ends])
         read_outs = torch.stack(each_loop)
         used = exit_loop(self.model.variant.exit_logit(read_outs), threshold)  # type: ignore[arg-type]
-        return self._logits(read_outs[used - 1, ends[0]]), used.tolist()
+        return self.model.lm_head(read_outs[used - 1, ends[0]]), used.tolist()
 
     def feed_until_settled(
         self, tokens: Sequence[int], starts: Sequence[int], threshold: float, min_loops: int
@@ -111,7 +111,7 @@ class Decoder:
         input_ids = self._upload(tokens)[:, None]
         state = self.model.embed(input_ids, self.loops, replace(self._context(starts, 1), cache=cache))
         state = self.model.unroll(state, min(min_loops - 1, self.loops))
-        logits = self._logits(self.model.read_out(state)[:, 0])
+        logits = self.model.lm_head(self.model.read_out(state)[:, 0])
         used = torch.full((len(tokens),), state.loop, device=self.device)
         left = torch.zeros_like(used, dtype=torch.bool)
         while state.loop < self.loops and (cache.left is None or not left.all()):
@@ -119,7 +119,7 @@ class Decoder:
             # Rows that have left stand still, so the coda gives them the same logits, keys and values again.
             state = replace(stepped, hidden=torch.where(left[:, None, None], state.hidden, stepped.hidden))
             used += ~left
-            previous, logits = logits, self._logits(self.model.read_out(state)[:, 0])
+            previous, logits = logits, self.model.lm_head(self.model.read_out(state)[:, 0])
             cache.left = left = left | (_divergence(logits, previous) < threshold)
         cache.fill()
         return logits, used.tolist()
@@ -147,9 +147,6 @@ class Decoder:
     def _upload(self, numbers: Sequence[Any]) -> Tensor:
         return torch.tensor(numbers).to(self.device, non_blocking=True)  # a plain copy would wait for the GPU
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self.model.lm_head(hidden).float()
-
 
 def _divergence(logits: Tensor, previous: Tensor) -> Tensor:
     """Never below zero, whatever the rounding, so that a threshold of zero lets no token leave."""
@@ -160,6 +157,7 @@ def _divergence(logits: Tensor, previous: Tensor) -> Tensor:
 def cast_for_decoding(model: LoopedLM, precision: Precision) -> LoopedLM:
     """Changes `model` in place. It then computes what it did under autocast, without needing it."""
     expect_changing_shapes()
+    forbid_tf32()
     is_bf16 = resolve_precision(precision, model.lm_head.weight.device) == "bf16"
     for name, module in list(model.named_modules()):
         if not name.startswith(("prelude.", "core.", "coda.", "lm_head")):
@@ -172,7 +170,8 @@ def cast_for_decoding(model: LoopedLM, precision: Precision) -> LoopedLM:
 
 
 def _round_matrix(module: nn.Module) -> None:
-    if type(module) is Linear:
+    # A CPU's head multiplies in fp32, so it would widen a rounded matrix again for every token.
+    if type(module) is Linear or (type(module) is Head and module.weight.is_cuda):
         # New parameters, so that an embedding tied to the head is not rounded with it.
         for name, parameter in list(module.named_parameters()):
             setattr(module, name, nn.Parameter(parameter.detach().bfloat16()))
@@ -182,7 +181,7 @@ def _without_casts(module: nn.Module) -> nn.Module:
     """torch's layer with the same weights. In fp32 our casts do nothing, yet take a tenth of a small model's time."""
     plain: nn.Module
     with torch.device("meta"):
-        if type(module) is Linear:  # a plugin's subclass may compute something else
+        if type(module) is Linear or type(module) is Head:  # a plugin's subclass may compute something else
             plain = nn.Linear(module.in_features, module.out_features, bias=False)
         elif type(module) is RMSNorm and module.weight is not None:
             plain = nn.RMSNorm(len(module.weight), module.eps)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -62,6 +62,39 @@ class Linear(nn.Linear):
         return F.linear(for_matmul(x, self.weight), self.weight, self.bias)
 
 
+class Head(Linear):
+    """The output layer. Its logits are at least fp32: bf16 values near 17 are 0.125 apart, so top choices would tie."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return exact_logits(x, self.weight)
+
+
+def exact_logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    narrow = for_matmul(hidden, weight)
+    with torch.autocast(hidden.device.type, enabled=False):
+        if narrow.is_cuda and narrow.element_size() < 4:
+            return _WideProduct.apply(narrow.reshape(-1, weight.shape[1]), weight.to(narrow.dtype)).view(
+                *hidden.shape[:-1], len(weight)
+            )
+        weight = at_least_fp32(weight)
+        return F.linear(hidden.to(weight.dtype), weight)
+
+
+class _WideProduct(torch.autograd.Function):
+    """x·Wᵀ from bf16 inputs to an fp32 output. Only a GPU has this product, and torch gives it no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad = grad.to(x.dtype)
+        return grad @ weight, grad.T @ x if ctx.needs_input_grad[1] else None
+
+
 class RMSNorm(nn.Module):
     """Computes and returns at least fp32."""
 
@@ -113,10 +146,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs) -> Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if inputs.remember is not None:
         k, v = inputs.remember(k, v)
-    return _attend(q, k, v, inputs.mask).transpose(1, 2).flatten(2)
+    return attend_with(q, k, v, inputs.mask).transpose(1, 2).flatten(2)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Tensor:
+def attend_with(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Tensor:
+    """On [batch, heads, length, head_dim]. Without a mask, attention is causal."""
     if callable(mask):
         return mask(q, k, v)
     new, seen = q.shape[2], k.shape[2]

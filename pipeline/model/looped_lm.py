@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .block import AttentionInputs, Linear, Modulation, RMSNorm, at_least_fp32, rotation
+from .block import AttentionInputs, Head, Modulation, RMSNorm, at_least_fp32, rotation
 from .conditioning import Gates, Scheme
 from .config import ModelConfig
 from .errors import ModelError
@@ -47,7 +47,7 @@ class LoopedLM(nn.Module):
         self.coda = nn.ModuleList(variant.block(config) for _ in range(self.layout.coda))
         self.norm = RMSNorm(width, config.rms_norm_eps)
         with torch.device("meta" if config.tie_word_embeddings else self.embed_tokens.weight.device):
-            self.lm_head = Linear(width, vocabulary, std)
+            self.lm_head = Head(width, vocabulary, std)
         self.tie_head()
         # Adapters come last, so that one seed gives every arm the same trunk.
         self.variant = variant(config)

@@ -4,6 +4,7 @@ import hashlib
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .config import ModelConfig
+from .exact import ExactProducts, cpu_rounds_products
 from .layout import MAX_LOOPS
 from .state import Context, Site
 
@@ -64,7 +66,7 @@ def _measure(run: Run, config: ModelConfig, loops: int, tap: Any = None) -> Tens
     places = torch.arange(_TOKENS, device="cpu")[None]
     # Positions far apart, so that the slow rotary pairs show too.
     context = Context(positions=places**3, tap=tap)
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast("cpu", enabled=False), ExactProducts() if cpu_rounds_products() else nullcontext():
         read_out = run((7919 * places + 1) % config.vocab_size, loops, context)
     # Each value sums a stretch of channels, so that none goes unseen.
     return torch.cat([part.mean(-1)[0] for part in read_out.tensor_split(_CHANNELS, -1) if part.numel()])

@@ -22,7 +22,7 @@ from pipeline.generate import latency
 from pipeline.model.cost import Cost, skeleton
 from pipeline.model.folder import WEIGHTS
 from pipeline.report.measures import Measure
-from pipeline.runs.freshness import is_of_weights
+from pipeline.runs.freshness import has_rounded_logits, is_of_weights
 from pipeline.runs.scores import RECORD as EVALUATION_RECORD
 from pipeline.runs.scores import CheckpointScore, read_checkpoint_scores, read_headline_items
 from pipeline.runs.study_folder import Member
@@ -214,6 +214,8 @@ class Run:
             fault = "is of other weights than the run's"
         elif record.get("changed_code"):
             fault = "was made under changed code, which computes something else than the model was trained to"
+        elif part != "latency" and has_rounded_logits(record):
+            fault = "was made from logits rounded to bf16"
         else:
             return True
         self.problems.append(Problem("stale", f"its {part} {fault}, and is left out"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from looped_common.privacy import anonymous
 from looped_common.progress import format_count
 from pipeline.report.arms import LANDMARKS, Arm, Caveats, having, item_counts
 from pipeline.report.comparisons import Comparison, Difference, Interval, arms_in, best_loops
@@ -62,10 +63,13 @@ def scheme(config: RunConfig) -> str:
 
 def problems_table(arms: Sequence[Arm]) -> Table:
     rows = [
-        [*map(Cell.of, (arm.name, run.member.seed, *problem, "used" if run.evaluation else "missing"))]
+        [
+            *map(Cell.of, (arm.name, run.member.seed, state, anonymous(reason, run.member.run.hosts()))),
+            Cell.of("used" if run.evaluation else "missing"),
+        ]
         for arm in arms
         for run in arm.runs
-        for problem in run.problems
+        for state, reason in run.problems
     ]
     columns = [ARM, Column("Seed", ("seed",)), *map(Column.of_text, ("State", "Reason", "Scores"))]
     return Table("problems", "Runs that failed, are unfinished or are out of date", columns, rows)
@@ -85,7 +89,7 @@ def _score_column(heading: str, name: str, detail: str = "") -> Column:
 
 def _training_facts(arm: Arm, seeds: Container[int]) -> Record:
     """What a score file says of the runs behind a row."""
-    folders = [str(run.member.run.path) for run in arm.runs if run.member.seed in seeds]
+    folders = [run.member.run.path.name for run in arm.runs if run.member.seed in seeds]
     facts = (arm.training.config.optim.lr, arm.training.tokens, arm.training.flops) if folders else (None,) * 3
     return dict(zip(("lr", "tokens", "training_flops"), facts, strict=True)) | {"run": ";".join(folders)}
 

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from looped_common.plots import as_text
+from looped_common.privacy import anonymous
 from pipeline.report.arms import Arm, Caveats
 from pipeline.report.figures import arm_legend, arm_style, grid
 from pipeline.report.formats import Cell, Column, Table
@@ -48,16 +49,18 @@ def tuning_table(study: StudyFolder, trials: Sequence[Trial]) -> Table:
     chosen, rows, keys = _chosen(study), [], dict.fromkeys(key for trial in trials for key in trial.settings)
     for trial in trials:
         is_chosen = chosen.get(trial.arm) is trial
-        state = "chosen" if is_chosen else "" if trial.loss is not None else trial.error or _why_no_loss(trial)
+        state = "chosen" if is_chosen else "" if trial.loss is not None else _why_no_loss(trial)
         loss = Cell() if trial.loss is None else Cell(LOSS.format(trial.loss), (trial.loss,))
         rows.append([Cell.of(trial.arm), Cell.of(spelled(trial.settings)), loss, Cell(state, (state,), int(is_chosen))])
     columns = [ARM, Column.of_text("Trial"), Column("Loss at K (nats)", ("loss",)), Column.of_text("State")]
     note = "Each trial is the arm's first seed. Its loss is over validation sequences that nothing else here scores."
-    facts = [{key: trial.settings.get(key) for key in keys} | {"run": str(trial.run.path)} for trial in trials]
+    facts = [{key: trial.settings.get(key) for key in keys} | {"run": trial.run.path.name} for trial in trials]
     return Table("tuning", "The trials that tuned each arm", columns, rows, [note], facts)
 
 
 def _why_no_loss(trial: Trial) -> str:
+    if trial.error:
+        return anonymous(trial.error, trial.run.hosts())
     state = trial.run.state()
     return "no loss yet, or not finite" if state == "finished" else state
 

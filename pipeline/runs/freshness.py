@@ -29,6 +29,11 @@ def is_of_weights(record: Mapping[str, Any], weights: Path, run_id: str | None =
     return run_id is not None and record["lineage"].get("run_id") == run_id
 
 
+def has_rounded_logits(record: Mapping[str, Any]) -> bool:
+    """Before 0.3.0, bf16 also rounded the logits, which tied and changed answers. Later records say `logits: fp32`."""
+    return record.get("precision") == "bf16" and "logits" not in record
+
+
 def finished_record(path: Path, format_version: int) -> dict[str, Any] | None:
     """A result's record, if it can be read and every file that it lists is beside it."""
     try:

@@ -1,6 +1,7 @@
 """Which code ran."""
 
 import json
+import re
 import subprocess
 from functools import cache
 from importlib import metadata
@@ -16,16 +17,27 @@ FROZEN_STATE = "code.json"
 
 @cache
 def code_state() -> dict[str, Any]:
-    """The git `commit` and the uncommitted `diff`, new source files included. Either may be None."""
+    """The git `commit` and the uncommitted `diff` of the code, new source files included. Either may be None."""
     if (SOURCE / FROZEN_STATE).is_file():
         return read_json(SOURCE / FROZEN_STATE)
     # Only Looped's own checkout counts, not a repository that happens to hold its virtual environment.
     if not (SOURCE / ".git").exists() or not (commit := _git("rev-parse", "--verify", "--quiet", "HEAD").strip()):
         return {"commit": _installed_commit(), "diff": None}
     untracked = _git("ls-files", "-z", "--others", "--exclude-standard", "--", *PACKAGES).split("\0")[:-1]
-    diff = _git("diff", "--no-ext-diff", "--no-color", "HEAD")
+    diff = _git("diff", "--no-ext-diff", "--no-color", "HEAD", "--", *PACKAGES)
     diff += "".join(_git("diff", "--no-ext-diff", "--no-color", "--no-index", "/dev/null", name) for name in untracked)
-    return {"commit": commit, "diff": diff}
+    return {"commit": commit, "diff": only_code(diff)}
+
+
+def only_code(diff: str | None) -> str | None:
+    """The changes to the packages' files, and their new Python files. Any other file may hold a key, as profiles do."""
+
+    def is_code(change: str) -> bool:
+        is_in_a_package = re.match(rf"""diff --git "?(\w/)?({"|".join(PACKAGES)})/""", change)
+        header = change.partition("\n")[0].rstrip('"')
+        return bool(is_in_a_package) and (header.endswith(".py") or "\nnew file mode " not in change)
+
+    return diff and "".join(filter(is_code, re.split(r"(?m)^(?=diff --git )", diff)))
 
 
 @cache

@@ -15,16 +15,17 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from looped_common.errors import UserError
 from looped_common.files import is_visible, read_json, sync_to_disk, write_json, write_text
 from looped_common.lock import is_held
 from looped_common.yaml_files import dump_yaml, read_yaml
-from pipeline.runs.provenance import code_state, package_versions
+from pipeline.runs.provenance import code_state, only_code, package_versions
 
 FORMAT_VERSION = 1
 Outcome = Literal["finished", "stopped", "diverged", "failed"]
 _WRITTEN_IN_TRAINING = {
     "run.json", "config.yaml", "data_manifest.json", "deepspeed.json", "metrics.jsonl", "writer.lock",
-    "attempts", "checkpoints", "plugins",
+    "attempts", "checkpoints", "plugins", "profile",
 }  # fmt: skip
 
 
@@ -125,6 +126,9 @@ class RunFolder:
     def write_deepspeed_config(self, config: dict[str, Any]) -> None:
         write_json(self.path / "deepspeed.json", config)
 
+    def trace(self, first: int, last: int) -> Path:
+        return self.path / "profile" / f"steps-{first}-{last}.json"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:07}"
 
@@ -168,7 +172,15 @@ class RunFolder:
     def attempts(self) -> list[Attempt]:
         names = sorted(name for name in _names_in(self.path / "attempts") if re.fullmatch(r"\d+\.json", name))
         contents = (read_json(self.path / "attempts" / name, FORMAT_VERSION) for name in names)
-        return [Attempt(**{key: each[key] for key in each if key != "format_version"}) for each in contents]
+        attempts = (Attempt(**{key: each[key] for key in each if key != "format_version"}) for each in contents)
+        # Releases before 0.3.0 recorded the changes to every file of the checkout.
+        return [replace(each, code=each.code | {"diff": only_code(each.code["diff"])}) for each in attempts]
+
+    def hosts(self) -> set[str]:
+        """Those that led its attempts, as far as their records can be read."""
+        with suppress(UserError, OSError):
+            return {attempt.host for attempt in self.attempts()}
+        return set()
 
     def begin_attempt(self, ranks: int, device: str) -> int:
         number, job = len(self.attempts()) + 1, os.environ.get("SLURM_JOB_ID")

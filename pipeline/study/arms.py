@@ -267,10 +267,14 @@ def _with_distinct_names(arms: Sequence[Arm], source: str) -> list[Arm]:
             values.setdefault((arm.name, key), []).append(value)
     alike = Counter(arm.name for arm in arms)
     differing = {(name, key) for (name, key), seen in values.items() if seen.count(seen[0]) < alike[name]}
-    renamed = []
+    renamed, spellings = [], dict[str, list[Tree]]()
     for arm, identity in zip(arms, identities, strict=True):
         ours = {key: value for key, value in identity.items() if (arm.name, key) in differing}
-        renamed.append(replace(arm, name=f"{arm.name} {spelled(ours)}".strip()))
+        name = f"{arm.name} {spelled(ours)}".strip()
+        # Two paths may end in the same name.
+        earlier = [other for other in spellings.setdefault(name, []) if other != ours]
+        spellings[name].append(ours)
+        renamed.append(replace(arm, name=f"{name} ({len(earlier) + 1})" if earlier else name))
     if repeated := [name for name, count in Counter(arm.name for arm in renamed).items() if count > 1]:
         raise UserError(f"{source}: two arms are called '{repeated[0]}'; give one another name")
     return renamed

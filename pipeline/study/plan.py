@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from data_prep import Manifest, local_folder, read_manifest
 from data_prep.manifest import id_type
 from data_prep.shards import RecordFormat
-from looped_common.settings import Settings
-from pipeline.devices import GPU_RESERVE, PEAK_TFLOPS
+from looped_common.settings import Settings, Tree
+from pipeline.devices import GPUS
 from pipeline.execute.jobs import data_recipe
 from pipeline.model.cost import count_parameters, forward_flops_per_token, skeleton
 from pipeline.report.arms import SAME_BUDGET
@@ -33,8 +33,17 @@ class Hardware(Settings):
     gpus: PositiveInt | None = None  # by default 8, or as many as divide the batch
     device: Literal["cuda", "cpu"] = "cuda"
     mfu: float = Field(0.4, gt=0, le=1)
-    peak_tflops: PositiveFloat = PEAK_TFLOPS["H100"]
-    memory_gb: PositiveFloat = 84  # what an 80 GiB H100 leaves beside CUDA's context
+    gpu: str = "H100"  # supplies the next two, unless they are given
+    peak_tflops: PositiveFloat = GPUS["H100"].peak_tflops
+    memory_gb: PositiveFloat = GPUS["H100"].memory_gb
+
+    @model_validator(mode="before")
+    @classmethod
+    def _look_up_gpu(cls, given: Tree) -> Tree:
+        names = {name.lower(): name for name in GPUS}
+        if (name := names.get(str(given.get("gpu", "H100")).lower())) is None:
+            raise ValueError(f"--gpu: choose from {', '.join(GPUS)}, or give --peak-tflops and --memory-gb instead")
+        return GPUS[name]._asdict() | given | {"gpu": name}
 
 
 def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
@@ -47,7 +56,7 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
     for name, rule in assign_rules(model, config.optim, config.codes).items():
         trained_by[rule.name] += model.get_parameter(name).numel()
     parameters, adapters = count_parameters(model), count_parameters(*model.adapters)
-    capacity = hardware.memory_gb * 1e9 - GPU_RESERVE
+    capacity = hardware.memory_gb * 1e9
     fit = fit_batch(config, seq_len, steps or 1, gpus, hardware.device, capacity)
     shape, memory = fit.shape, fit.memory
     return {

@@ -101,12 +101,13 @@ def submit_study(study: Study, submission: Submission) -> StudyFolder:
         if not submission.dry_run and (awaited or (study.folder / _WAITING).exists()):
             frozen = TypeAdapter(Study).dump_python(study, mode="json")
             profile = submission.profile.model_dump(exclude_unset=True)
-            write_json(study.folder / _WAITING, {"study": frozen, "profile": profile, "folder": str(Path.cwd())})
+            waiting = {"study": frozen, "profile": profile, "folder": str(Path.cwd())}
+            write_json(study.folder / _WAITING, waiting, private=True)  # a profile's `setup` may hold a key
         member_jobs = _submit_members(agenda, submission, data_jobs)
         _warn_of_changes(agenda)
         if awaited:
             arguments = ["after-trials", str(study.folder)]
-            submission.job("tune", study.folder, arguments, "cpu", after=awaited, even_if_failed=True)
+            submission.job("tune", study.folder, arguments, "cpu", "relay", after=awaited, even_if_failed=True)
         else:
             _submit_report(study, submission, member_jobs)
     return agenda.record()
@@ -117,9 +118,6 @@ def submit_after_trials(folder: Path) -> StudyFolder:
     with WriterLock(StudyFolder.open(folder).lock, wait=True):
         waiting = read_json(folder / _WAITING)
         os.chdir(waiting["folder"])
-        # The new jobs would inherit this one's memory and CPU settings, and their srun would obey them.
-        for name in [name for name in os.environ if name.startswith(("SLURM_", "SRUN_")) and name != "SLURM_CONF"]:
-            del os.environ[name]
         study = TypeAdapter(Study).validate_python(waiting["study"])
         for layer in (layer for arm in study.arms for layer in arm.layers):
             load_plugins(layer.get("plugins"), study.source)

@@ -18,7 +18,7 @@ from looped_common.tables import markdown_table, markdown_text
 from pipeline.evaluate.catalog import TEXT
 from pipeline.runs import scores
 from pipeline.runs.finder import MARKS, Kind, kind_of
-from pipeline.runs.freshness import is_of_weights
+from pipeline.runs.freshness import has_rounded_logits, is_of_weights
 from pipeline.runs.run_folder import Attempt, RunFolder
 from pipeline.runs.scores import RECORD, CheckpointScore, Score, read_record
 from pipeline.runs.study_folder import Member, StudyFolder, Trial
@@ -236,6 +236,10 @@ def _add_scores(entry: Entry, folder: Path) -> None:
     entry.tags["looped.eval.changed_code"] = record.get("changed_code")
     files = [RECORD, *(name for name in record.get("files", [scores.SCORES]) if re.fullmatch(r"\w+\.(csv|png)", name))]
     entry.artifacts |= _read_files(folder, files, "eval/")
+    if has_rounded_logits(record):
+        entry.tags["looped.eval.out_of_date"] = "its logits were rounded to bf16"
+        entry.artifacts.pop(f"eval/{scores.SCORES}", None)
+        return
     for score in [*scores.read_scores(folder), *scores.read_checkpoint_scores(folder)]:
         if math.isfinite(score.value):
             dataset = validation if score.kind == "validation" else tasks

@@ -4,7 +4,6 @@ A run only grows while the files begin with what it holds. Once they do not, it 
 write follows from what the store holds, so a sync that was cut short anywhere is finished by the next.
 """
 
-import getpass
 import hashlib
 import html
 import json
@@ -28,6 +27,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from looped_common.errors import UserError
 from looped_common.files import atomic_file
+from looped_common.privacy import user_name
 from looped_common.yaml_files import dump_yaml
 from pipeline.tracking.entries import NOTE, SCORE_KEY, Entry, Point, milliseconds, safe_name
 from pipeline.tracking.store import EmbeddedStore, Store
@@ -130,7 +130,7 @@ class Mirror:
             if run is None or other.info.run_id != run.info.run_id:
                 self._delete(other)
         if run is None:
-            created = self._create(entry, {"mlflow.user": _user(), _NAME: entry.name})
+            created = self._create(entry, {"mlflow.user": user_name(), _NAME: entry.name})
             run = self._find(entry.id) or created
         return run
 
@@ -248,7 +248,7 @@ class Mirror:
 
     def _upload(self, uri: str, files: Mapping[str, bytes]) -> None:
         repository = get_artifact_repository(uri, self._client.tracking_uri)
-        for old in {each.path for each in repository.list_artifacts()} & {"eval", "report", "plugins"}:
+        for old in {each.path for each in repository.list_artifacts()} & {"eval", "report", "plugins", "attempts"}:
             with suppress(MlflowException, NotImplementedError):  # not every artifact store can delete
                 repository.delete_artifacts(old)
         with TemporaryDirectory() as folder:
@@ -335,13 +335,7 @@ def _metric(point: Point, model_id: str | None = None) -> Metric:
 
 def _place(kind: str, folder: Path) -> str:
     """MLflow's search cannot quote every path, and on a shared server two users may have the same one."""
-    return _digest([kind, str(folder), _user()])
-
-
-def _user() -> str:
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        return getpass.getuser()
-    return "unknown"
+    return _digest([kind, str(folder), user_name()])
 
 
 def _digest(content: object) -> str:

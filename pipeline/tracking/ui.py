@@ -1,9 +1,13 @@
 """`looped ui`: MLflow's own server, in this process, beside a sync that keeps going."""
 
+import io
 import os
+import secrets
 import shlex
 import signal
 import socket
+import stat
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -66,9 +70,12 @@ def serve_ui(folder: Path, port: int | None = None) -> None:
         problems = follower.catch_up()
         note(follower.summary)
         title, view = _first_view(folder, follower.experiment)
+        address = f"{str(store).rstrip('/')}/{view}"
         if listener:
-            stack.enter_context(_serving(store, listener, view))
-        address = f"http://{_HOST}:{listener.getsockname()[1]}" if listener else f"{str(store).rstrip('/')}/{view}"
+            token = secrets.token_hex(24)
+            _keep_output_private()
+            stack.enter_context(_serving(store, listener, view, token))
+            address = f"http://{_HOST}:{listener.getsockname()[1]}/?token={token}"
         print(f"MLflow shows {title} at {address}", flush=True)
         note(f"Syncing every {INTERVAL_SECONDS:g} s; Ctrl-C stops")
         while True:
@@ -80,6 +87,13 @@ def serve_ui(folder: Path, port: int | None = None) -> None:
                 problems = follower.catch_up()
             except UserError as error:
                 problems = [str(error)]
+
+
+def _keep_output_private() -> None:
+    """The token is about to be printed, and `looped ui > log` makes a file that others can read."""
+    with suppress(io.UnsupportedOperation):  # in a notebook, standard output is no file
+        if stat.S_ISREG(mode := os.fstat(sys.stdout.fileno()).st_mode):
+            os.fchmod(sys.stdout.fileno(), mode & stat.S_IRWXU)
 
 
 def _first_view(folder: Path, experiment: str) -> tuple[str, str]:
@@ -103,7 +117,7 @@ def _listen(wanted: int | None) -> socket.socket:
 
 
 @contextmanager
-def _serving(store: Store, listener: socket.socket, view: str) -> Iterator[None]:
+def _serving(store: Store, listener: socket.socket, view: str, token: str) -> Iterator[None]:
     """`mlflow server` has no switch for its assistant, which runs shell commands for whoever reaches the port."""
     artifacts = store.artifacts if isinstance(store, EmbeddedStore) else Path(ARTIFACTS).absolute()
     os.environ |= {
@@ -121,6 +135,8 @@ def _serving(store: Store, listener: socket.socket, view: str) -> Iterator[None]
         from mlflow.server.fastapi_app import app
         from starlette.responses import HTMLResponse, JSONResponse
 
+        from pipeline.tracking.login import behind_token
+
     index = Path(pages.static_folder, "index.html").read_text().replace("<head>", _WELCOME.format(view=view), 1)
     answers = {"/": HTMLResponse(index)} | {path: JSONResponse(answer) for path, answer in _EMPTY_ANSWERS.items()}
     refusal = JSONResponse({"detail": "`looped ui` turns the assistant off"}, status_code=403)
@@ -130,7 +146,9 @@ def _serving(store: Store, listener: socket.socket, view: str) -> Iterator[None]
         fixed = answers.get(path) if scope.get("method") == "GET" else None
         await (fixed or (refusal if "/mlflow/assistant" in path else app))(scope, receive, send)
 
-    server = uvicorn.Server(uvicorn.Config(handle, log_level="warning", timeout_graceful_shutdown=2))
+    server = uvicorn.Server(
+        uvicorn.Config(behind_token(handle, token), log_level="warning", timeout_graceful_shutdown=2)
+    )
     thread = Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:

@@ -15,8 +15,9 @@ from data_prep import IGNORE, Manifest, ShardReader, local_folder, read_manifest
 from looped_common.errors import UserError
 from pipeline.devices import Ranks
 from pipeline.model import Context
-from pipeline.model.block import Mask
+from pipeline.model.block import Mask, attend_with
 from pipeline.train.draws import Blend, noise_key, sequence_at
+from pipeline.train.profiling import phase
 from pipeline.train.settings import DataSettings, TrainSettings
 
 
@@ -64,6 +65,8 @@ class MicroBatch(NamedTuple):
 
 
 def _within(documents: Tensor, sparse: bool) -> Mask:
+    if not torch.is_grad_enabled():
+        return partial(_attend_in_strips, documents)
     if not sparse:
         return (documents[:, :, None] == documents[:, None, :]).tril()[:, None]
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -74,6 +77,16 @@ def _within(documents: Tensor, sparse: bool) -> Mask:
     rows, length = documents.shape
     mask = create_block_mask(may_look, rows, None, length, length, documents.device)
     return partial(flex_attention, block_mask=mask, enable_gqa=True)
+
+
+def _attend_in_strips(documents: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A strip of queries at a time, so that no mask is larger than the queries, however long the sequences are."""
+    rows, strips = max(q.shape[1] * q.shape[3] // 4, 1), []
+    for start in range(0, q.shape[2], rows):
+        end = start + rows
+        mask = (documents[:, start:end, None] == documents[:, None, :end]).tril_(start)[:, None]
+        strips.append(attend_with(q[:, :, start:end], k[:, :, :end], v[:, :, :end], mask))
+    return torch.cat(strips, 2)
 
 
 @dataclass(frozen=True)
@@ -137,15 +150,20 @@ class Stream:
             positions = range(first, first + shape.per_rank)
             numbers, indices = np.array([self.locate(position, seed) for position in positions]).T
             samples = np.empty((3, len(positions), self.sources[0].manifest.seq_len), np.int64)
-            for number in set(numbers.tolist()):
+
+            def fill(number: int) -> None:
                 rows = numbers == number
                 samples[:, rows] = self.read(self.sources[number], readers[number], indices[rows])
+
+            with ThreadPoolExecutor(len(readers)) as pool:
+                list(pool.map(fill, set(numbers.tolist())))
             return [torch.from_numpy(samples), torch.tensor([noise_key(position, seed) for position in positions])]
 
         with ThreadPoolExecutor(1) as background:
             upcoming = background.submit(read, steps.start)
             for step in steps:
-                samples, keys = (tensor.to(ranks.device, non_blocking=True) for tensor in upcoming.result())
+                with phase("waiting for data"):
+                    samples, keys = (tensor.to(ranks.device, non_blocking=True) for tensor in upcoming.result())
                 if step + 1 in steps:
                     upcoming = background.submit(read, step + 1)
                 yield list(map(self.micro_batch, samples.split(shape.micro_batch, 1), keys.split(shape.micro_batch)))

@@ -25,6 +25,7 @@ from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths
 from pipeline.train.memory import BUCKET_ELEMENTS, GATHERED_AT_ONCE
 from pipeline.train.objectives import Losses, measure
+from pipeline.train.profiling import phase
 from pipeline.train.sharding import ShardedOptimizer
 
 
@@ -116,10 +117,12 @@ class Engine:
         targets = targets.clamp(min=1) / (self.ranks.size * len(batches))
         rows = []
         for count, batch in enumerate(batches, 1):
-            losses = self.run(measure, self._objective, batch, paths, targets)
+            with phase("forward"):
+                losses = self.run(measure, self._objective, batch, paths, targets)
             rows.append(torch.stack([loss.detach().float() for loss in losses.values()]))
             self._accelerator.sync_gradients = count == len(batches)
-            self._accelerator.backward(losses.get("objective", losses["loss"]))  # the last one also clips and steps
+            with phase("backward and gradient exchange"):
+                self._accelerator.backward(losses.get("objective", losses["loss"]))  # the last one also clips and steps
         means = dict(zip(losses, torch.stack(rows).mean(0), strict=True))
         if self._engine.optimizer.overflow:
             return means, None

@@ -11,11 +11,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import torch._inductor
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.model import Context, LoopedLM, ModelConfig
 from pipeline.model.block import ATTENTION, FEED_FORWARD, AttentionInputs, Block, Modulation, attend, for_matmul
+from pipeline.model.exact import ExactProducts
 from pipeline.model.looped_lm import call
 from pipeline.model.state import Part, StandIn
 
@@ -28,7 +30,9 @@ def find_obstacle(device: torch.device) -> str | None:
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # torch raises many kinds, depending on which tool is missing
-        return f"torch.compile found no working compiler ({str(error).strip().splitlines()[0]})"
+        first, *others = str(error).strip().splitlines() or [repr(error)]
+        cause = next((f": {line.strip()}" for line in others if "error:" in line), "")  # the compiler's own words
+        return f"torch.compile found no working compiler ({first}{cause})"
     return None
 
 
@@ -36,7 +40,8 @@ def find_obstacle(device: torch.device) -> str | None:
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # History has a graph for each number of lags in reach. Past the limit, torch would silently stop compiling.
     torch._dynamo.config.recompile_limit = 64
-    return torch.compile(function, dynamic=False, options=dict(_OPTIONS))
+    known = torch._inductor.list_options()  # a site's torch may be newer than any that we have tested
+    return torch.compile(function, dynamic=False, options={key: _OPTIONS[key] for key in _OPTIONS if key in known})
 
 
 def is_fusable(config: ModelConfig) -> bool:
@@ -61,7 +66,7 @@ def find_difference(model: LoopedLM) -> str | None:
         agreed.append(not gap > 1e-3 * plain.abs().max())
         return plain
 
-    with suppress(AttributeError), torch.compiler.set_stance("force_eager"):
+    with suppress(AttributeError), torch.compiler.set_stance("force_eager"), ExactProducts():
         model.read_out(model.unroll(model.embed(ids, 1, Context(noise_keys=ids[:, 0], stand_in=compare))))
         if all(agreed):
             return None

@@ -109,6 +109,10 @@ def preflight(config: RunConfig, ranks: int) -> Job:
     seq_len = stream.sources[0].manifest.seq_len
     config = config.updated({"model.max_position_embeddings": _context_length(config, run, seq_len)})
     job = Job(config, stream, total_steps(config, seq_len) or 0, run)
+    if (traced := config.train.profile) and traced[0] > job.steps:
+        raise UserError(
+            f"train.profile: starts at step {traced[0]}, but the run has only {job.steps}; name earlier steps"
+        )
     _check_unchanged(job)
     # Once the run has a checkpoint of its own, its parent is no longer needed.
     parent = (

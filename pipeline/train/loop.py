@@ -18,6 +18,7 @@ from pipeline.train.fused import find_obstacle
 from pipeline.train.job import Job
 from pipeline.train.memory import estimate_memory, heaviest_paths, is_compiled, reserve
 from pipeline.train.origin import first_model
+from pipeline.train.profiling import Profiler, phase
 from pipeline.train.saving import NonFiniteWeights, Saver, restore_optimizer
 from pipeline.train.validation import validate
 
@@ -41,11 +42,17 @@ class Training:
             self._validate_and_log(self._start.record)
         batches = job.stream.batches(self._engine.shape, settings.seed, self._ranks, steps)
 
-        with Progress("step", job.steps, start=steps.start - 1, quiet=not self._ranks.is_main) as progress:
+        with (
+            self._saver,
+            Profiler(settings.profile if self._ranks.is_main else None, steps, job.run, self._ranks.device) as profiler,
+            Progress("step", job.steps, start=steps.start - 1, quiet=not self._ranks.is_main) as progress,
+        ):
+            profiler.before_step(steps.start)
             self._meter.start()
             for step, paths, micro_batches in zip(steps, job.config.paths(steps, job.steps), batches, strict=False):
                 record, stop, overdue = self._step(step, paths, micro_batches, should_stop)
                 self._report(progress, record)
+                self._saver.raise_if_failed()
                 is_finite = record["grad_norm"] is not None
                 if not is_finite and _has_diverged(skipped, settings.max_skipped, job.steps):
                     self._log(record)
@@ -61,6 +68,7 @@ class Training:
                 self._validate_and_log(record)
                 if stop and step < job.steps:
                     return "stopped", f"asked to stop; saved step {step}"
+                profiler.before_step(step + 1)
                 self._meter.start()
 
         if self._ranks.is_main:
@@ -77,7 +85,8 @@ class Training:
         # One small sum, and one wait for the device, settle all that the ranks must agree on.
         wishes = torch.tensor([should_stop(), self._saver.is_overdue()]).to(losses["loss"], non_blocking=True)
         numbers = torch.stack([*wishes, wishes[0] * 0 if norm is None else norm.float(), *losses.values()])
-        stop, overdue, grad_norm, *means = (self._engine.sum(numbers) / self._ranks.size).tolist()
+        with phase("waiting for the device and the ranks"):
+            stop, overdue, grad_norm, *means = (self._engine.sum(numbers) / self._ranks.size).tolist()
         if norm is None:
             self._skipped.append(step)
         record = {

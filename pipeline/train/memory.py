@@ -26,6 +26,9 @@ _FP32 = 4
 _CPU_LIBRARIES = 600_000_000
 _GAPS = 0.075  # between tensors on a GPU, as a share of them
 _SMALL_TENSORS = 100_000_000  # the allocator keeps those under 1 MB in blocks of their own
+# Outside torch. 8 H100s are reported to hold 1.1 GB there, and 4.3 GB after their first all-to-all.
+_LATE_KERNELS, _PROCESS_GROUP = 400_000_000, 1_100_000_000
+_ALL_TO_ALL_PEER, _PEERS_ON_A_NODE = 460_000_000, 7
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Memory:
     optimizer: int
     activations: int
     runtime: int  # on a GPU, what the allocator holds beyond its tensors; on a CPU, the libraries
+    gathers: int = 0  # ZeRO-3's buffers, which are on streams of their own
+    outside_torch: int = 0  # NCCL's buffers, and the kernels that load later
 
     @property
     def total(self) -> int:
@@ -112,11 +117,30 @@ def estimate_memory(
         "gradients": whole if stage == 0 else bucket + (whole if stage == 1 else shard),
         # At stages 1 and 2 a rank's shard may be all AdamW's.
         "optimizer": {0: state, 3: state // shape.ranks}.get(stage, min(state, 2 * shard)),
-        "activations": _activations(model, config, shape.micro_batch * seq_len, paths, device),
+        "activations": _activations(model, config, shape.micro_batch * seq_len, seq_len, paths, device),
     }
+    if device == "cpu":
+        return Memory(**parts, runtime=_CPU_LIBRARIES)
     return Memory(
-        **parts, runtime=_CPU_LIBRARIES if device == "cpu" else int(_GAPS * sum(parts.values())) + _SMALL_TENSORS
+        **parts,
+        runtime=int(_GAPS * sum(parts.values())) + _SMALL_TENSORS,
+        gathers=_gathers(model) if stage == 3 else 0,
+        outside_torch=_outside_torch(model, config, shape.ranks),
     )
+
+
+def _gathers(model: LoopedLM) -> int:
+    """The ranks' shards arrive in flat buffers, from which whole weights are copied. Gradients leave through two."""
+    largest = max(BUCKET_ELEMENTS, *(parameter.numel() for parameter in model.parameters()))
+    return _FP32 * (min(count_parameters(model), GATHERED_AT_ONCE) + 2 * largest)
+
+
+def _outside_torch(model: LoopedLM, config: RunConfig, ranks: int) -> int:
+    groups = 2 if ranks > 1 else 1  # DeepSpeed makes one beside torch's
+    rules = assign_rules(model, config.optim, config.codes).values()
+    exchanges_matrices = config.train.zero_stage > 0 and any(rule.optimizer.matrices_only for rule in rules)
+    peers = min(ranks - 1, _PEERS_ON_A_NODE) if exchanges_matrices else 0
+    return _LATE_KERNELS + groups * _PROCESS_GROUP + peers * _ALL_TO_ALL_PEER
 
 
 def reserve(memory: Memory) -> None:
@@ -127,12 +151,13 @@ def reserve(memory: Memory) -> None:
     """
     torch.cuda.empty_cache()
     with suppress(torch.OutOfMemoryError):  # the run may still fit, and has been warned of
-        size = memory.total - _SMALL_TENSORS - torch.cuda.memory_reserved()
+        # A block serves only the stream that it was taken on.
+        size = memory.total - memory.gathers - memory.outside_torch - _SMALL_TENSORS - torch.cuda.memory_reserved()
         torch.empty(max(size, 0), dtype=torch.uint8, device="cuda")
     torch.cuda.reset_peak_memory_stats()
 
 
-def _activations(model: LoopedLM, config: RunConfig, tokens: int, paths: Paths, device: str) -> int:
+def _activations(model: LoopedLM, config: RunConfig, tokens: int, seq_len: int, paths: Paths, device: str) -> int:
     """What the backward pass keeps, and the larger of the loss's and one block's working space."""
     widths, train, layout = model.config, config.train, model.layout
     size = 2 if train.precision == "bf16" or (train.precision == "auto" and device == "cuda") else _FP32
@@ -157,6 +182,8 @@ def _activations(model: LoopedLM, config: RunConfig, tokens: int, paths: Paths, 
         block += 0 if compiled else tokens * size * inner
     if size == _FP32 and device == "cuda":  # the kernel for fp32 takes no grouped heads
         block += 2 * tokens * size * (queries - keys)
+    if config.data.mask_documents and not (compiled and device == "cuda"):  # attention keeps a dense mask
+        block += tokens * seq_len * size
 
     passes = [min(loops, train.backprop_loops or loops) for loops in (paths.loops, len(paths.shortcut)) if loops]
     loops, read_outs = (

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterable
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from pipeline.train.checkpoints import Checkpoint, Snapshot, prune, save_checkpoint
 from pipeline.train.engine import Engine
 from pipeline.train.job import Job
+from pipeline.train.profiling import phase
 from pipeline.train.sharding import Piece
 
 
@@ -30,33 +32,67 @@ def gather(tensors: Iterable[tuple[str, Piece, Tensor]]) -> dict[str, Tensor]:
 
 
 class Saver:
+    """The ranks pause only to hand their state to rank 0, which writes it while training goes on.
+
+    Leaving its `with` block waits until the last checkpoint is whole.
+    """
+
     def __init__(self, job: Job, engine: Engine) -> None:
         self._job, self._engine = job, engine
         self._saved_at = time.monotonic()
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._writer.shutdown()
+        if failure is None:
+            self.wait()
 
     def is_overdue(self) -> bool:
         return 0 < 60 * self._job.config.train.checkpoint_minutes <= time.monotonic() - self._saved_at
 
+    @phase("saving")
     def save(self, step: int, skipped: list[int], record: dict[str, Any]) -> None:
-        """Write a checkpoint. Every rank must call it."""
-        job, engine = self._job, self._engine
+        """Start a checkpoint. Every rank must call it."""
+        self.wait()  # so that rank 0 never holds two copies
+        engine = self._engine
         parts = [*engine.optimizer.weights(), *engine.optimizer.moments()]
         if engine.sum(torch.stack([(~piece.of(values).isfinite()).sum() for _, piece, values in parts]).sum()):
             raise NonFiniteWeights
         weights, moments = gather(engine.optimizer.weights()), gather(engine.optimizer.moments())
         if engine.ranks.is_main:
-            tokenizer, eos_token, lineage = (
-                job.data / "tokenizer.json",
-                job.manifest.eos_token,
-                self._lineage(step, skipped),
-            )
-            job.run.flush_metrics()
-            save_checkpoint(
-                job.run, Snapshot(job.config.model, weights, moments, tokenizer, eos_token, lineage, record)
-            )
-            prune(job.run, job.config.train.keep_checkpoints, job.milestones)
-        engine.ranks.gather(None)  # no rank may leave while rank 0 is writing
+            self._writing = self._writer.submit(self._write, step, list(skipped), record, weights, moments)
         self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        """Until the checkpoint that is being written is whole. Raises whatever kept it from that."""
+        if self._writing:
+            self._writing.result()
+
+    def raise_if_failed(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def _write(
+        self,
+        step: int,
+        skipped: list[int],
+        record: dict[str, Any],
+        weights: dict[str, Tensor],
+        moments: dict[str, Tensor],
+    ) -> None:
+        job = self._job
+        tokenizer, eos_token, lineage = (
+            job.data / "tokenizer.json",
+            job.manifest.eos_token,
+            self._lineage(step, skipped),
+        )
+        job.run.flush_metrics()
+        save_checkpoint(job.run, Snapshot(job.config.model, weights, moments, tokenizer, eos_token, lineage, record))
+        prune(job.run, job.config.train.keep_checkpoints, job.milestones)
 
     def _lineage(self, step: int, skipped: list[int]) -> dict[str, object]:
         job = self._job
@@ -64,7 +100,7 @@ class Saver:
             "run_id": job.run.info()["id"],
             "run_dir": str(job.run.path),
             "step": step,
-            "skipped_steps": list(skipped),
+            "skipped_steps": skipped,
             "lr": job.schedule.lr(step),
             "tokens": step * job.config.train.global_batch * job.manifest.seq_len,
             "data_fingerprint": job.recipe["data.fingerprint"],

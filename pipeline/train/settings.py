@@ -86,12 +86,15 @@ class TrainSettings(Settings):
     max_skipped: PositiveInt = 5
     timeout_minutes: Annotated[float, Field(gt=0, le=limits.TIMEOUT_MINUTES)] = 20
     peak_tflops: PositiveFloat | None = None
+    profile: list[PositiveInt] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for exclusive in (LENGTHS, ("init_from", "fork_from")):
             if len(given := [key for key in exclusive if getattr(self, key)]) > 1:
                 raise ValueError(f"train.{given[0]} and train.{given[1]} are both set; keep one")
+        if self.profile is not None and (len(self.profile) != 2 or self.profile[0] > self.profile[1]):
+            raise ValueError("train.profile: takes the first and the last step to trace, such as [10, 12]")
         return self
 
     @property

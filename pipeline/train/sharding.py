@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.zero import stage_1_and_2
 from torch import Tensor, nn
 
 from pipeline.model import LoopedLM
 from pipeline.train.config import RunConfig
 from pipeline.train.optimizers import Rule, assign_rules
+from pipeline.train.profiling import phase
 
 _BATCH_ELEMENTS = 2**25
 
@@ -66,14 +66,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def attach(self, engine: Any) -> None:
         """Learn how `engine` has cut the parameters, and allocate the state of this rank's part."""
         self._zero = engine.zero_optimization_stage() > 0
-        if engine.zero_optimization_stage() in (1, 2):
-            _wait_less(engine.optimizer)
         pieces = {piece.name: piece for piece in _locate(engine, self._parameters)}
         self._parts = [
             _Part(rule, [pieces[name] for name in names], self._config) for rule, names in self._names.items()
         ]
 
     @torch.no_grad()
+    @phase("optimizer")
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         if self._zero or self._clip():
             for part in self._parts:
@@ -129,17 +128,6 @@ class _Part:
             yield from ((f"{piece.name}/{name}", within, values) for name, values in self._state[piece.shard].items())
 
 
-def _wait_less(zero: Any) -> None:
-    """Its `step` waits for the GPU to learn whether the norm is finite. These two would wait three times more."""
-
-    def clip(gradients: list[Tensor], norm: Tensor) -> None:
-        if zero.clip_grad:
-            torch._foreach_mul_(gradients, 1 / ((norm + 1e-6) / zero.clip_grad).clamp(min=1))
-
-    zero.unscale_and_clip_grads = clip
-    stage_1_and_2.mask_nan_or_inf_with_val_inplace = lambda norm, device: norm.nan_to_num_(-1, -1, -1)
-
-
 def _locate(engine: Any, parameters: dict[str, nn.Parameter]) -> list[Piece]:
     """A piece, possibly empty, for every parameter."""
     stage = engine.zero_optimization_stage()
@@ -185,6 +173,9 @@ class WholeMatrices:
         self._owned = self._owned_by[rank]
         # [rank][matrix]: how many elements of each matrix that we own come from each rank
         self._incoming = [[held[index] for index in self._owned] for held in lengths]
+        if any(self._owned_by):
+            # NCCL takes its buffers at the first exchange. After a step, torch's cache may have left it no room.
+            dist.all_to_all_single(*pieces[0].shard.new_zeros(2, ranks))
 
     def __call__(self, directions: Sequence[Tensor]) -> None:
         """Turn this rank's piece of each matrix into its piece of the transformed one, in place."""

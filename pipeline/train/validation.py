@@ -13,11 +13,13 @@ from pipeline.model import MAX_LOOPS, LoopedLM
 from pipeline.train.batches import MicroBatch, Source, Stream
 from pipeline.train.config import RunConfig
 from pipeline.train.engine import Engine
+from pipeline.train.profiling import phase
 
-# Of the logits that training holds at once. These are copied in fp32, and must not set the peak of memory.
+# Of the logits that training holds at once. These are in fp32, and must not set the peak of memory.
 _SHARE_OF_ROWS = 8
 
 
+@phase("validation")
 def validate(engine: Engine, stream: Stream, config: RunConfig) -> dict[str, float]:
     """`val_loss/rN` at a few loop counts and `state_norm/loopN` at each loop of the deepest, over all sources."""
     horizon = config.model.shape.loops
@@ -78,7 +80,5 @@ def _measure(model: LoopedLM, batch: MicroBatch, counts: list[int]) -> Tensor:
 def _summed_loss(model: LoopedLM, hidden: Tensor, labels: Tensor) -> Tensor:
     rows = chunk_rows(model.config.vocab_size, hidden.device) // _SHARE_OF_ROWS
     chunks = zip(hidden.flatten(0, 1).split(rows), labels.flatten().split(rows), strict=True)
-    losses = [
-        F.cross_entropy(model.lm_head(x).float(), wanted, ignore_index=IGNORE, reduction="none") for x, wanted in chunks
-    ]
+    losses = [F.cross_entropy(model.lm_head(x), wanted, ignore_index=IGNORE, reduction="none") for x, wanted in chunks]
     return torch.cat(losses).view(labels.shape).double().sum(1)

@@ -42,6 +42,8 @@ def config(data, tmp_path):
         (["train.steps=1000"], "train.allow_repeats"),
         (["optim.lr=fast"], "optim.lr"),
         (["train.init_from=nowhere"], "nowhere"),
+        (["train.profile=[3,2]"], "train.profile: takes the first and the last step"),
+        (["train.profile=[10,12]"], "train.profile: starts at step 10, but the run has only 6"),
         (["--dry-run"], "needs --cluster"),
         (["--nodes=2", "--nproc=1"], "inside a Slurm allocation"),
     ],

@@ -49,6 +49,18 @@ BECOME_NODE = """
 hostname "$0"; mount --bind "$1/hosts" /etc/hosts; mount --bind "$1/view-$0" "$1/shared"
 cd "$PWD"; shift; exec "$@"
 """
+ENTER_CONTAINER = f"""
+for name in sbatch scontrol sinfo squeue srun; do mount --bind /bin/false "$(command -v $name)"; done
+mount --bind "$1" "$0"; mount -t tmpfs none "$1"; cd /; shift
+exec env -i PATH="$0/bin:/usr/bin:/bin" HOME="$HOME" GLOO_SOCKET_IFNAME={INTERFACE} OMP_NUM_THREADS=1 "$@"
+"""
+# Left to sbatch, each of these would keep a job from starting, or its steps.
+IN_AN_INTERACTIVE_JOB = (
+    "SBATCH_PARTITION=closed",
+    "SBATCH_GPUS_PER_NODE=8",
+    "SLURM_MEM_PER_CPU=4000",
+    "SLURM_MEM_PER_NODE=9000",
+)
 
 
 def wait_until(condition, seconds=240, explain=str):
@@ -77,7 +89,12 @@ class Slurm:
         return result.stdout + result.stderr
 
     def looped(self, *arguments, cwd):
-        return self.run(sys.executable, "-m", "pipeline", *arguments, cwd=cwd)
+        return self.run("env", *IN_AN_INTERACTIVE_JOB, sys.executable, "-m", "pipeline", *arguments, cwd=cwd)
+
+    def container(self):
+        """A wrapper. Inside it there is no Slurm, no environment, and Python only at another path than outside."""
+        (self.root / "image").mkdir(exist_ok=True)
+        return ["unshare", "-m", "sh", "-ec", ENTER_CONTAINER, str(self.root / "image"), sys.prefix]
 
     def queue(self):
         """The state of each job that has not ended, by its id."""

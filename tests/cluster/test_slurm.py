@@ -76,6 +76,11 @@ def home(slurm):
     assert not list(slurm.shared.rglob("injected"))
 
 
+def use_a_container(slurm, home):
+    inside = {"wrapper": slurm.container(), "srun_options": {"mpi": "none"}}
+    (home / "cluster.yaml").write_text(json.dumps(PROFILE | inside))
+
+
 def logs(home):
     return "\n".join(f"== {path.name}\n{path.read_text()[-3000:]}" for path in sorted(home.rglob("*.log")))
 
@@ -161,22 +166,24 @@ def test_a_warned_preempted_and_cancelled_job_equals_a_launch_by_hand_and_one_pr
     torch.testing.assert_close(weights(run), dict(expected.named_parameters()), atol=1e-5, rtol=0)
 
 
-def test_the_doctor_and_an_evaluation_as_jobs(slurm, home):
+def test_the_doctor_and_an_evaluation_as_jobs_in_a_container(slurm, home):
+    use_a_container(slurm, home)
     tiny_model().save(home / "model", home / "source/data/tokenizer.json")
     slurm.looped("doctor", "--cluster", "cluster.yaml", cwd=home)
     slurm.looped("eval", "model", "--data=source/data", "--loops=3", "--out=eval", "--cluster=cluster.yaml", cwd=home)
     wait_until(lambda: not slurm.queue(), 600, lambda: logs(home))
 
-    assert "All checks passed" in logs(home)
+    assert "All checks passed" in logs(home) and f"{slurm.root}/image/bin/python" in logs(home)
     ids = read_split(home / "source/data", "val")
     expected = F.cross_entropy(tiny_model()(ids, loops=3).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
     assert read_scores(home / "eval")[0].value == pytest.approx(expected.item(), abs=1e-5)
 
 
-def test_a_study_completes_though_one_arm_diverges(slurm, home):
+def test_a_tuned_study_completes_in_a_container_though_one_arm_diverges(slurm, home):
+    use_a_container(slurm, home)
     study = {
         "base": tiny_run("shards") | {"data.recipe": "recipe.yaml"},
-        "arms": [{"name": "good"}, {"name": "explodes", "optim.lr": 1e30}],
+        "arms": [{"name": "good", "tune": {"optim.lr": [3e-3]}}, {"name": "explodes", "optim.lr": 1e30}],
         "evaluate": {"tasks": "none"},
         "analyze": {"sequences": 2},
     }
@@ -192,6 +199,7 @@ def test_a_study_completes_though_one_arm_diverges(slurm, home):
     assert (good.analysis / "geometry.csv").is_file(), logs(home)
     page = (folder.report / "index.html").read_text()
     assert "explodes" in page and "diverged" in page
+    assert {each.name.partition("-")[0] for each in home.glob("runs/jobs/*/*.log")} >= {"data", "tune", "report"}
 
 
 def test_cancel_stops_a_studys_jobs_and_no_others(slurm, home):

@@ -120,4 +120,9 @@ def test_the_plan_is_at_most_a_tenth_above_the_peak(name, recompute, tmp_path):
     plan = subprocess.run([*LOOPED, "plan", *arguments, "--gpus=1", "--json"], check=True, capture_output=True)
     subprocess.run([*LOOPED, "train", *arguments, "--nproc=1"], check=True)
     *_, last = RunFolder(tmp_path / "run").metrics()
-    assert last["peak_memory"] <= json.loads(plan.stdout)["memory_bytes"] <= 1.1 * last["peak_allocated"]
+    planned = json.loads(plan.stdout)
+    assert (
+        last["peak_memory"]
+        <= planned["memory_bytes"] - planned["memory"]["outside_torch"]
+        <= 1.1 * last["peak_allocated"]
+    )

@@ -102,8 +102,8 @@ def assert_same_table(found, expected):
     assert released
     for row in released:
         wanted = {key: value for key, value in row.items() if key != "notes"}
-        if "run" in wanted:  # the folder that holds the runs has moved
-            wanted["run"] = wanted["run"].replace(f"{MADE_IN}/runs/", f"{Path.cwd()}/runs/")
+        if "run" in wanted:  # a report now gives only the folders' names
+            wanted["run"] = wanted["run"].replace(f"{MADE_IN}/runs/", "")
         assert any(all(same(each[key], wanted[key]) for key in wanted) for each in rows), f"{found} lacks {row}"
 
 

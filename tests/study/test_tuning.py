@@ -38,7 +38,7 @@ def test_a_tuned_study_names_its_planted_winner(write_study, trained, capsys):
     assert best.loss == pytest.approx(by_hand[scored:].mean().item(), abs=1e-5)
     row = scores.loc["planted", 1]
     assert (row.value, row.n) == (pytest.approx(by_hand[:scored].mean().item(), abs=1e-5), scored)
-    assert (row.lr, row.tokens, row.run) == (1e-2, 30 * 6 * 16, str(best.run.path))
+    assert (row.lr, row.tokens, row.run) == (1e-2, 30 * 6 * 16, best.run.path.name)
 
     (winner,) = pd.read_csv(study.report / "winners.csv").itertuples()
     assert (winner.best, winner.verdict) == ("planted", "winner")

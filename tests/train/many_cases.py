@@ -15,6 +15,7 @@ import torch
 from looped_common.errors import UserError
 from pipeline.runs.run_folder import RunFolder
 from pipeline.train.config import build_config
+from tests.cluster.private_slurm import wait_until
 
 
 def launch_cases(folder, cases, nproc):
@@ -55,7 +56,10 @@ def run_case(case, ranks):
         return {name: loss * torch.nan for name, loss in losses.items()} if poisoned else losses
 
     def faulty_save(tensors, path):
-        if steps_done in (case.get("killed_saving"), case.get("disk_full_at")):
+        step = int(path.parent.name.rpartition("-")[2])
+        if step == case.get("slow_save_at"):  # it goes on only once training has, which it would wait for in vain
+            wait_until(lambda: steps_done > step and step not in run.checkpoint_steps(), seconds=60)
+        if step in (case.get("killed_saving"), case.get("disk_full_at")):
             path.write_bytes(b"half a file")
             if "killed_saving" in case:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -116,13 +116,13 @@ def lab(tmp_path_factory):
     def launch(nproc, cases, succeeds=True):
         result = launch_cases(root, cases, nproc)
         assert (result.returncode == 0) == succeeds, result.stderr[-6000:]
-        return result.stderr
+        return result.stderr + result.stdout
 
     halfway = str(root / "halfway")
     milestone = {"train.milestones": ["stable"], "train.checkpoint_every": 1, "train.keep_checkpoints": 1}
     fork = {"train.fork_from": str(root / "milestone/checkpoints/step-0000003")}
     longer = {"train.steps": 9, "optim.warmup": 2 / 9, "optim.decay": 1 / 3}
-    launch(
+    first_log = launch(
         2,
         [
             *(case(f"{name}-2", changes) for name, changes in (PARITY | RECIPES).items()),
@@ -134,6 +134,8 @@ def lab(tmp_path_factory):
             *(case(f"small-bucket-{n}", stage(n, **ACCUMULATE), bucket=2000) for n in (1, 2, 3)),
             case("diverged", SAVING | {"train.max_skipped": 3, "train.steps": 9}, nan_at=[3, 4, 5, 6]),
             case("undisturbed", SAVING),
+            case("slow-disk", SAVING | {"train.keep_checkpoints": 3}, slow_save_at=2),
+            case("profiled", SAVING | {"train.profile": [2, 3]}),
             case("halfway", SAVING, stop_after=3),
             case("resized", SAVING, stop_after=1),
             case("milestone", milestone),
@@ -180,7 +182,7 @@ def lab(tmp_path_factory):
     return SimpleNamespace(
         data=data,
         root=root,
-        log=log,
+        log=first_log + log,
         left_by_kill=left_by_kill,
         run=lambda name: RunFolder(root / name),
         weights=lambda name: load_file(root / name / "model/model.safetensors"),
@@ -372,6 +374,19 @@ def test_resuming_at_other_world_sizes_and_stages(lab):
 def test_a_checkpoint_is_a_model(lab):
     model, _, _ = train_plainly(lab.config(SAVING), RATES[:3])
     assert_weights(dict(load_model(lab.run("halfway").checkpoint(3)).named_parameters()), model, 1e-5)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_changes_nothing_in_it(lab):
+    found = load_file(lab.run("slow-disk").checkpoint(2) / "model.safetensors")
+    assert_weights(found, train_plainly(lab.config(SAVING), RATES[:2]).model, 1e-5)
+    assert_weights(lab.weights("slow-disk"), lab.weights("undisturbed"), 0)
+
+
+def test_a_profile_traces_its_steps_and_says_where_the_time_went(lab):
+    events = json.loads((lab.root / "profiled/profile/steps-2-3.json").read_text())["traceEvents"]
+    assert sum(event["name"] == "looped: forward" for event in events) == 2
+    assert all(text in lab.log for text in ("Steps 2 to 3 took", "optimizer", "matrix products", "steps-2-3.json"))
+    assert_weights(lab.weights("profiled"), lab.weights("undisturbed"), 0)
 
 
 def test_pruning_keeps_milestones(lab):

@@ -1,18 +1,21 @@
-"""`looped train` as a whole beside the bare pass, its peak memory beside the plan's, and the cost of reading.
+"""`looped train` as a whole beside the bare pass, its memory beside the plan's, and what reading and saving cost.
 
-    python -m benchmarks.train_whole [speed] [memory] [reading]
+    python -m benchmarks.train_whole [speed] [memory] [reading] [saving]
 
 docs/performance.md has the method.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks.train_model import (
     DEVICE,
@@ -29,6 +32,7 @@ from benchmarks.train_model import (
 from data_prep import Recipe, prepare
 from pipeline.devices import Ranks
 from pipeline.execute.doctor import make_up_data
+from pipeline.execute.launch import Placement
 from pipeline.runs.run_folder import RunFolder
 from pipeline.train.batches import BatchShape, Stream
 from pipeline.train.settings import DataSettings
@@ -106,20 +110,38 @@ def compare_reading(scratch: Path) -> None:
     prepare(Recipe.model_validate(source | {"out": scratch / "answers", "prompt_column": "prompt"}), 1)
     stream = Stream(DataSettings(mix={str(scratch / "data"): 0.8, str(scratch / "answers"): 0.2}))
     shape, steps = BatchShape(1, 8, 20), range(1, 51)  # a rank's share of the real run on 8 GPUs
-    began = time.perf_counter()
-    for _ in stream.batches(shape, 0, Ranks.join(), steps):
-        pass
-    reading = (time.perf_counter() - began) / len(steps)
-    computing = shape.per_rank * SEQ_LEN / in_a_fresh_process(bare_rate)
-    print_table(
-        [f"{shape.per_rank} sequences", "Seconds", "Share"],
-        ["Forward and backward", f"{computing:.3f}", "100%"],
-        ["Reading a mixture", f"{reading:.3f}", f"{reading / computing:.3%}"],
-    )
+
+    def reading() -> float:
+        batches = stream.batches(shape, 0, Ranks.join(), steps)
+        next(batches)  # it opens the readers
+        return seconds(lambda: list(batches)) / (len(steps) - 1)
+
+    def slowed(call: Callable[..., Any]) -> Callable[..., Any]:
+        def after_a_wait(*arguments: Any, **options: Any) -> Any:
+            time.sleep(0.02)
+            return call(*arguments, **options)
+
+        return after_a_wait
+
+    times = {"Reading a mixture from the page cache": reading()}
+    with patch.object(Path, "open", slowed(Path.open)), patch.object(os, "pread", slowed(os.pread)):
+        times["With 20 ms added to each open and read"] = reading()
+        with patch("data_prep.reader._READS_AT_ONCE", 1):
+            steps = range(1, 4)
+            times["The same, one read at a time"] = reading()
+    print_table([f"{shape.per_rank} sequences", "Seconds"], *([name, f"{each:.3f}"] for name, each in times.items()))
+
+
+def compare_saving(scratch: Path) -> None:
+    """The real models, in a worker of their own."""
+    placement = Placement(1)
+    environment = placement.environment() | {"WORKER": "benchmarks.saving_worker"}
+    for name in ("qwen/4x7", "llama/4x5"):
+        subprocess.run(placement.command([name, str(scratch)]), env=environment, check=True)
 
 
 def main() -> None:
-    parts = {"speed": compare_speed, "memory": compare_memory, "reading": compare_reading}
+    parts = {"speed": compare_speed, "memory": compare_memory, "reading": compare_reading, "saving": compare_saving}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}; by default all")
     with tempfile.TemporaryDirectory() as scratch:

@@ -10,4 +10,5 @@ for name in "${!SBATCH_@}" "${!SLURM_@}" "${!SRUN_@}"; do
     esac
 done
 unset LOOPED_NODE LOOPED_STOP_FILE LOOPED_RELAY LOOPED_TASKS_ARE_RANKS RANK WORLD_SIZE LOCAL_RANK
+command -v sbatch >/dev/null || { echo "sbatch was not found; run this on a Slurm login node" >&2 && exit 127; }
 exec sbatch --parsable "$@"

@@ -20,6 +20,7 @@ from pipeline.execute.profile import Resources
 from pipeline.runs.provenance import SOURCE
 
 _ENDING_SECONDS = 180
+_SCRIPTS = {"submit.sh": "sbatch", "requeue.sh": "scontrol"}  # the command that each one calls
 # Where a job's ranks meet.
 _MEETING = """\
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
@@ -28,7 +29,7 @@ export MAIN_HOST=${address:-$first} MAIN_PORT=${MAIN_PORT:-$((10000 + SLURM_JOB_
 
 
 def _slurm(*command: str) -> str:
-    name = Path(command[1]).name if command[0] == "bash" else command[0]
+    name = _SCRIPTS[Path(command[1]).name] if command[0] == "bash" else command[0]
     if mark := os.environ.get("LOOPED_RELAY"):  # launch/relay.sbatch runs it, outside any container
         print(mark, shlex.join(command), flush=True)
         code, _, output = sys.stdin.readline().partition(" ")

@@ -174,7 +174,7 @@ class RunFolder:
         contents = (read_json(self.path / "attempts" / name, FORMAT_VERSION) for name in names)
         attempts = (Attempt(**{key: each[key] for key in each if key != "format_version"}) for each in contents)
         # Releases before 0.3.0 recorded the changes to every file of the checkout.
-        return [replace(each, code=each.code | {"diff": only_code(each.code["diff"])}) for each in attempts]
+        return [replace(each, code=each.code | {"diff": only_code(each.code.get("diff"))}) for each in attempts]
 
     def hosts(self) -> set[str]:
         """Those that led its attempts, as far as their records can be read."""

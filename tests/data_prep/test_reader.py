@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,13 @@ def test_random_access_matches_the_tar_files(folder):
     for outside in (-1, len(reader)):
         with pytest.raises(IndexError):
             reader.read([outside])
+
+
+def test_no_read_waits_for_another(folder, monkeypatch):
+    expected, all_have_begun, pread = read_all(folder), threading.Barrier(32, timeout=60), os.pread
+    reader, wanted = ShardReader(folder, "train"), random.Random(0).sample(range(len(expected)), 32)
+    monkeypatch.setattr(os, "pread", lambda *arguments: (all_have_begun.wait(), pread(*arguments))[1])
+    assert np.array_equal(reader.read(wanted), expected[wanted])
 
 
 def test_stock_webdataset_reads_the_shards(folder):

@@ -112,3 +112,24 @@ def test_a_sync_of_the_moved_store_keeps_its_runs_and_what_was_typed(released_v2
             assert {key: new[part].get(key) for key in old[part]} == old[part]
     (typed,) = (each["tags"] for each in after.values() if each["name"] == "my favourite")
     assert (typed["verdict"], typed["mlflow.note.content"]) == ("keep", "The one for the paper.")
+
+
+def test_scores_from_rounded_logits_are_out_of_date_until_they_are_made_again(released_v2):
+    runs = V2.unpack(released_v2, "mlflow") / "runs"
+    study = StudyFolder.open(runs / "studies/rounded")
+    (member,) = study.members
+
+    def scores_in_mlflow():
+        found = (run for run in stored.mlflow_runs(runs) if run["tags"].get("looped.eval.precision") == "bf16")
+        return [run["metrics"].get("eval_partial_at_K/validation_loss") for run in found]
+
+    (before,) = scores_in_mlflow()
+    assert looped("report", "rounded") == 0
+    assert ["rounded to bf16" in row["reason"] for row in stored.table(study.report / "problems.csv")] == [True] * 2
+    assert before and not (study.report / "validation_loss.csv").exists() and scores_in_mlflow() == [None]
+    assert looped("export", member.run.path, "refused", "--scores", member.evaluation) == 1
+
+    assert looped("study", "rounded.yaml", "--nproc", 1) == 0
+    (((depth, loss),),) = scores_in_mlflow()
+    assert (depth, loss) != before[0] and loss == pytest.approx(before[0][1], abs=0.01)
+    assert len(member.run.attempts()) == 1 and not (study.report / "problems.csv").exists()

@@ -32,7 +32,7 @@ def test_every_arm_stays_in_the_report_with_its_reason(tmp_path, report):
     for name, outcome, reason in (("diverged", "diverged", "the gradient was not finite"), ("killed", None, "")):
         write_training(run := RunFolder(tmp_path / name), Simulated(name), 42, outcome, reason, steps_done=5)
         study.members.append(Member(name, "base", 42, run))
-    study.members.append(Member("refused", "base", 42, RunFolder(tmp_path / "none"), "no such data"))
+    study.members.append(Member("refused", "base", 42, RunFolder(tmp_path / "none"), f"{tmp_path}/web: no such data"))
 
     made = report(study)
     expected = {
@@ -55,7 +55,8 @@ def test_every_arm_stays_in_the_report_with_its_reason(tmp_path, report):
     assert len(made.rows("validation_loss")) == len(made.rows("arms")) == len(study.members)
     for name in ("validation_loss.tex", "validation_loss_differences.tex"):
         assert "scores may date from earlier settings: erred" in made.text(name)
-    assert "refused, seed 42: not started: no such data" in printed(study)
+    assert "refused, seed 42: not started:" in printed(study)
+    assert not [path for path in made.folder.iterdir() if str(tmp_path).encode() in path.read_bytes()]
 
 
 def test_a_verdict_says_that_a_seed_diverged_in_every_format(tmp_path, report):

@@ -33,6 +33,21 @@ def test_qwen_4x7_worked_by_hand(capsys):
     assert found["data_bytes"] == 4578 * 1280 * (4 * 2048 + 2 * 512)  # a tar header, and a block for NumPy's
 
 
+@pytest.mark.parametrize(("gpu", "tflops"), [("b200", 2250), ("GB200", 2500)])
+def test_a_newer_gpu_takes_fewer_hours(capsys, gpu, tflops):
+    found, usual = plan(capsys, "qwen/4x7", f"--gpu={gpu}"), plan(capsys, "qwen/4x7")
+    assert found["gpu_hours"] == pytest.approx(usual["gpu_hours"] * 989 / tflops) and found["memory_gb"] >= 180
+    assert "choose from GB200, B200" in refusal(capsys, "plan", "qwen/4x7", "--gpu=B2000")
+
+
+def test_the_plan_counts_nccls_buffers_and_zero_3s_gathers(capsys):
+    changes = ("--gpus=1", "optim.name=adamw", "optim.name=muon", "train.zero_stage=3")
+    alone, adamw, muon, sharded = (plan(capsys, "qwen/4x7", change)["memory"] for change in changes)
+    assert 1.1e9 <= alone["outside_torch"] < adamw["outside_torch"]
+    assert muon["outside_torch"] - adamw["outside_torch"] == pytest.approx(4.3e9 - 1.1e9, rel=0.01)  # as reported
+    assert muon["gathers"] == 0 and sharded["gathers"] > 4 * 218_507_264
+
+
 def test_a_window_without_history_is_warned_of(capsys):
     assert "no effect" in plan(capsys, "qwen/4x7", "model.history_window=4")["warnings"][0]
 

@@ -28,7 +28,9 @@ from tests.tracking.reading import Reader, losses
 def test_a_real_score_leads_to_everything_it_came_from(runs, store, data, tmp_path, monkeypatch):
     from pipeline.evaluate import EvalRequest, evaluate
 
-    monkeypatch.setattr(run_folder, "code_state", lambda: {"commit": "c0ffee", "diff": "+é\n"})
+    code, profile = (f"diff --git a/{name} b/{name}\n+é\n" for name in ("pipeline/a.py", "launch/clusters/mine.yaml"))
+    # Earlier releases recorded the changes to every file.
+    monkeypatch.setattr(run_folder, "code_state", lambda: {"commit": "c0ffee", "diff": profile + code})
     run = finished_run(runs / "arm", data)
     shutil.rmtree(run.model)
     tiny_model().save(run.model, data / "tokenizer.json", "<|endoftext|>", lineage(run))
@@ -56,7 +58,7 @@ def test_a_real_score_leads_to_everything_it_came_from(runs, store, data, tmp_pa
     assert profile["source"] == {"dataset": "HuggingFaceFW/fineweb-edu", "revision": "87f09149"}
     assert trained.data.tags["mlflow.source.git.commit"] == "c0ffee"
     assert trained.data.tags["mlflow.note.content"].endswith("/arm/model\n\nCommit: c0ffee")
-    assert store.artifact("arm", "attempts/1/uncommitted.diff", tmp_path) == "+é\n"
+    assert store.artifact("arm", "attempts/1/uncommitted.diff", tmp_path) == code
     assert "\ntorch==" in store.artifact("arm", "attempts/1/packages.txt", tmp_path)
     assert yaml.safe_load(store.artifact("arm", "config.yaml", tmp_path))["optim"]["clip"] == 0.25
 

@@ -3,14 +3,18 @@
 import math
 import statistics
 from collections import Counter
+from importlib.metadata import requires
 
 import pytest
 import torch
 import torch.nn.functional as F
+from packaging.requirements import Requirement
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from looped_common.errors import UserError
-from pipeline.train.batches import BatchShape
+from pipeline.devices import Ranks
+from pipeline.execute import checkup
+from pipeline.train.batches import BatchShape, MicroBatch
 from pipeline.train.config import build_config
 from pipeline.train.cost import total_steps
 from pipeline.train.draws import sequence_at
@@ -19,6 +23,7 @@ from pipeline.train.loss import cross_entropy
 from pipeline.train.optimizers import newton_schulz
 from pipeline.train.schedule import WarmupStableDecay
 from pipeline.train.settings import OptimSettings, TrainSettings
+from tests.tiny import random_ids, tiny_model
 
 
 @pytest.mark.parametrize("rows", [1, 7, 50, 64])
@@ -109,7 +114,36 @@ def test_a_later_length_replaces_an_inherited_one():
         build_config([base | {"train.steps": 3}], "test")
 
 
-def test_without_a_compiler_training_is_told_why_and_goes_on(monkeypatch):
+def test_without_a_compiler_training_is_told_why_and_the_doctor_fails(monkeypatch):
     monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "no-such-compiler"))
     monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
     assert "compiler" in find_obstacle(torch.device("cpu"))
+    has_passed, advice = checkup.check_compiler(Ranks(0, 1, torch.device("cpu")))
+    assert not has_passed and "Python.h" in advice
+
+
+def test_a_containers_torch_is_accepted_and_the_doctor_names_it(monkeypatch):
+    (wanted,) = (each for each in map(Requirement, requires("looped-pretrain")) if each.name == "torch")
+    assert (
+        all(map(wanted.specifier.contains, ("2.11.0a0+abc", "2.14.0a0+abc", "3.0"))) and "2.10" not in wanted.specifier
+    )
+    monkeypatch.setattr(torch, "__version__", "2.14.0a0+abc")
+    label, line = checkup.describe_versions()
+    assert label == "note" and "torch 2.14.0a0+abc (tested: 2.13.0)" in line
+
+
+def test_masked_validation_equals_the_dense_mask_without_ever_making_it():
+    model, ids, largest = tiny_model(), random_ids(2, 200), 0
+    batch = MicroBatch(ids, ids, (ids % 9 == 0).cumsum(1))
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            nonlocal largest
+            result = function(*args, **(kwargs or {}))
+            largest = max(largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    dense = model.unroll(model.embed(ids, context=batch.context())).hidden
+    with torch.no_grad(), Watch():
+        torch.testing.assert_close(model.unroll(model.embed(ids, context=batch.context())).hidden, dense)
+    assert largest < 200 * 200

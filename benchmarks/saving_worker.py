@@ -1,4 +1,4 @@
-"""A rank of `python -m benchmarks.train_whole saving`: how long the ranks pause for a checkpoint, and its whole time."""
+"""A rank of `python -m benchmarks.train_whole saving`: the ranks' pause for a checkpoint, and the whole save."""
 
 import shutil
 import sys

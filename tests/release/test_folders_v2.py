@@ -124,6 +124,7 @@ def test_scores_from_rounded_logits_are_out_of_date_until_they_are_made_again(re
         return [run["metrics"].get("eval_partial_at_K/validation_loss") for run in found]
 
     (before,) = scores_in_mlflow()
+    shutil.rmtree(study.report)
     assert looped("report", "rounded") == 0
     assert ["rounded to bf16" in row["reason"] for row in stored.table(study.report / "problems.csv")] == [True] * 2
     assert before and not (study.report / "validation_loss.csv").exists() and scores_in_mlflow() == [None]

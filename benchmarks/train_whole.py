@@ -114,7 +114,9 @@ def compare_reading(scratch: Path) -> None:
     def reading() -> float:
         batches = stream.batches(shape, 0, Ranks.join(), steps)
         next(batches)  # it opens the readers
-        return seconds(lambda: list(batches)) / (len(steps) - 1)
+        began = time.perf_counter()
+        count = sum(1 for _ in batches)
+        return (time.perf_counter() - began) / count
 
     def slowed(call: Callable[..., Any]) -> Callable[..., Any]:
         def after_a_wait(*arguments: Any, **options: Any) -> Any:

@@ -80,8 +80,11 @@ class Profiler:
         kernels = _kernel_times(events, self._on_gpu)
         note(f"Steps {first} to {self._last} took {seconds / count:.3g} s each on rank 0, with the profiler's overhead")
         table("By phase, on the host", _phase_times(events, 1e6 * seconds).most_common())
-        table("By kind of work", _by_kind(kernels, 1e6 * seconds, self._on_gpu).most_common())
-        table("The longest kernels", [(name[:70], each) for name, each in kernels.most_common(_LONGEST_SHOWN)])
+        if kernels:
+            table("By kind of work", _by_kind(kernels, 1e6 * seconds, self._on_gpu).most_common())
+            table("The longest kernels", [(name[:70], each) for name, each in kernels.most_common(_LONGEST_SHOWN)])
+        else:
+            warn("the trace has no kernels, because CUPTI did not start; the site may forbid profiling its GPUs")
         note(f"Open {path} in Perfetto (https://ui.perfetto.dev)")
 
 

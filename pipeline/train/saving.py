@@ -60,7 +60,9 @@ class Saver:
         self.wait()  # so that rank 0 never holds two copies
         engine = self._engine
         parts = [*engine.optimizer.weights(), *engine.optimizer.moments()]
-        if engine.sum(torch.stack([(~piece.of(values).isfinite()).sum() for _, piece, values in parts]).sum()):
+        # A NaN shows in a tensor's extremes, and finding those copies nothing.
+        extremes = [end for _, piece, values in parts if piece.length for end in piece.of(values).aminmax()]
+        if engine.sum((~torch.stack([torch.zeros((), device=engine.ranks.device), *extremes]).isfinite()).sum()):
             raise NonFiniteWeights
         weights, moments = gather(engine.optimizer.weights()), gather(engine.optimizer.moments())
         if engine.ranks.is_main:

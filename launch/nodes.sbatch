@@ -7,6 +7,7 @@ export LOOPED_STOP_FILE={{folder}}/$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}.stop
 trap 'touch "$LOOPED_STOP_FILE"' USR1 TERM
 {{environment}}
 {{meeting}}
+((SLURM_JOB_NUM_NODES == 1)) || export MAIN_PORT=$port # one node takes any free port
 
 # In a session of its own, srun gets none of those signals. Once one task has ended, the others get a minute to say why.
 setsid {{srun}} --kill-on-bad-exit=0 --wait=60 {{task}} &

@@ -4,5 +4,5 @@
 {{environment}}
 {{meeting}}
 
-export LOOPED_TASKS_ARE_RANKS=1 MASTER_ADDR=$MAIN_HOST MASTER_PORT=$MAIN_PORT
+export LOOPED_TASKS_ARE_RANKS=1 MASTER_ADDR=$MAIN_HOST MASTER_PORT=$port
 exec {{srun}} --kill-on-bad-exit {{task}}

@@ -10,11 +10,9 @@ import sys
 if __name__ == "__main__":
     end = len(sys.argv) - 1 - sys.argv[::-1].index("--environment")
     os.environ.update(each.split("=", 1) for each in sys.argv[end + 1 :])
-    if not os.access(os.environ["PWD"], os.X_OK):
-        sys.exit(
-            f"error: {os.environ['PWD']}: the job started there, but its task cannot see it; mount it in the container"
-        )
-    os.chdir(os.environ["PWD"])  # a container may start elsewhere
+    if not os.access(folder := os.environ["LOOPED_WORKDIR"], os.X_OK):
+        sys.exit(f"error: {folder}: the job started there, but its task cannot see it; mount it in the container")
+    os.chdir(folder)  # a container starts in a folder of its own
     sys.path.insert(0, sys.argv[1])
     sys.argv[1:] = sys.argv[2:end]
     runpy.run_module("pipeline", run_name="__main__", alter_sys=True)

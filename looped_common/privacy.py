@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePosixPath
+from typing import Any
 from urllib.parse import urlsplit
 
 _URL = r"\b[a-z][a-z0-9+]*://[^\s'\"]*[^\s'\":;,.)]"
@@ -33,6 +34,15 @@ def last_name(location: str) -> str:
         if not _LOOPEDS_OWN_NAMES.fullmatch(part.name):
             break
     return _without_names("/".join(filter(None, names)))
+
+
+def without_locations(value: Any) -> Any:
+    """A setting with each path or URL in it cut to its last name. One slash, as in a name on the Hub, may stay."""
+    if isinstance(value, dict):
+        return {without_locations(key): without_locations(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(without_locations, value))
+    return last_name(value) if isinstance(value, str) and (is_location(value) or value.count("/") > 1) else value
 
 
 def anonymous(message: str, hosts: Iterable[str] = ()) -> str:

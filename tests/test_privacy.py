@@ -8,6 +8,7 @@ import pytest
 
 from looped_common.privacy import anonymous
 from pipeline.runs import provenance
+from pipeline.runs.study_folder import spelled
 from tests.convert.samples import byte_model, looped, save
 
 
@@ -47,3 +48,7 @@ def test_an_export_holds_no_path_or_address(tmp_path, options):
 )
 def test_an_error_as_a_report_gives_it(message, expected):
     assert anonymous(message, ["gpu-17"]) == expected
+
+
+def test_a_name_made_of_settings_holds_no_path_however_deep():
+    assert spelled({"model.options": {"tables": ["/scratch/ann/t.json"]}}) == "options={'tables': ['t.json']}"

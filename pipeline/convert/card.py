@@ -2,10 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from looped_common.errors import UserError
-from looped_common.privacy import is_location, last_name
+from looped_common.privacy import without_locations
 from looped_common.progress import warn
 from looped_common.settings import flatten
 from looped_common.tables import markdown_table, markdown_text
@@ -65,24 +64,15 @@ def model_card(
         f"# {markdown_text(name)}",
         f"A looped language model: its {layout.core} core layers share their weights across loops, and its training "
         f"loop count is {layout.loops}. It is a base model, which continues text.",
-        markdown_table(("Property", "Value"), _without_locations(facts).items()),
+        markdown_table(("Property", "Value"), without_locations(facts).items()),
         "## Use",
         _usage(name, loops, layout.executed_depth(loops), unrolled),
         "## Lineage",
-        markdown_table(("Key", "Value"), _without_locations(lineage).items()),
+        markdown_table(("Key", "Value"), without_locations(lineage).items()),
         "## Scores",
         _scores([score for score in scores if score.loops == loops or not unrolled]),
     ]
     return "\n\n".join(sections) + "\n"
-
-
-def _without_locations(value: Any) -> Any:
-    """Each path or URL by its last name. A name with one slash, such as a model's on the Hub, stays."""
-    if isinstance(value, dict):
-        return {_without_locations(key): _without_locations(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_locations, value))
-    return last_name(value) if isinstance(value, str) and (is_location(value) or value.count("/") > 1) else value
 
 
 def _usage(name: str, loops: int, depth: int, unrolled: bool) -> str:

@@ -88,7 +88,7 @@ class Resources(Settings):
     @property
     def is_wrapped(self) -> bool:
         """If so, the Python that submits may not be there for the tasks."""
-        return bool(self.wrapper or self.srun_options)
+        return bool(self.wrapper) or any(name.startswith(("container", "environment")) for name in self.srun_options)
 
     @property
     def processes(self) -> int:

@@ -25,7 +25,8 @@ _SCRIPTS = {"submit.sh": "sbatch", "requeue.sh": "scontrol"}  # the command that
 _MEETING = """\
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 address=${MAIN_HOST:-$(sinfo --all --noheader --nodes="$first" --format=%o)}
-export MAIN_HOST=${address:-$first} MAIN_PORT=${MAIN_PORT:-$((10000 + SLURM_JOB_ID % 20000))}"""
+export MAIN_HOST=${address:-$first}
+port=${MAIN_PORT:-$((10000 + SLURM_JOB_ID % 20000))}"""
 
 
 def _slurm(*command: str) -> str:
@@ -131,9 +132,12 @@ def render(
     task = " ".join(filter(None, (shlex.join(["bash", str(launch / "task.sh")]), resources.wrapper_line, looped)))
     if array := options.get("array"):
         task += f' --part "$SLURM_ARRAY_TASK_ID/{int(str(array).partition("-")[2]) + 1}"'
-    environment = ["set -eo pipefail", *setup, "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK"]
-    if resources.is_wrapped:  # for a wrapper that is no container, such as numactl
-        environment.insert(1, f"export PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH")
+    environment = ["set -eo pipefail", *setup, "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK LOOPED_WORKDIR=$PWD"]
+    if resources.wrapper:  # one that is no container, such as numactl, must find this virtual environment
+        folder = shlex.quote(str(Path(sys.executable).parent))
+        environment.append(f"[[ ! -f {folder}/../pyvenv.cfg ]] || export PATH={folder}:$PATH")
+    if resources.is_wrapped:  # NVIDIA's images ask for every GPU, which fails on a node that has none
+        environment.append("[[ -e /dev/nvidiactl ]] || export NVIDIA_VISIBLE_DEVICES=void")
     parts = {
         "directives": "\n".join(f"#SBATCH {option}" for option in _spelled("sbatch", options)),
         "environment": "\n".join(environment),

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from looped_common.plots import as_text
-from looped_common.privacy import anonymous
+from looped_common.privacy import anonymous, without_locations
 from pipeline.report.arms import Arm, Caveats
 from pipeline.report.figures import arm_legend, arm_style, grid
 from pipeline.report.formats import Cell, Column, Table
@@ -54,7 +54,10 @@ def tuning_table(study: StudyFolder, trials: Sequence[Trial]) -> Table:
         rows.append([Cell.of(trial.arm), Cell.of(spelled(trial.settings)), loss, Cell(state, (state,), int(is_chosen))])
     columns = [ARM, Column.of_text("Trial"), Column("Loss at K (nats)", ("loss",)), Column.of_text("State")]
     note = "Each trial is the arm's first seed. Its loss is over validation sequences that nothing else here scores."
-    facts = [{key: trial.settings.get(key) for key in keys} | {"run": trial.run.path.name} for trial in trials]
+    facts = [
+        {key: without_locations(trial.settings.get(key)) for key in keys} | {"run": trial.run.path.name}
+        for trial in trials
+    ]
     return Table("tuning", "The trials that tuned each arm", columns, rows, [note], facts)
 
 
@@ -96,6 +99,6 @@ def _draw_key(panel: Axes, key: str, trials: Sequence[Trial], arms: Sequence[Arm
     if min(places.values()) > 0:
         panel.set_xscale("log")
         panel.minorticks_off()
-    panel.set_xticks(list(places.values()), map(as_text, places))
+    panel.set_xticks(list(places.values()), [as_text(without_locations(text)) for text in places])
     panel.set(xlabel=as_text(key), ylabel="Tuning loss at K (nats)", ymargin=0.12)
     panel.ticklabel_format(axis="y", useOffset=False)

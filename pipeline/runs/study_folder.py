@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from looped_common.files import read_json, write_json
-from looped_common.privacy import is_location, last_name
+from looped_common.privacy import without_locations
 from pipeline.runs.run_folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -54,8 +54,7 @@ class Trial(Member):
 
 def spelled(settings: dict[str, Any]) -> str:
     """As part of a name, such as `lr=0.003`. Names end up in papers, so a path gives only its last name."""
-    values = (last_name(value) if is_location(value) else value for value in map(str, settings.values()))
-    return " ".join(f"{key.rpartition('.')[2]}={value}" for key, value in zip(settings, values, strict=True))
+    return " ".join(f"{key.rpartition('.')[2]}={without_locations(value)}" for key, value in settings.items())
 
 
 @dataclass(frozen=True)

@@ -172,6 +172,7 @@ class Mirror:
                 self._set_tags(child, {_PARENT: heir.info.run_id})
         for model in self._models(run):
             self._client.delete_logged_model(model.model_id)
+        self._upload(run.info.artifact_uri, {})  # a deleted run can still be read, and its diffs may hold a key
         self._client.delete_run(run.info.run_id)
 
     def _set_tags(self, run: Run, tags: Mapping[str, str]) -> None:

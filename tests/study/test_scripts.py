@@ -41,8 +41,8 @@ def test_a_dry_run_prints_a_studys_jobs_in_order_and_writes_nothing(capsys, tmp_
 def test_arguments_reach_the_command_as_they_are(tmp_path):
     code = tmp_path / "it's $(touch injected)"
     shutil.copytree(LAUNCH, code / "launch")
-    # srun's options come first, and the rest is the task.
-    setup = ['exec() { shift 2; while [[ $1 == --* ]]; do shift; done; builtin exec "$@"; }']
+    # srun's options come first, and the rest is the task. Under pyxis, even that starts in the image's own folder.
+    setup = ['exec() { shift 2; while [[ $1 == --* ]]; do shift; done; cd /; builtin exec "$@"; }']
     wrapper = ["env", "-i", "-C", "/", f"WORD={(hostile := '$(touch injected) ; #')}"]
     resources = Resources(wrapper=wrapper, python=sys.executable, srun_options={"container-image": hostile})
     (code / "pipeline").mkdir(parents=True)

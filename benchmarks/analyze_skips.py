@@ -23,13 +23,13 @@ import torch
 from torch import Tensor
 
 from benchmarks.scaled import scaled_qwen
-from data_prep import ShardReader
 from looped_common.progress import note
 from pipeline import LoopedLM
 from pipeline.analyze.measure import TOKENS_AT_ONCE, CleanPass, measure, measure_batch, measure_responses
-from pipeline.devices import Ranks
-from pipeline.heldout import Batch
+from pipeline.inference.batches import MicroBatch
+from pipeline.inference.heldout import HeldOut
 from pipeline.model import Context, Site
+from pipeline.runtime.devices import Ranks
 from tests.shards import make_data
 
 MEMORY_LOOPS, MEMORY_BATCHES = 3, (2, 10)
@@ -72,11 +72,12 @@ def compare_speed(arguments: argparse.Namespace) -> None:
     device, loops = Ranks.join().device, arguments.loops
     model = scaled_qwen(arguments.shrink).to(device)
     input_ids = torch.randint(model.config.vocab_size, (1, arguments.seq_len), device=device)
+    batch = MicroBatch.of_text(input_ids)
     ours = {
-        "The interventions": lambda: measure_responses(CleanPass(model, input_ids, loops), lambda _: None).cpu(),
-        "With geometry and each loop's loss": lambda: measure_batch(
-            model, Batch(input_ids), loops, "fp32", lambda _: None
-        )["response"],
+        "The interventions": lambda: measure_responses(CleanPass(model, batch, loops), lambda _: None).cpu(),
+        "With geometry and each loop's loss": lambda: measure_batch(model, batch, loops, "fp32", lambda _: None)[
+            "response"
+        ],
     }
     model(input_ids, loops)  # warms up the kernels and the allocator
     times: dict[str, list[float]] = {name: [] for name in ("full", "no logits", *ours)}
@@ -106,7 +107,9 @@ def compare_speed(arguments: argparse.Namespace) -> None:
 
 def peak_megabytes(data: Path, shrink: int, sequences: int) -> float:
     ranks = Ranks.join()
-    measure(scaled_qwen(shrink).to(ranks.device), ShardReader(data, "val"), sequences, MEMORY_LOOPS, "fp32", ranks)
+    measure(
+        scaled_qwen(shrink).to(ranks.device), HeldOut.open({data: 1}, False, sequences), MEMORY_LOOPS, "fp32", ranks
+    )
     if ranks.device.type == "cuda":
         return torch.cuda.max_memory_allocated() / 1e6
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6

@@ -23,21 +23,21 @@ import pyarrow.parquet as pq
 import torch
 from huggingface_hub import hf_hub_download
 from lm_eval.models.huggingface import HFLM
+from pipeline.evaluate.exams import HarnessExam
 
 from data_prep import load_tokenizer
 from looped_common.progress import note
 from pipeline import LoopedLM, ModelConfig
 from pipeline.convert.importing import import_model
-from pipeline.devices import Ranks
 from pipeline.evaluate import TASKS, EvalRequest, evaluate
 from pipeline.evaluate.catalog import BBH_DEFAULT
-from pipeline.evaluate.exams import HarnessExam
 from pipeline.evaluate.lookup import find_definitions
 from pipeline.evaluate.queries import Encoder
 from pipeline.evaluate.request import FEWSHOT_SEED
 from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.tasks import load_tasks
 from pipeline.evaluate.work import Store, complete
+from pipeline.runtime.devices import Ranks
 from tests.evaluate.samples import read_rows, short_gsm8k, write_rows
 from tests.evaluate.stock import stock_results, stock_tasks, unrolled_lm
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline import LoopedLM, ModelConfig
-from pipeline.devices import autocast
+from pipeline.runtime.devices import autocast
 
 ARMS: dict[str, dict[str, Any]] = {
     "BaseLoop": {},

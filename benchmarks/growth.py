@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from looped_common.files import write_json, write_text
 from looped_common.tables import markdown_table
-from pipeline.runs.provenance import SOURCE
-from pipeline.runs.run_folder import RunFolder
+from pipeline.runtime.provenance import SOURCE
+from pipeline.runtime.run_folder import RunFolder
 from tests.common.test_limits import ABSURD_FILES
 from tests.report.simulated import Simulated, write_study
 

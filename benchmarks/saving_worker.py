@@ -15,15 +15,16 @@ def main(name: str, scratch: Path) -> int:
     from pipeline import LoopedLM
     from pipeline.study.lookup import load_config
     from pipeline.train.batches import BatchShape
+    from pipeline.train.checkpoints import Saver
     from pipeline.train.engine import Engine, connect
     from pipeline.train.job import preflight
-    from pipeline.train.saving import Saver
 
     changes = {"data.path": str(scratch / "data"), "run.dir": str(scratch / "saved"), "train.allow_repeats": True}
     job, ranks = preflight(load_config(name, changes), 1), connect(timeout_minutes=20)
     job.run.create({"id": name}, {})
     job.run.rewind(job.run.begin_attempt(1, ranks.device.type), 0)
-    saver = Saver(job, Engine(LoopedLM(job.config.model), job.config, BatchShape.derive(job.config.train, 1), ranks))
+    engine = Engine(LoopedLM(job.config.model), job.config, BatchShape.derive(job.config.train, 1), ranks)
+    saver = Saver(job, engine, {})
 
     began = time.perf_counter()
     saver.save(1, [], {})

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from pipeline.runs.run_folder import RunFolder
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.tracking import sync
 from pipeline.tracking.syncing import load_mlflow
 

@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data_prep import IGNORE
-from pipeline.devices import autocast, peak_flops, peak_memory, resolve_precision, return_freed_memory
+from pipeline.inference.batches import MicroBatch
 from pipeline.model import LoopedLM, ModelConfig
 from pipeline.model.cost import forward_flops_per_token
+from pipeline.runtime.devices import autocast, peak_flops, peak_memory, resolve_precision, return_freed_memory
 from pipeline.train import fused
-from pipeline.train.batches import MicroBatch
 from pipeline.train.draws import Paths
 from pipeline.train.objectives import Final
 from pipeline.train.objectives import measure as measure_losses

@@ -30,10 +30,10 @@ from benchmarks.train_model import (
     seconds,
 )
 from data_prep import Recipe, prepare
-from pipeline.devices import Ranks
 from pipeline.execute.doctor import make_up_data
 from pipeline.execute.launch import Placement
-from pipeline.runs.run_folder import RunFolder
+from pipeline.runtime.devices import Ranks
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.batches import BatchShape, Stream
 from pipeline.train.settings import DataSettings
 
@@ -108,7 +108,7 @@ def compare_reading(scratch: Path) -> None:
     (scratch / "pairs.json").write_text(json.dumps(pairs))
     source = {"input": [scratch / "pairs.json"], "tokenizer": scratch / "tokenizer.json", "encoder": "tokenizers"}
     prepare(Recipe.model_validate(source | {"out": scratch / "answers", "prompt_column": "prompt"}), 1)
-    stream = Stream(DataSettings(mix={str(scratch / "data"): 0.8, str(scratch / "answers"): 0.2}))
+    stream = Stream.open(DataSettings(mix={str(scratch / "data"): 0.8, str(scratch / "answers"): 0.2}))
     shape, steps = BatchShape(1, 8, 20), range(1, 51)  # a rank's share of the real run on 8 GPUs
 
     def reading() -> float:

@@ -7,8 +7,17 @@ from typing import NoReturn
 
 from tokenizers import Tokenizer
 
-from data_prep.inputs import find_files, find_files_as_released, has_same_content, is_untouched, seeded_order
+from data_prep.inputs import (
+    find_files,
+    format_of,
+    has_same_content,
+    is_paperwork,
+    is_untouched,
+    list_files,
+    seeded_order,
+)
 from data_prep.manifest import MANIFEST, SPLITS, TASK, TOKENIZER, Manifest, Source, TokenizerRecord, read_manifest
+from data_prep.migrations import with_every_format
 from data_prep.plan import Plan, Workspace, choose_task_bytes
 from data_prep.recipe import LATER_SETTINGS, Recipe
 from data_prep.shards import size_problem
@@ -71,7 +80,7 @@ class Claim:
             source = Source(dataset=recipe.dataset, requested_revision=recipe.revision, revision=revision)
             names = self._in_order(names)
         else:
-            names = self._local_files
+            names, source.passed_over = self._local_files, [Path(name).name for name in self._passed_over]
             size = sum(Path(name).stat().st_size for name in names if Path(name).exists())
         plan = Plan(
             settings=recipe.defining_settings(),
@@ -109,6 +118,8 @@ class Claim:
         read_all = self._has_read_all(manifest)
         if not self.recipe.dataset and (difference := self._input_difference(manifest.source, read_all)):
             self._refuse(difference)
+        if (known := manifest.source.passed_over) is not None:
+            self._refuse_unread([name for name in self._passed_over if Path(name).name not in known])
         return manifest
 
     def _check(self, made: Plan | Manifest) -> None:
@@ -156,6 +167,13 @@ class Claim:
         problem = f"holds data from a different recipe, made with {difference}"
         raise UserError(f"{self.folder}: {problem}; choose another --out or data.path, or delete the folder")
 
+    def _refuse_unread(self, added: list[str]) -> None:
+        if added:
+            raise UserError(
+                f"{added[0]}: was added after {self.folder} was made, but would not be read, as its format or split "
+                "is not that of the other files; name it in `input` and choose another --out, or move it away"
+            )
+
     def _resolve(self) -> tuple[Tokenizer, TokenizerRecord]:
         self._found = self._found or resolve_tokenizer(self.recipe)
         return self._found
@@ -166,22 +184,30 @@ class Claim:
     @cached_property
     def _local_files(self) -> list[str]:
         recipe = self.recipe
-        if recipe.split == "train" and not recipe.subset and (names := self._files_as_released()):
-            return names
-        return self._in_order(find_files(recipe.input, self.folder, recipe.subset, recipe.split))
+        chosen = find_files(recipe.input, self.folder, recipe.subset, recipe.split)
+        names, earlier = self._in_order(chosen), self._earlier_names()
+        if earlier and [Path(name).name for name in names[: len(earlier)]] != earlier:
+            mixed = self._in_order(with_every_format(chosen, recipe.input, self.folder))
+            return mixed if [Path(name).name for name in mixed[: len(earlier)]] == earlier else names
+        return names
 
-    def _files_as_released(self) -> list[str] | None:
-        """The first release chose a folder's files by other rules. What it began or made stays this recipe's."""
-        if (self.folder / MANIFEST).exists():
-            manifest = read_manifest(self.folder)
-            made_from, is_all = [file.name for file in manifest.source.files], self._has_read_all(manifest)
-        elif plan := self.workspace.plan():
-            made_from, is_all = plan.candidates, True
-        else:
-            return None
-        names = self._in_order(find_files_as_released(self.recipe.input, self.folder))
-        found = names if is_all else names[: len(made_from)]
-        return names if [Path(name).name for name in found] == [Path(name).name for name in made_from] else None
+    def _earlier_names(self) -> list[str]:
+        """Of the files that the folder was begun or made from, if an earlier release did that."""
+        made = read_manifest(self.folder) if (self.folder / MANIFEST).exists() else self.workspace.plan()
+        if made is None or made.source.passed_over is not None:
+            return []
+        names = made.candidates if isinstance(made, Plan) else [file.name for file in made.source.files]
+        return [Path(name).name for name in names]
+
+    @cached_property
+    def _passed_over(self) -> list[str]:
+        """Notes in plain text are left out, since people keep those beside a corpus."""
+        taken, files = set(self._local_files), list_files(self.recipe.input, self.folder)
+        return [
+            name
+            for name in files
+            if name not in taken and format_of(name) not in (None, "text") and not is_paperwork(name)
+        ]
 
     def _has_read_all(self, manifest: Manifest) -> bool:
         wanted = self.recipe.train_tokens_wanted

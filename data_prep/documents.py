@@ -31,7 +31,7 @@ _TEXT_TYPES = (
 )
 
 
-class Piece(NamedTuple):
+class FilePiece(NamedTuple):
     """Row groups of a Parquet file, batches of an Arrow file, or bytes of another."""
 
     start: int = 0
@@ -90,11 +90,11 @@ def read_texts(
     """The documents in local files, folders and globs, as `prepare` sees them: repaired, and without empty ones."""
     reading = validate(Reading, {"text_column": text_column, "encoding": encoding}, "the text")
     for name in find_files([inputs] if isinstance(inputs, str | Path) else inputs):
-        for batch in read_piece(Path(name), Piece(), reading):
+        for batch in read_piece(Path(name), FilePiece(), reading):
             yield from filter(None, map(batch.text, range(len(batch))))
 
 
-def cut_into_pieces(path: Path, reading: Reading, piece_bytes: int) -> list[Piece]:
+def cut_into_pieces(path: Path, reading: Reading, piece_bytes: int) -> list[FilePiece]:
     if format_of(path) == "parquet":
         with _opening(path), _parquet_file(path) as file:
             weights = _row_group_weights(file, _table_columns(file.schema_arrow, reading, path))
@@ -103,17 +103,17 @@ def cut_into_pieces(path: Path, reading: Reading, piece_bytes: int) -> list[Piec
             weights = [batch.nbytes for batch in _arrow_batches(path, reading)]
     else:
         starts, scale = line_starts(path, reading, piece_bytes), _TYPICAL_COMPRESSION if compression_of(path) else 1
-        return [Piece(a, b, scale * (b - a)) for a, b in itertools.pairwise([*starts, path.stat().st_size])]
+        return [FilePiece(a, b, scale * (b - a)) for a, b in itertools.pairwise([*starts, path.stat().st_size])]
     pieces, start, weight = [], 0, 0
     for stop, more in enumerate(weights, 1):
         weight += more
         if weight >= piece_bytes or stop == len(weights):
-            pieces.append(Piece(start, stop, weight))
+            pieces.append(FilePiece(start, stop, weight))
             start, weight = stop, 0
     return pieces
 
 
-def read_piece(path: Path, piece: Piece, reading: Reading) -> Iterator[Batch]:
+def read_piece(path: Path, piece: FilePiece, reading: Reading) -> Iterator[Batch]:
     if format_of(path) in ("parquet", "arrow"):
         with _opening(path):
             for row, table in (_read_parquet if format_of(path) == "parquet" else _read_arrow)(path, piece, reading):
@@ -167,7 +167,7 @@ def _row_group_weights(file: pq.ParquetFile, columns: list[str]) -> list[int]:
     return [sum(group.column(leaf).total_uncompressed_size for leaf in leaves) for group in groups]
 
 
-def _read_parquet(path: Path, piece: Piece, reading: Reading) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _read_parquet(path: Path, piece: FilePiece, reading: Reading) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Batches of the wanted columns, each with the number of its first row."""
     with _parquet_file(path) as file:
         columns = _table_columns(file.schema_arrow, reading, path)
@@ -191,7 +191,7 @@ def _arrow_batches(path: Path, reading: Reading) -> list[pa.RecordBatch]:
     return table.select(_table_columns(table.schema, reading, path)).to_batches(_TABLE_ROWS)
 
 
-def _read_arrow(path: Path, piece: Piece, reading: Reading) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _read_arrow(path: Path, piece: FilePiece, reading: Reading) -> Iterator[tuple[int, pa.RecordBatch]]:
     batches = _arrow_batches(path, reading)
     rows = itertools.accumulate(map(len, batches), initial=1)
     return itertools.islice(zip(rows, batches, strict=False), piece.start, piece.stop)

@@ -79,12 +79,9 @@ def find_files(
     return unique
 
 
-def find_files_as_released(patterns: Iterable[str], out: Path) -> list[str]:
-    """What the first release took for these patterns, so that a folder that it made still belongs to its recipe."""
-    readable = re.compile(r"(?i).*\.(parquet|pq|jsonl?|ndjson|te?xt|md)(\.(gz|gzip|zstd?))?")
-    paperwork = re.compile(r"(?i).*/(readme|licen[cs]e)\.\w+")
-    names = (name for pattern in patterns for name in _expand(Path(pattern).expanduser(), out))
-    return [name for name in dict.fromkeys(names) if readable.fullmatch(name) and not paperwork.fullmatch(name)]
+def list_files(patterns: Iterable[str], out: Path) -> list[str]:
+    """Every file that the patterns stand for, whether or not it is read."""
+    return list(dict.fromkeys(name for pattern in patterns for name in _expand(Path(pattern).expanduser(), out)))
 
 
 def warn_of_passed_over(origin: str | Path, names: set[str]) -> None:

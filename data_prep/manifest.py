@@ -35,6 +35,7 @@ class Source(BaseModel):
     requested_revision: str | None = None
     revision: str | None = None  # the commit that it resolved to
     files: list[SourceFile] = []
+    passed_over: list[str] | None = _if_set(None)  # the last names of data files in the input that were not read
 
 
 def id_type(vocab_size: int) -> Literal["<u2", "<u4"]:

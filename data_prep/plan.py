@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from tokenizers import Tokenizer
 
-from data_prep.documents import Batch, Piece, cut_into_pieces, read_piece
+from data_prep.documents import Batch, FilePiece, cut_into_pieces, read_piece
 from data_prep.encoders import ReferenceEncoder
 from data_prep.examples import DocumentEncoder
 from data_prep.inputs import describe_file, warn_of_odd_files
 from data_prep.manifest import PLAIN_VERSION, SPLITS, WORK, Source, SourceFile, TokenizerRecord
+from data_prep.migrations import one_column_downloads
 from data_prep.recipe import Recipe
 from looped_common.errors import UserError
 from looped_common.files import is_visible, read_json, read_text, sha256_json, write_json, write_text
@@ -30,7 +31,7 @@ _OURS = ("lock", "plan.lock", "plan.json", "fallback.txt", "tasks", "shards")
 
 
 class Task(BaseModel):
-    pieces: list[tuple[int, Piece]] = []  # with each one's index in the plan's files
+    pieces: list[tuple[int, FilePiece]] = []  # with each one's index in the plan's files
     weight: int = 0
     expected_tokens: float = 0  # a cautious estimate of its training tokens, made only under a budget
 
@@ -61,8 +62,7 @@ class Plan(BaseModel):
 
     def download_folder(self, recipe: Recipe, name: str = "") -> Path:
         whole = recipe.download_folder / str(self.source.dataset).replace("/", "--") / str(self.source.revision)
-        # The first release fetched one column, with holes for the others.
-        sparse = whole.with_name(f"{whole.name}-{sha256_json(recipe.text_column)[:8]}")
+        sparse = one_column_downloads(whole, recipe.text_column)
         return sparse if recipe.kind == "text" and (sparse / name).exists() else whole
 
     def download(self, recipe: Recipe, name: str) -> SourceFile:
@@ -122,7 +122,7 @@ class _Estimator:
         self._allowance = 200_000.0  # bytes that may be tokenized; it grows by a little of what is read
         self._sampled_bytes = self._sampled_tokens = 0
 
-    def tokens_per_weight(self, path: Path, piece: Piece, enough: int) -> float:
+    def tokens_per_weight(self, path: Path, piece: FilePiece, enough: int) -> float:
         text_bytes, documents, tokens = 0, 0, 0.0
         for batch in read_piece(path, piece, self._recipe):
             rows = batch.rows_to_sample()

@@ -121,7 +121,8 @@ class Recipe(Reading):
     def _one_source(self) -> Self:
         if self.generator:
             given = [key for key in ("input", "dataset", "eos_token", "tokens") if getattr(self, key)]
-            given += [*self.columns] * (self.kind != "text") + ["tokenizer"] * (self.tokenizer != _GENERATED)
+            given += [] if self.kind == "text" else self.columns
+            given += [] if self.tokenizer == _GENERATED else ["tokenizer"]
             if given:
                 raise ValueError(f"a generator makes generator.items items and its own tokenizer; leave out {given[0]}")
             self._generator = build_generator(self.generator, self.seed)

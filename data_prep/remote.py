@@ -54,7 +54,8 @@ def local_folder(
     home = (Path(cache).expanduser() if cache else _default_cache()) / sha256_json(url)[:16]
     try:
         manifest = manifest or _fetch_manifest(url, home)
-        folder = home / manifest.fingerprint[:16]  # so that new data at the URL never changes under a running job
+        # New data at the URL never changes under a running job. Scores know a source by its last name.
+        folder = home / manifest.fingerprint[:16] / Path(url).name
         if not (folder / MANIFEST).exists():
             _fetch(url, folder, TOKENIZER, partial(_is_tokenizer, manifest))
             if task := manifest.task:

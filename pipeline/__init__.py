@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.generate.text import TextGenerator
-    from pipeline.model import LoopedLM, ModelConfig, load_model
+    from pipeline.inference.loading import load_model
+    from pipeline.model import LoopedLM, ModelConfig
 
 __all__ = ["LoopedLM", "ModelConfig", "TextGenerator", "load_model"]
 
@@ -16,7 +17,7 @@ __all__ = ["LoopedLM", "ModelConfig", "TextGenerator", "load_model"]
 _HOMES = {
     "LoopedLM": "pipeline.model",
     "ModelConfig": "pipeline.model",
-    "load_model": "pipeline.model",
+    "load_model": "pipeline.inference.loading",
     "TextGenerator": "pipeline.generate.text",
 }
 

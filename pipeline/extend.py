@@ -7,9 +7,8 @@ from pipeline.model.conditioning import Gates, HistoryScheme, InitialScheme, Tim
 from pipeline.model.registry import HISTORY, INITIAL, TIME, VARIANTS, load_plugin
 from pipeline.model.variants import Variant
 from pipeline.train.objectives import OBJECTIVES, Batch, Objective
-from pipeline.train.optimizers import OPTIMIZERS, Optimizer
+from pipeline.train.optimizers import OPTIMIZERS, SCHEDULES, Optimizer, Schedule
 from pipeline.train.plugins import GENERATORS
-from pipeline.train.schedule import SCHEDULES, Schedule
 
 __all__ = [
     "GENERATORS", "HISTORY", "INITIAL", "MLP", "OBJECTIVES", "OPTIMIZERS", "SCHEDULES", "TIME", "VARIANTS",

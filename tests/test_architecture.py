@@ -10,18 +10,18 @@ from importlib.util import resolve_name
 
 import pytest
 
-from pipeline.runs.provenance import PACKAGES, SOURCE
+from pipeline.runtime.provenance import PACKAGES, SOURCE
 
 LAYERS = [
     {"looped_common"},
-    {"data_prep", "pipeline.model", "pipeline.runs", "pipeline.devices"},
-    {"pipeline.heldout"},
+    {"data_prep", "pipeline.model", "pipeline.runtime"},
+    {"pipeline.inference"},
     {"pipeline.generate"},
     {"pipeline.train", "pipeline.evaluate", "pipeline.analyze", "pipeline.convert"},
     {"pipeline.report", "pipeline.tracking", "pipeline.extend"},
     {"pipeline.execute"},
     {"pipeline.study"},
-    {"pipeline.cli", "pipeline.runtime"},
+    {"pipeline.cli"},
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 

@@ -4,7 +4,7 @@ import pytest
 
 from data_prep import Recipe
 from pipeline.execute.profile import Profile
-from pipeline.runs.provenance import SOURCE
+from pipeline.runtime.provenance import SOURCE
 from pipeline.study.arms import StudySettings
 from pipeline.train.config import RunConfig
 from tests.commands import looped

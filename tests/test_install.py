@@ -14,9 +14,9 @@ import pytest
 
 from data_prep import read_manifest
 from pipeline.evaluate import read_scores
-from pipeline.runs.finder import find_runs
-from pipeline.runs.provenance import SOURCE
-from pipeline.runs.study_folder import StudyFolder
+from pipeline.runtime.finder import find_runs
+from pipeline.runtime.provenance import SOURCE
+from pipeline.runtime.study_folder import StudyFolder
 from tests.commands import looped
 
 pytestmark = pytest.mark.slow

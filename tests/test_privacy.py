@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from looped_common.privacy import anonymous
-from pipeline.runs import provenance
-from pipeline.runs.study_folder import spelled
+from pipeline.runtime import provenance
+from pipeline.runtime.study_folder import spelled
 from tests.convert.samples import byte_model, looped, save
 
 

@@ -12,12 +12,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from looped_common.errors import UserError
-from looped_common.files import read_json
 from looped_common.intervals import percentiles, resample_weights
 from looped_common.settings import validate
 from pipeline.analyze.measure import Measurements
-from pipeline.analyze.request import FORMAT_VERSION, MEASUREMENTS, RECORD, AnalysisSettings
+from pipeline.analyze.request import MEASUREMENTS, RECORD, AnalysisSettings
 from pipeline.model import Layout
+from pipeline.runtime.results import Result
 
 PAPER_LAGS = range(1, 7)
 
@@ -106,7 +106,7 @@ class Analysis:
     def open(cls, folder: Path) -> "Analysis":
         if not (folder / RECORD).is_file():
             raise UserError(f"{folder}: has no {RECORD}; give a folder that `looped analyze` has finished writing")
-        record = read_json(folder / RECORD, FORMAT_VERSION)
+        record = Result(folder, "analysis").record
         try:
             measurements = load_file(folder / MEASUREMENTS)
         except (OSError, SafetensorError) as error:
@@ -116,6 +116,11 @@ class Analysis:
     @cached_property
     def blocks(self) -> ExecutedBlocks:
         return ExecutedBlocks(Layout.parse(self.record["model_config"]["layout"]), self.record["loops"])
+
+    @property
+    def sample(self) -> tuple[str, int, bool]:
+        """Equal for analyses of the same sequences, which pair up."""
+        return self.record["data_fingerprint"], self.record["sequences"], self.record["mask_documents"]
 
     @property
     def summary_lags(self) -> list[int]:
@@ -128,14 +133,14 @@ class Analysis:
 
     def geometry(self) -> dict[str, np.ndarray]:
         """[draws, loops] under each of geometry.csv's column names."""
-        names = ("angle", "relative_update", "variance", "horizon_variance", "variance_ratio", "loss")
+        names = ("angle", "relative_update", "variance", "horizon_variance", "variance_ratio")
         mean = {name: self._weights @ self.measurements[name] for name in names}
         of_means = _ratio(mean["variance"], mean["horizon_variance"])
         return {
             "angular_distance": mean["angle"] / (np.pi if self.settings.angle_unit == "pi" else 1),
             "relative_update": mean["relative_update"],
             "normalized_variance": of_means if self.settings.variance_ratio == "means" else mean["variance_ratio"],
-            "val_loss": mean["loss"],
+            "val_loss": self._draws("target_weight") @ self.measurements["loss"],
         }
 
     def interaction(self, source: int) -> dict[str, np.ndarray]:
@@ -145,7 +150,7 @@ class Analysis:
 
     def interaction_matrix(self) -> np.ndarray:
         """C, [source, target]."""
-        return _ratio(self.measurements["response"].mean(0, dtype=np.float64), self._update_norms[0])
+        return _ratio(np.tensordot(self._weights[0], self.measurements["response"], 1), self._update_norms[0])
 
     def pair_means(self, groups: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """The means of `interaction` over each group of pairs, every pair weighing the same: [draws, groups]."""
@@ -158,10 +163,15 @@ class Analysis:
 
     @cached_property
     def _weights(self) -> np.ndarray:
+        return self._draws("token_weight")
+
+    def _draws(self, weight: str) -> np.ndarray:
         """Each sequence's share in each draw. Equal seeds and counts give equal draws, which pairs two analyses."""
         count = self.record["sequences"]
         resamples = self.settings.resamples if count > 1 else 0
-        return np.vstack([np.full(count, 1 / count), resample_weights(count, resamples, self.settings.seed)])
+        draws = np.vstack([np.full(count, 1 / count), resample_weights(count, resamples, self.settings.seed)])
+        draws *= self.measurements.get(weight, 1)  # a file has no weights where all sequences weigh the same
+        return draws / draws.sum(1, keepdims=True)
 
     @cached_property
     def _update_norms(self) -> np.ndarray:
@@ -190,7 +200,9 @@ class Difference:
     def __str__(self) -> str:
         interval = "" if self.low is None else f" [{self.low:+.1%}, {self.high:+.1%}]"
         text = f"{self.relative:+.1%} over {describe_lags(self.lags)}{interval}"
-        return text + ", over other loops" * (not self.same_loops) + ", on other sequences" * (not self.paired)
+        return (
+            text + ("" if self.same_loops else ", over other loops") + ("" if self.paired else ", on other sequences")
+        )
 
 
 def open_analyses(folders: Mapping[str, Path], lags: Sequence[int] | None = None) -> dict[str, Analysis]:
@@ -209,10 +221,10 @@ def open_analyses(folders: Mapping[str, Path], lags: Sequence[int] | None = None
             if missing := sorted(set(lags) - set(analysis.blocks.lags)):
                 raise UserError(f"{folders[name]}: {analysis.blocks.why_missing(missing[-1])}")
     opened = {}
-    samples = [_sample(analysis) for analysis in analyses.values()]
+    samples = [analysis.sample for analysis in analyses.values()]
     for name, analysis in analyses.items():
         # The same sequences are resampled together, and different ones independently.
-        seed = first.settings.seed + samples.index(_sample(analysis))
+        seed = first.settings.seed + samples.index(analysis.sample)
         # All of the lags or none, or means over different lags would be compared.
         usable = tuple(lags) if set(lags) <= set(analysis.blocks.lags) else ()
         opened[name] = replace(analysis, settings=first.settings.model_copy(update={"lags": usable, "seed": seed}))
@@ -238,7 +250,7 @@ def differences(analyses: Mapping[str, Analysis]) -> list[Difference]:
                 continue
             value, *bounds = analyses[name].estimate(ours / theirs - 1)
             low, high = (None if bound is None else float(bound) for bound in bounds)
-            paired = _sample(analyses[baseline]) == _sample(analyses[name])
+            paired = analyses[baseline].sample == analyses[name].sample
             lags, same_loops = analyses[name].summary_lags, _loops(analyses[baseline]) == _loops(analyses[name])
             found.append(Difference(name, baseline, measure, lags, float(value), low, high, paired, same_loops))
     return found
@@ -246,7 +258,3 @@ def differences(analyses: Mapping[str, Analysis]) -> list[Difference]:
 
 def _loops(analysis: Analysis) -> tuple[int, int]:
     return analysis.blocks.layout.loops, analysis.blocks.loops
-
-
-def _sample(analysis: Analysis) -> tuple[str, int]:
-    return analysis.record["data_fingerprint"], analysis.record["sequences"]

@@ -1,21 +1,24 @@
 """What to analyse, and whether a folder already holds the answer."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 from safetensors import SafetensorError, safe_open
 
-from data_prep import read_manifest
 from looped_common.errors import UserError
 from looped_common.files import sha256_json
-from looped_common.settings import Settings, as_options
-from pipeline.devices import Precision
-from pipeline.heldout import default_loop_counts
-from pipeline.model import MAX_LOOPS, ModelError, ModelFolder
-from pipeline.runs.freshness import finished_record, identify_weights
+from looped_common.settings import Settings
+from pipeline.inference.depths import default_loop_counts
+from pipeline.inference.heldout import HeldOut
+from pipeline.inference.probe import probe_scoring
+from pipeline.model import MAX_LOOPS, Layout, ModelError, ModelFolder
+from pipeline.runtime.devices import Precision
+from pipeline.runtime.migrations import unlike_released_work
+from pipeline.runtime.requests import ModelRequest
+from pipeline.runtime.results import FORMAT_VERSION, Result, Status
+from pipeline.runtime.weights import WEIGHTS
 
-FORMAT_VERSION = 1
 RECORD, MEASUREMENTS = "analysis.json", "measurements.safetensors"
 PAPER_SEQUENCES = 49
 
@@ -37,49 +40,60 @@ class AnalysisSettings(Settings):
     seed: int = Field(default=0, ge=0)
 
 
-class AnalysisRequest(AnalysisSettings):
-    model: Path
-    data: Path
-    out: Path
-    trust_code: bool = False
-    allow_changed_code: bool = False
+class AnalysisRequest(AnalysisSettings, ModelRequest):
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if not self.sources:
+            raise ValueError("--data is missing; name the prepared data whose validation split is to be read")
+        return self
 
     def arguments(self) -> list[str]:
         """This request as the arguments of `looped`."""
-        return ["analyze", str(self.model.absolute()), *as_options(self, ["model"])]
+        return self._arguments("analyze")
+
+    @property
+    def result(self) -> Result:
+        return Result(self.out, "analysis")
+
+    def status(self) -> Status:
+        """Whether `out` holds this analysis of these very weights and data."""
+        try:
+            record, model = self.result.record, self.model_folder
+            config = ModelFolder.open(model).config.as_dict() if (model / WEIGHTS).is_file() else record["model_config"]
+            heldout = HeldOut.open(self.sources, self.masks_documents(record["lineage"]), self.most_sequences)
+            status = self.result.answers(model, **self.describe(config, heldout))
+        except (UserError, ModelError, OSError, LookupError):
+            return Status("missing")  # making it again will show what is wrong
+        return Status("missing") if status.holds and not holds_measurements(self.out, record) else status
+
+    @property
+    def most_sequences(self) -> int:
+        """Of each source."""
+        return self.sequences or PAPER_SEQUENCES
+
+    def describe(self, model_config: dict[str, Any], heldout: HeldOut) -> dict[str, Any]:
+        """The part of analysis.json that decides the numbers, but for the weights."""
+        return {
+            "model_config": model_config,
+            "data_fingerprint": heldout.fingerprint,
+            "mask_documents": heldout.mask_documents,
+            "loops": self.loops or default_loop_counts(Layout.parse(model_config["layout"]))[-1],
+            "sequences": len(heldout),
+            "precision": "fp32" if self.precision == "auto" else self.precision,
+            "code": probe_scoring(),
+            "settings": self.model_dump(mode="json", include=set(AnalysisSettings.model_fields)),
+        }
 
 
-def describe(request: AnalysisRequest) -> dict[str, Any]:
-    """The analysis.json that `request` leads to."""
-    model, manifest = ModelFolder.open(request.model), read_manifest(request.data)
-    available = manifest.sequences("val")
-    if request.sequences is not None and request.sequences > available:
-        raise UserError(
-            f"{request.data}: has {available} validation sequences, fewer than the {request.sequences} asked for; "
-            "lower --sequences, or prepare the data with a larger --val-fraction"
-        )
-    return {
-        "format_version": FORMAT_VERSION,
-        "model": str(model.path.resolve()),
-        **identify_weights(model.weights, finished_record(request.out / RECORD, FORMAT_VERSION)),
-        "model_config": model.config.as_dict(),
-        "lineage": model.lineage,
-        "data": str(request.data.resolve()),
-        "data_fingerprint": manifest.fingerprint,
-        "seq_len": manifest.seq_len,
-        "loops": request.loops or default_loop_counts(model.config.shape)[-1],
-        "sequences": request.sequences or min(PAPER_SEQUENCES, available),
-        "precision": "fp32" if request.precision == "auto" else request.precision,
-        "logits": "fp32",
-        "settings": request.model_dump(mode="json", include=set(AnalysisSettings.model_fields)),
-    }
+def is_up_to_date(request: AnalysisRequest) -> bool:
+    return request.status().holds
 
 
 def measurement_label(record: dict[str, Any]) -> dict[str, str]:
     """Kept inside the measurements' file, so that they can be reused whatever becomes of the other files."""
-    change = [record["changed_code"]] if record.get("changed_code") else []
-    change += [record["logits"]] if record["precision"] == "bf16" else []  # earlier ones had rounded logits
-    return {"measured_under": sha256_json([FORMAT_VERSION, *(record.get(key) for key in _MEASURED_UNDER), *change])}
+    marks = [record["changed_code"]] if record.get("changed_code") else []
+    marks += unlike_released_work(record) + ([] if record.get("is_plain", True) else [record["mask_documents"]])
+    return {"measured_under": sha256_json([FORMAT_VERSION, *(record.get(key) for key in _MEASURED_UNDER), *marks])}
 
 
 def holds_measurements(folder: Path, record: dict[str, Any]) -> bool:
@@ -88,15 +102,3 @@ def holds_measurements(folder: Path, record: dict[str, Any]) -> bool:
             return file.metadata() == measurement_label(record)
     except (OSError, SafetensorError):
         return False
-
-
-def is_up_to_date(request: AnalysisRequest) -> bool:
-    """Whether `request.out` holds this analysis of these very weights and data. False if they do not exist yet."""
-    stored = finished_record(request.out / RECORD, FORMAT_VERSION)
-    if stored is None:
-        return False
-    try:
-        wanted = describe(request)
-    except (UserError, ModelError):
-        return False
-    return holds_measurements(request.out, wanted) and stored.get("settings") == wanted["settings"]

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save
 
-from data_prep import read_manifest
 from looped_common.errors import UserError
-from looped_common.files import atomic_file, write_json
+from looped_common.files import atomic_file
 from looped_common.lock import WriterLock
 from looped_common.plots import save_figure
 from looped_common.progress import note, warn
@@ -33,14 +32,15 @@ from pipeline.analyze.request import (
     PAPER_SEQUENCES,
     RECORD,
     AnalysisRequest,
-    describe,
     holds_measurements,
     measurement_label,
 )
-from pipeline.devices import Ranks
-from pipeline.heldout import load_measured, open_heldout, open_model
-from pipeline.model import ModelFolder
-from pipeline.runs.freshness import LOCK, claim, has_rounded_logits, make_output_folder
+from pipeline.inference.heldout import HeldOut
+from pipeline.inference.loading import load_measured, open_heldout, open_model
+from pipeline.model import ModelConfig
+from pipeline.runtime.devices import Ranks
+from pipeline.runtime.results import LOCK, Result, claim, make_output_folder
+from pipeline.runtime.weights import identify_weights
 
 Row = dict[str, Any]
 
@@ -50,31 +50,45 @@ _DIFFERENCES = "differences.csv"
 _SMALLEST_CLEAR_UPDATE = 1e-4
 
 
-def check(request: AnalysisRequest) -> dict[str, Any]:
-    """Refuse a bad request before any work. Returns its record."""
+def check(request: AnalysisRequest) -> tuple[dict[str, Any], HeldOut]:
+    """Refuse a bad request before any work. Returns its record and its sequences."""
     model = open_model(request.model)
     model.load_plugins(request.trust_code)
-    open_heldout(request.data, model)
-    record = describe(request)
+    heldout = open_heldout(request, model, request.most_sequences)
+    largest = max(heldout.sources, key=lambda source: source.count)
+    if request.sequences is not None and request.sequences > largest.count:
+        raise UserError(
+            f"{largest.reader.folder}: has {largest.count} validation sequences, fewer than the {request.sequences} "
+            "asked for; lower --sequences, or prepare the data with a larger --val-fraction"
+        )
+    record = {
+        "model": str(model.path.resolve()),
+        **identify_weights(model.weights),
+        "lineage": model.lineage,
+        "data": str(heldout.sources[0].reader.folder.resolve()),
+        "sources": heldout.mixture,
+        "seq_len": heldout.seq_len,
+        "is_plain": heldout.is_plain,
+        **request.describe(model.config.as_dict(), heldout),
+    }
     ExecutedBlocks(model.config.shape, record["loops"]).summary_lags(request.lags)
-    return record
+    return record, heldout
 
 
 def analyze(request: AnalysisRequest) -> Analysis | None:
     """Fill `request.out`. Under a launcher every rank calls this, and only rank 0 gets the result."""
-    record, ranks, folder = check(request), Ranks.join(), ModelFolder.open(request.model)
+    (record, heldout), ranks, folder = check(request), Ranks.join(), open_model(request.model)
     with ExitStack() as held:
         ranks.from_main(partial(claim, request.out, held))
         if ranks.is_main:
-            _warn_of_limits(request, record)
+            _warn_of_limits(request, record, folder.config)
         # Even if the measurements are there: only the model can tell whether they are of today's code.
-        model = load_measured(folder, record, request.trust_code, request.allow_changed_code, quiet=not ranks.is_main)
+        model = load_measured(folder, record, request, quiet=not ranks.is_main)
         record["changed_code"] = model.changed_code
         if is_stored := ranks.from_main(partial(holds_measurements, request.out, record)):
             measurements = load_file(request.out / MEASUREMENTS) if ranks.is_main else {}
         else:
-            reader, model = open_heldout(request.data, folder), model.to(ranks.device)
-            measurements = measure(model, reader, record["sequences"], record["loops"], record["precision"], ranks)
+            measurements = measure(model.to(ranks.device), heldout, record["loops"], record["precision"], ranks)
         if not ranks.is_main:
             return None
         if is_stored:
@@ -97,10 +111,10 @@ def write_overlay(folders: Mapping[str, Path], out: Path, lags: Sequence[int] | 
             warn(f"{name} has no lag summary: {reason}")
     if changed := [name for name, analysis in analyses.items() if analysis.record.get("changed_code")]:
         warn(f"{', '.join(changed)}: analysed under other code than the model was saved with")
-    if rounded := [name for name, analysis in analyses.items() if has_rounded_logits(analysis.record)]:
-        raise UserError(
-            f"{folders[rounded[0]]}: its losses are from logits rounded to bf16; run `looped analyze` again"
-        )
+    for name, analysis in analyses.items():
+        status = Result(Path(folders[name]), "analysis").status(changed_code=analysis.record["changed_code"])
+        if not status.holds:
+            raise UserError(f"{folders[name]}: {status.reason}; run `looped analyze` again")
     if len({analysis.record["precision"] for analysis in analyses.values()}) > 1:
         warn("these analyses differ in precision, and bf16's rounding adds to every response")
     found = differences(analyses)
@@ -114,17 +128,14 @@ def write_overlay(folders: Mapping[str, Path], out: Path, lags: Sequence[int] | 
     return found
 
 
-def _warn_of_limits(request: AnalysisRequest, record: dict[str, Any]) -> None:
-    count, config = record["sequences"], ModelFolder.open(request.model).config
+def _warn_of_limits(request: AnalysisRequest, record: dict[str, Any], config: ModelConfig) -> None:
+    count, data = record["sequences"], record["data"]
     if request.sequences is None and count < PAPER_SEQUENCES:
-        warn(f"{request.data}: has only {count} validation sequences, where the paper uses {PAPER_SEQUENCES}")
+        warn(f"{data}: has only {count} validation sequences, where the paper uses {PAPER_SEQUENCES}")
     if count == 1:
         warn("one sequence cannot be resampled, so there are no intervals")
     if record["seq_len"] > config.context_length:
-        warn(f"{request.data}: its sequences are longer than the model's context of {config.context_length} tokens")
-    split = read_manifest(request.data).val
-    if (padding := 1 - split.tokens / (split.sequences * record["seq_len"])) > 0.01:
-        warn(f"{request.data}: {padding:.0%} of its positions are padding, which counts in every mean but the loss")
+        warn(f"{data}: its sequences are longer than the model's context of {config.context_length} tokens")
     blocks = ExecutedBlocks(config.shape, record["loops"])
     if not blocks.summary_lags(request.lags):
         warn(f"there will be no lag summary: {blocks.why_missing(1)}")
@@ -163,7 +174,7 @@ def _write(analysis: Analysis, out: Path) -> None:
         write_csv(out / name, table)
     model = Path(analysis.record["model"])
     pictures = _write_figures({(model.parent if model.name == "model" else model).name: analysis}, out)
-    write_json(out / RECORD, analysis.record | {"files": [*rows, *pictures]})
+    Result(out, "analysis").write(analysis.record | {"files": [*rows, *pictures]})
 
 
 def _write_figures(analyses: Mapping[str, Analysis], out: Path) -> list[str]:
@@ -197,7 +208,11 @@ def tables(analysis: Analysis) -> dict[str, list[Row]]:
 def print_summary(analysis: Analysis) -> None:
     geometry, blocks = analysis.geometry(), analysis.blocks
     rows = [
-        [loop, *(f"{draws[0, loop - 1]:#.5g}" for draws in geometry.values()), "K" * (loop == blocks.layout.loops)]
+        [
+            loop,
+            *(f"{draws[0, loop - 1]:#.5g}" for draws in geometry.values()),
+            "K" if loop == blocks.layout.loops else "",
+        ]
         for loop in range(1, blocks.loops + 1)
     ]
     show(terminal_table(["loop", *geometry, ""], rows, numeric=["loop", *geometry]))

@@ -10,7 +10,7 @@ from looped_common.errors import UserError
 from looped_common.privacy import is_location, last_name
 from looped_common.progress import note
 from looped_common.settings import parse_numbers
-from pipeline.cli.shared import AllowChangedCode, Nproc, TrustCode, from_options
+from pipeline.cli.shared import AllowChangedCode, MaskDocuments, Mix, Nproc, TrustCode, from_options
 
 app = typer.Typer()
 
@@ -21,8 +21,10 @@ Lags = Annotated[str | None, typer.Option(help="The lags to summarise. Default: 
 def analyze_model(
     context: typer.Context,
     model: Annotated[Path, typer.Argument(help="A model folder, a checkpoint or a finished run.")],
-    data: Annotated[Path, typer.Option(help="Prepared data. Its validation split is read.")],
     out: Annotated[Path, typer.Option(help="The folder for the tables and pictures.")],
+    data: Annotated[Path | None, typer.Option(help="Prepared data. Its validation split is read.")] = None,
+    mix: Mix = None,
+    mask_documents: MaskDocuments = None,
     loops: Annotated[
         int | None, typer.Option(help="The loop count of the analysed pass. Default: 3K; 1 for NonLoop.")
     ] = None,
@@ -42,13 +44,13 @@ def analyze_model(
     from pipeline.analyze import AnalysisRequest, analyze
     from pipeline.analyze.request import holds_measurements
     from pipeline.analyze.run import check, print_summary
-    from pipeline.devices import process_count, run_on_ranks
-    from pipeline.runs.freshness import launching
+    from pipeline.runtime.devices import process_count, run_on_ranks
+    from pipeline.runtime.results import launching
 
     chosen = None if lags is None else parse_numbers(lags, "--lags")
     request = from_options(AnalysisRequest, context.params | {"lags": chosen})
     if "RANK" not in os.environ and (processes := process_count(nproc)) > 1:
-        record = check(request)  # so that bad input is one line here, not a report from each rank
+        record, _ = check(request)  # so that bad input is one line here, not a report from each rank
         if allow_changed_code or not holds_measurements(request.out, record):
             with launching(request.out):
                 raise typer.Exit(run_on_ranks(processes, request.arguments()))

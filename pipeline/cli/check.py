@@ -26,6 +26,6 @@ def check(
         warn(caution)
     for finding in run_checks(config):
         print(f"{finding.verdict:<5} {finding.name:<14} {finding.detail}", flush=True)
-        failed += [finding.name] * (finding.verdict == "FAIL")
+        failed += [finding.name] if finding.verdict == "FAIL" else []
     if failed:
         raise UserError(f"{name}: failed the checks of {', '.join(failed)}")

@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 
 from looped_common.progress import note
-from pipeline.cli.shared import AllowChangedCode, Cluster, DryRun, Nproc, TrustCode, from_options, submission_for
+from pipeline.cli.shared import (
+    AllowChangedCode,
+    Cluster,
+    DryRun,
+    MaskDocuments,
+    Mix,
+    Nproc,
+    TrustCode,
+    from_options,
+    submission_for,
+)
 
 app = typer.Typer()
 
@@ -26,6 +36,9 @@ def evaluate_model(
     ] = None,
     task_data: Annotated[Path | None, typer.Option(help="Read the tasks' data from this folder, not the Hub.")] = None,
     data: Annotated[Path | None, typer.Option(help="Prepared data: its validation loss and generated task.")] = None,
+    mix: Mix = None,
+    mask_documents: MaskDocuments = None,
+    share: Annotated[float | None, typer.Option(hidden=True)] = None,  # a tuned study's jobs pass it
     limit: Annotated[int | None, typer.Option(help="Score only the first N items of each task.")] = None,
     num_fewshot: Annotated[int | None, typer.Option(help="Examples before each item. Default: the task's.")] = None,
     fewshot_seed: Annotated[int | None, typer.Option(help="Draws the examples. Default: lm-eval's 1234.")] = None,
@@ -56,11 +69,11 @@ def evaluate_model(
 
     request = from_options(EvalRequest, context.params)
 
-    from pipeline.devices import process_count, run_on_ranks
     from pipeline.evaluate.run import make_plan
     from pipeline.execute.jobs import submit_evaluation
-    from pipeline.runs.freshness import launching
-    from pipeline.runs.scores import read_exit_scores
+    from pipeline.runtime.devices import process_count, run_on_ranks
+    from pipeline.runtime.results import launching
+    from pipeline.runtime.scores import read_exit_scores
     from pipeline.tracking import try_sync
 
     if submission := submission_for(cluster, dry_run, Path("runs"), nproc=nproc):

@@ -21,6 +21,12 @@ Nproc = Annotated[int | None, typer.Option(help="Processes on this node. Default
 Nodes = Annotated[int | None, typer.Option(help="Inside a Slurm allocation: use this many of its nodes, through srun.")]
 Cluster = Annotated[str | None, typer.Option(metavar="PROFILE", help="Submit to Slurm with this cluster profile.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="With --cluster: print the job scripts, and submit nothing.")]
+Mix = Annotated[
+    list[str] | None, typer.Option(metavar="DATA=WEIGHT", help="In place of --data: each folder of a mixture.")
+]
+MaskDocuments = Annotated[
+    bool | None, typer.Option(help="Keep attention within each document of the data. Default: as in training.")
+]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the plugins that the model carries.")]
 AllowChangedCode = Annotated[
     bool, typer.Option("--allow-changed-code", help="Go on if the model no longer computes what it did when saved.")

@@ -13,7 +13,7 @@ from looped_common.tables import one_line, show
 from pipeline.cli.shared import Cluster, DryRun, Nproc, Overrides, submission_for
 
 if TYPE_CHECKING:
-    from pipeline.runs.study_folder import StudyFolder
+    from pipeline.runtime.study_folder import StudyFolder
 
 app = typer.Typer()
 
@@ -72,7 +72,7 @@ def report(
     ] = "runs",
 ) -> None:
     """Write the report of a study that has been started, from whatever results it has so far."""
-    from pipeline.runs.finder import find_studies
+    from pipeline.runtime.finder import find_studies
 
     found = find_studies(Path(which).expanduser())
     found = found or [each for each in find_studies(Path("runs")) if each.name in (which, Path(which).stem)]
@@ -88,7 +88,7 @@ def _conclude(folder: "StudyFolder") -> None:
 
 
 def _write_report(folder: "StudyFolder") -> None:
-    from pipeline.report import read_answers, summary_table, write_report
+    from pipeline.study.report import read_answers, summary_table, write_report
     from pipeline.tracking import try_sync, ui_command
 
     page = write_report(folder)

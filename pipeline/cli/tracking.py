@@ -10,11 +10,16 @@ Folder = Annotated[Path, typer.Argument(help="A run, an evaluation, a study, or 
 
 
 @app.command()
-def sync(folder: Folder = Path("runs")) -> None:
+def sync(
+    folder: Folder = Path("runs"),
+    restore_deleted: Annotated[
+        bool, typer.Option("--restore-deleted", help="Bring back the runs that you deleted in MLflow.")
+    ] = False,
+) -> None:
     """Bring MLflow up to date with the run folders. It rebuilds a lost store."""
     from pipeline import tracking
 
-    print(tracking.sync(folder.expanduser()))
+    print(tracking.sync(folder.expanduser(), restore_deleted))
 
 
 @app.command()

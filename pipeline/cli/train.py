@@ -43,8 +43,8 @@ def train(
     if submission := submission_for(cluster, dry_run, root, nproc=nproc, nodes=nodes):
         check_settings(config, submission.profile.ranks)
         data_jobs = [submission.queued("finish", Path(source).expanduser()) for source in config.data.weights]
-        if not (dry_run or any(data_jobs)) and (run := preflight(config, submission.profile.ranks).run).is_finished():
-            print(f"Already finished; the model is in {run.model}")
+        if not (dry_run or any(data_jobs)) and _is_done(job := preflight(config, submission.profile.ranks)):
+            _say_finished(job)
         else:
             submit_training(submission, config := with_absolute_paths(config), data_jobs)
             note(f"The run's folder is {config.run.dir}")
@@ -53,10 +53,22 @@ def train(
     if placement.node:
         join_as_later_node(placement, [name, *(overrides or [])])
     job = check_job(config, placement.ranks)
-    if job.run.is_finished() and placement.node is None:  # a job's other nodes are waiting for this one's ranks
-        print(f"Already finished; the model is in {job.run.model}")
+    if _is_done(job) and placement.node is None:  # a job's other nodes are waiting for this one's ranks
+        _say_finished(job)
     else:
         _train_here(job, placement)
+
+
+def _is_done(job: "Job") -> bool:
+    """It first gives a finished run the weights that it was trained to, if its last checkpoint has them."""
+    job.run.restore_changed_model()
+    job.run.restore_deleted_model()
+    return job.is_done
+
+
+def _say_finished(job: "Job") -> None:
+    run = job.run
+    print(f"Already finished; {f'the model is in {run.model}' if run.has_weights() else run.why_weights_are_gone()}")
 
 
 def _train_here(job: "Job", placement: "Placement") -> None:
@@ -83,7 +95,7 @@ def _train_here(job: "Job", placement: "Placement") -> None:
 def status(folder: Folder = Path("runs")) -> None:
     """Show each run's progress, and why each of its attempts ended."""
     from looped_common.tables import print_table
-    from pipeline.runs.status import statuses
+    from pipeline.runtime.status import statuses
 
     if not (runs := statuses(folder)):
         print(f"{folder} holds no runs yet. A queued job makes its run when it starts; `squeue --me` lists those.")
@@ -100,7 +112,7 @@ def cancel(
 ) -> None:
     """Cancel the Slurm jobs of a study or a run, and no others. Training saves first; submit again to go on."""
     from pipeline.execute import cleanup
-    from pipeline.runs.finder import kind_of
+    from pipeline.runtime.finder import kind_of
 
     places = [which.expanduser(), "runs" / which]
     is_name = which.suffix == ".yaml" or len(which.parts) == 1
@@ -124,21 +136,21 @@ def prune(
 ) -> None:
     """List the checkpoints and orphaned runs that could go. Final models, milestones, parents and live runs stay."""
     from looped_common.tables import print_table
-    from pipeline.execute.cleanup import find_spare
+    from pipeline.execute.cleanup import find_deletable
 
-    if not (sizes := {spare: spare.size() for spare in find_spare(folder.expanduser())}):
+    if not (sizes := {deletable: deletable.size() for deletable in find_deletable(folder.expanduser())}):
         print(f"Nothing in {folder} can go.")
         return
     print_table(
-        {"folder": os.path.relpath(spare.path), "size": format_bytes(size), "what it is": spare.reason}
-        for spare, size in sizes.items()
+        {"folder": os.path.relpath(deletable.path), "size": format_bytes(size), "what it is": deletable.reason}
+        for deletable, size in sizes.items()
     )
     total = format_bytes(sum(sizes.values()))
     if not yes:
         print(f"\nNothing was deleted. --yes deletes these, and frees {total}.")
         return
-    for spare in sizes:
-        spare.delete()
+    for deletable in sizes:
+        deletable.delete()
     print(f"\nDeleted, which freed {total}.")
 
 

@@ -8,13 +8,14 @@ from looped_common.privacy import without_locations
 from looped_common.progress import warn
 from looped_common.settings import flatten
 from looped_common.tables import markdown_table, markdown_text
+from pipeline.inference.probe import probe_scoring
 from pipeline.model import ModelFolder
 from pipeline.model.cost import count_parameters, skeleton
-from pipeline.runs.freshness import has_rounded_logits, is_of_weights
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.scores import RECORD, Score, read_record, read_scores
+from pipeline.runtime.results import Result
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.scores import RECORD, Score, read_scores
 
-_KINDS = ("group", "validation", "task")
+_KINDS = ("group", "validation", "source", "task")
 
 
 def find_scores(model: ModelFolder, given: Path | None, changed_code: str | None) -> list[Score]:
@@ -24,14 +25,9 @@ def find_scores(model: ModelFolder, given: Path | None, changed_code: str | None
         if given is None:
             return []
         raise UserError(f"{folder}: has no {RECORD}; give a folder that `looped eval` has finished writing")
-    record = read_record(folder)
-    faults = {
-        f"other weights than those in {model.path}": not is_of_weights(record, model.weights),
-        "this model under other code": record.get("changed_code") != changed_code,
-        "logits that were rounded to bf16": has_rounded_logits(record),
-    }
-    if other := next((fault for fault, applies in faults.items() if applies), None):
-        problem = f"{folder}: scores {other}"
+    status = Result(folder, "evaluation").status(of=model.path, changed_code=changed_code, code=probe_scoring())
+    if not status.holds:
+        problem = f"{folder}: {status.reason}"
         if given is not None:
             raise UserError(f"{problem}; evaluate this model, or leave out --scores")
         warn(f"{problem}, so the model card gives no scores")
@@ -50,14 +46,16 @@ def model_card(
         "Variant": config.variant,
         "Layout (prelude + core x loops + coda)": config.layout,
         "Initial-state injection": config.initial,
-        "History injection": config.history + f", window {config.history_window}" * (config.history != "none"),
+        "History injection": "none"
+        if config.history == "none"
+        else f"{config.history}, window {config.history_window}",
         "Time conditioning": config.time,
         **{key: value for key, value in config.as_dict().items() if key in ("loop_norm", "residual_scale", "options")},
         **({"Plugins": ", ".join(path.name for path in model.plugin_files().values())} if config.plugins else {}),
         "Parameters of the looped model": f"{parameters:,}",
         "Context, in tokens": config.context_length,
     }
-    lineage = {key: value for key, value in flatten(model.lineage).items() if key != "run_dir"}
+    lineage = {key: value for key, value in flatten(model.lineage).items() if key not in ("run_dir", "trained_on")}
     lineage["sha256 of the original weights"] = weights_sha256
     sections = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- looped\n---",
@@ -99,7 +97,9 @@ def _scores(scores: list[Score]) -> str:
         return "No evaluation of this model was at hand when it was exported."
     columns: dict[str, dict[int, str]] = {}
     for score in scores:
-        remarks = [score.metric, *[f"{score.shots}-shot"] * bool(score.shots), *["partial"] * score.partial]
+        remarks = filter(
+            None, (score.metric, f"{score.shots}-shot" if score.shots else "", "partial" if score.partial else "")
+        )
         cell = f"{score.value:.4f}" if score.scale == 1 else f"{score.scale * score.value:.2f}"
         columns.setdefault(f"{score.task} ({', '.join(remarks)})", {})[score.loops] = cell
     counts = sorted({score.loops for score in scores})

@@ -22,10 +22,11 @@ from looped_common.settings import flatten
 from pipeline.convert.card import find_scores, model_card
 from pipeline.convert.folders import new_folder, refuse_existing
 from pipeline.convert.unrolling import check_unrollable, stock_config, stock_weights
+from pipeline.inference.loading import open_model
 from pipeline.model import LoopedLM, ModelConfig, ModelFolder, check_loops, load_model
 from pipeline.model.folder import CONFIG, TOKENIZER, WEIGHTS
 from pipeline.model.registry import Plugin, blame_plugin
-from pipeline.runs.freshness import check_unchanged, identify_weights
+from pipeline.runtime.weights import check_unchanged, identify_weights
 
 FORMAT_VERSION = 1
 WRAPPER, PLUGINS = "modeling_looped", "looped_plugins"
@@ -45,7 +46,7 @@ def export_model(
 ) -> float:
     """Write the folder `out`. Returns the largest difference between its logits and the original's."""
     refuse_existing(out)
-    original = ModelFolder.open(source)
+    original = open_model(source)
     config = original.config
     if unroll is None:
         loops = config.shape.loops if loops is None else check_loops(loops, "--loops")

@@ -10,8 +10,10 @@ from data_prep import load_tokenizer, read_texts
 from looped_common.errors import UserError
 from looped_common.progress import Progress
 from pipeline.generate.text import choose_device
-from pipeline.heldout import loss_by_depth
+from pipeline.inference.batches import MicroBatch
+from pipeline.inference.heldout import sequence_losses
 from pipeline.model import LoopedLM
+from pipeline.runtime.devices import autocast
 
 _ROW_TOKENS = 512
 
@@ -47,8 +49,11 @@ class Sample:
         model.to(device)
         with Progress(f"Scoring {model.config.layout}", len(rows)) as progress:
             for row in rows:
-                for result in loss_by_depth(model, torch.tensor([row], device=device), loop_counts):
-                    losses[result.loops] += result.loss.item() * (len(row) - 1) / targets
+                batch = MicroBatch.of_text(torch.tensor([row], device=device))
+                with torch.no_grad(), autocast("auto", device):
+                    found = [loss.item() for _, loss in sequence_losses(model, batch, loop_counts)]
+                for loops, loss in zip(sorted(losses), found, strict=True):
+                    losses[loops] += loss * (len(row) - 1) / targets
                 progress.advance(1)
         model.cpu()
         return losses

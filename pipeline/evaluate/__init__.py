@@ -2,7 +2,7 @@
 
 from pipeline.evaluate.catalog import GROUPS, TASKS, roll_up
 from pipeline.evaluate.request import EvalRequest, is_up_to_date
-from pipeline.runs.scores import (
+from pipeline.runtime.scores import (
     Score,
     read_checkpoint_scores,
     read_exit_scores,

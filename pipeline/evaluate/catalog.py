@@ -5,7 +5,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, NamedTuple, TypeVar
 
-from pipeline.runs.scores import VALIDATION as VALIDATION
+from pipeline.runtime.scores import VALIDATION as VALIDATION
 
 T = TypeVar("T")
 

@@ -10,13 +10,14 @@ from rich.table import Table
 from looped_common.errors import some_of
 from looped_common.tables import Bold, terminal_table
 from pipeline.evaluate.catalog import BBH_DEFAULT, GROUPS, SIZES, TASKS
-from pipeline.runs.scores import VALIDATION, ExitScore, Score
+from pipeline.runtime.scores import SOURCE, VALIDATION, ExitScore, Score
 
 S = TypeVar("S", bound=Score)
 Column = list[Score]  # one metric of one task, at each loop count
 
 _LEFT_WIDTH = 33  # loops, depth and regime
 _LOG_WIDTH = 120
+_LOSSES = (VALIDATION, SOURCE)
 
 
 def columns_of(scores: Sequence[S], *kinds: str) -> list[list[S]]:
@@ -53,7 +54,7 @@ def print_scores(scores: Sequence[Score], exits: Sequence[ExitScore] = ()) -> No
         console.width = _LOG_WIDTH
     sections = {f"{task} by {unit}": columns for (task, unit), columns in by_difficulty(scores).items()}
     # The summary comes last, to stay on the screen.
-    sections |= {"Tasks": columns_of(scores, "task"), "Summary": columns_of(scores, VALIDATION, "group")}
+    sections |= {"Tasks": columns_of(scores, "task"), "Summary": columns_of(scores, *_LOSSES, "group")}
     for title, columns in sections.items():
         for block in _blocks(columns, console.width):
             console.print(_table(title, block))
@@ -65,7 +66,7 @@ def print_scores(scores: Sequence[Score], exits: Sequence[ExitScore] = ()) -> No
 
 def _heading(score: Score) -> list[str]:
     shots = [f"{score.shots}-shot"] if score.shots else []
-    return [score.task.rpartition("/")[2] + "*" * score.partial, *shots, *score.metric.split("/")]
+    return [score.task.rpartition("/")[2] + ("*" if score.partial else ""), *shots, *score.metric.split("/")]
 
 
 def _cell(score: Score) -> str:
@@ -108,7 +109,7 @@ def _table(title: str, columns: Sequence[Column]) -> Table:
 
 
 def _exit_table(scores: Sequence[ExitScore]) -> Table:
-    columns = columns_of(scores, "task") + columns_of(scores, VALIDATION, "group")
+    columns = columns_of(scores, "task") + columns_of(scores, *_LOSSES, "group")
     thresholds = [f"{score.threshold:g}" for score in columns[0]]
     rows = [
         [column[0].task, column[0].metric, *(f"{_cell(s).partition(' ')[0]} ({s.mean_loops:.2f})" for s in column)]
@@ -119,7 +120,7 @@ def _exit_table(scores: Sequence[ExitScore]) -> Table:
 
 def _remarks(scores: Sequence[Score]) -> Iterator[str]:
     yield ("Accuracies are in %. " if any(s.scale == 100 for s in scores) else "") + "± is half the 95% interval."
-    if lower := dict.fromkeys(score.metric for score in scores if score.lower_is_better and score.kind != VALIDATION):
+    if lower := dict.fromkeys(score.metric for score in scores if score.lower_is_better and score.kind not in _LOSSES):
         yield f"Lower is better for {', '.join(lower)}."
     if any(score.partial for score in scores):
         yield "* Partial: items were left out, so this is not comparable with a full run."

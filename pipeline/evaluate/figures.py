@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from looped_common.plots import as_text, line_style, mark_horizon, new_figure, save_figure
 from looped_common.progress import format_count
 from pipeline.evaluate.display import S, by_difficulty, columns_of
-from pipeline.runs.scores import VALIDATION, CheckpointScore, ExitScore, Score
+from pipeline.runtime.scores import SOURCE, VALIDATION, CheckpointScore, ExitScore, Score
 
 _PANELS_ACROSS, _MOST_PANELS = 4, 32
 
@@ -47,7 +47,9 @@ def draw_checkpoints(scores: Sequence[CheckpointScore], horizon: int, path: Path
     _save_with_legend(figure, path)
 
 
-def draw_difficulty(scores: Sequence[Score], horizon: int, path: Path, hardest_trained: Mapping[str, int]) -> None:
+def draw_difficulty(
+    scores: Sequence[Score], horizon: int, path: Path, hardest_trained: Mapping[str, int | None]
+) -> None:
     """Accuracy against difficulty, with a line for each loop count."""
 
     def level(score: Score) -> int:
@@ -61,10 +63,10 @@ def draw_difficulty(scores: Sequence[Score], horizon: int, path: Path, hardest_t
         firsts = [column[0] for column in columns]
         panel.plot(list(map(level, firsts)), _shown(firsts, "chance"), ":", color="0.3", linewidth=0.9, label="chance")
         panel.set(xlabel=as_text(unit), ylabel=f"{firsts[0].metric} (%)")
-        panel.set_title(as_text(task) + " (partial)" * firsts[0].partial, loc="left", size=10, pad=14)
+        panel.set_title(as_text(f"{task} (partial)" if firsts[0].partial else task), loc="left", size=10, pad=14)
         panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        if task in hardest_trained:
-            mark_horizon(panel, hardest_trained[task], "hardest in training")
+        if hardest := hardest_trained.get(task):
+            mark_horizon(panel, hardest, "hardest in training")
     _save_with_legend(figure, path)
 
 
@@ -104,7 +106,7 @@ def _lines_by_loops(
 
 def _panels(scores: Sequence[S]) -> tuple[Figure, list[tuple[Axes, list[S]]]]:
     """A panel for each column, with its title and baselines."""
-    columns = (columns_of(scores, VALIDATION, "group") + columns_of(scores, "task"))[:_MOST_PANELS]
+    columns = (columns_of(scores, VALIDATION, SOURCE, "group") + columns_of(scores, "task"))[:_MOST_PANELS]
     size = (5.6, 3.8) if len(columns) == 1 else (3.6, 2.7)
     figure, panels = new_figure(min(len(columns), _PANELS_ACROSS), math.ceil(len(columns) / _PANELS_ACROSS), size)
     for spare in panels[len(columns) :]:
@@ -113,11 +115,12 @@ def _panels(scores: Sequence[S]) -> tuple[Figure, list[tuple[Axes, list[S]]]]:
         for label, level, dashes in (("chance", first.chance, ":"), ("majority", first.majority, "-.")):
             if level is not None:
                 panel.axhline(first.scale * level, color="0.3", linestyle=dashes, linewidth=0.9, label=label)
-        title = (
-            first.task + f", {first.shots}-shot" * bool(first.shots) + f" (partial, n = {first.n:,})" * first.partial
-        )
+        title = f"{first.task}, {first.shots}-shot" if first.shots else first.task
+        title += f" (partial, n = {first.n:,})" if first.partial else ""
         panel.set_title(as_text(title), loc="left", size=10, pad=14)
-        panel.set_ylabel(as_text(first.metric) + (" (nats)" if first.metric == "loss" else " (%)" * (first.scale > 1)))
+        panel.set_ylabel(
+            as_text(first.metric) + (" (nats)" if first.metric == "loss" else " (%)" if first.scale > 1 else "")
+        )
         if "perplexity" in first.metric:
             panel.set_yscale("log")
     return figure, list(zip(panels, columns, strict=False))

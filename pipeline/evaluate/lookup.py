@@ -1,6 +1,7 @@
 """From the names that a user gives to task definitions in lm-evaluation-harness's format."""
 
 import difflib
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from pipeline.evaluate.catalog import DEFINITIONS, GROUPS, HARNESS_FILES, TASKS,
 Config = dict[str, Any]
 
 _HARNESS = Path(lm_eval.tasks.__file__).parent
+_FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")  # as a `dataset_path`, these read its `data_files`
 _GROUP_KEYS = {field.name for field in fields(GroupConfig)}
 
 
@@ -28,6 +30,22 @@ class Definition:
     config: Config
     shots: int
     groups: tuple[Group, ...]  # the harness's groups that average it
+    is_users: bool = False  # it comes from a user's task file
+
+    @property
+    def may_change(self) -> bool:
+        """Whether its rows come from the user's own files, URLs or code. A data set on the Hub is taken to stay."""
+        source = str(self.config.get("dataset_path"))
+        is_own = source in _FILE_FORMATS or Path(source).exists() or callable(self.config.get("custom_dataset"))
+        return self.is_users and is_own
+
+    @property
+    def data_files(self) -> list[Path]:
+        """The files on this disk that it names."""
+        given = (self.config.get("dataset_kwargs") or {}).get("data_files") if self.may_change else None
+        entries = given.values() if isinstance(given, dict) else [given or []]
+        names = (name for entry in entries for name in (entry if isinstance(entry, list) else [entry]))
+        return [Path(name) for name in map(str, names) if os.path.isfile(name)]  # noqa: PTH113 (a URL may be too long)
 
     @property
     def split(self) -> str:
@@ -175,7 +193,9 @@ def _define(same: Sequence[_Member], shots: int | None) -> Definition:
     default = config.get("num_fewshot")
     # As in the harness, a task that is defined as zero-shot stays so.
     shots = (default or 0) if shots is None or default == 0 else shots
-    return Definition(name, config, shots, tuple(dict.fromkeys(group for member in same for group in member.groups)))
+    groups = tuple(dict.fromkeys(group for member in same for group in member.groups))
+    is_shipped = path and (path.is_relative_to(_HARNESS) or path.is_relative_to(DEFINITIONS))
+    return Definition(name, config, shots, groups, is_users=not is_shipped or "dataset_kwargs" in overrides)
 
 
 def explain(error: BaseException) -> str:

@@ -10,14 +10,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 import data_prep
+from data_prep.manifest import MANIFEST
 from looped_common import limits
 from looped_common.errors import UserError, suggest
-from looped_common.files import read_text, sha256_file, sha256_json
-from looped_common.settings import Settings, as_options, as_text, parse_numbers
+from looped_common.files import read_text, sha256_json
+from looped_common.settings import as_text, parse_numbers
 from pipeline.evaluate.catalog import BBH_DEFAULT, BBH_MULTIPLE_CHOICE, DEFINITIONS, GROUPS, TASKS, TEXT
-from pipeline.runs.freshness import finished_record, has_rounded_logits, is_of_weights
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.scores import CHECKPOINT_SCORES, FORMAT_VERSION, RECORD
+from pipeline.runtime.requests import ModelRequest, count_scored
+from pipeline.runtime.results import Result, Status
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.scores import CHECKPOINT_SCORES
+from pipeline.runtime.weights import CONFIG, TOKENIZER, content_hash
 
 # The model's own bound, which cannot be imported without torch.
 MAX_LOOPS = 1024
@@ -25,17 +28,15 @@ FEWSHOT_SEED = 1234  # the harness's
 EXIT_THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
-class EvalRequest(Settings):
+class EvalRequest(ModelRequest):
     """The options of `looped eval`, which docs/evaluation.md describes. A list may be given as comma-separated text."""
 
-    model: Path
-    out: Path
     loops: tuple[int, ...] | None = None
     tasks: tuple[str, ...] | None = None
     task_data: Path | None = None
-    data: Path | None = None
     limit: int | None = Field(None, ge=1)
     sequences: int | None = Field(None, ge=1)
+    share: float = Field(1, gt=0, le=1)  # of each source's validation sequences; a tuned study keeps the rest back
     bbh_subtasks: tuple[str, ...] = BBH_DEFAULT
     headline: Literal["auto", "acc", "acc_norm"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -48,12 +49,10 @@ class EvalRequest(Settings):
     checkpoints: bool = False
     exit_thresholds: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = Field(None, max_length=MAX_LOOPS)
     force: bool = False
-    trust_code: bool = False
-    allow_changed_code: bool = False
 
-    @field_validator("model", "out", "task_data", "data")
+    @field_validator("task_data")
     @classmethod
-    def _expand_home(cls, path: Path | None) -> Path | None:
+    def _expand_task_data(cls, path: Path | None) -> Path | None:
         return path and path.expanduser()
 
     @field_validator("text", mode="before")
@@ -98,14 +97,25 @@ class EvalRequest(Settings):
     def task_names(self) -> tuple[str, ...]:
         """The harness's tasks. `data` or `text` alone asks for none."""
         if self.tasks is None:
-            return () if (self.data is not None or self.text) and self.task_data is None else TASKS
+            return () if (self.sources or self.text) and self.task_data is None else TASKS
         members = GROUPS | {"all": TASKS}
         return tuple(dict.fromkeys(task for name in self.tasks for task in members.get(name, [name])))
 
     def arguments(self) -> list[str]:
         """This request as the arguments of `looped`."""
-        texts = [f"--text={pattern}" for pattern in self.text]
-        return ["eval", str(self.model.absolute()), *as_options(self, ["model", "text"]), *texts]
+        return [*self._arguments("eval", ["text"]), *(f"--text={pattern}" for pattern in self.text)]
+
+    @property
+    def result(self) -> Result:
+        return Result(self.out, "evaluation")
+
+    def status(self) -> Status:
+        """Whether `out` holds the finished answer to this request. Data on the Hub is taken to be unchanged."""
+        try:
+            found = [Status("missing")] if self.force else list(map(_status, split_by_checkpoint(self)))
+        except (UserError, OSError, KeyError):
+            return Status("missing")  # making it again will show what is wrong
+        return Status("missing") if found[-1].holds and not all(each.holds for each in found) else found[-1]
 
 
 def split_by_checkpoint(request: EvalRequest) -> list[EvalRequest]:
@@ -136,31 +146,28 @@ def read_documents(request: EvalRequest) -> tuple[list[str], bool]:
 
 
 def is_up_to_date(request: EvalRequest) -> bool:
-    """Whether `request.out` holds the finished answer to `request`. Data on the Hub is taken to be unchanged."""
-    try:
-        return not request.force and all(map(_is_answered, split_by_checkpoint(request)))
-    except (UserError, OSError, KeyError):
-        return False
+    return request.status().holds
 
 
-def _is_answered(request: EvalRequest) -> bool:
-    folder = request.model if (request.model / "config.json").is_file() else request.model / "model"
-    record = finished_record(request.out / RECORD, FORMAT_VERSION)
-    if record is None or (request.checkpoints and CHECKPOINT_SCORES not in record["files"]):
-        return False
-    return (
-        not record.get("changed_code")  # only loading the model can tell whether it has changed again, or back
-        and not has_rounded_logits(record)
-        and record["inputs_sha256"]
-        == hash_inputs(request, folder, record.get("shots", dict.fromkeys(record["tasks"], 0)))
-        and is_of_weights(record, folder / "model.safetensors")
-        and (not request.text or record["task_hashes"][TEXT] == sha256_json(read_documents(request)[0]))
-        and ("shots" in record or not _has_shots_by_default(request))
-    )
+def _status(request: EvalRequest) -> Status:
+    result, model = request.result, request.model_folder
+    if not result.exists() or (request.checkpoints and CHECKPOINT_SCORES not in result.record["files"]):
+        return Status("missing")
+    from pipeline.inference.probe import probe_scoring  # brings torch
+
+    record = result.record
+    expected: dict[str, Any] = {"code": probe_scoring()}
+    # The model's other files may have been deleted along with its weights.
+    if model_hashes := hash_model(model) if (model / CONFIG).is_file() else record["model_hashes"]:
+        expected["inputs_sha256"] = hash_inputs(request, model_hashes, record["shots"])
+    if request.text:
+        expected["task_hashes"] = record["task_hashes"] | {TEXT: sha256_json(read_documents(request)[0])}
+    if record.get("ignored_shots") and _has_shots_by_default(request):
+        expected["shots"] = None
+    return result.answers(model, **expected)
 
 
 def _has_shots_by_default(request: EvalRequest) -> bool:
-    """A record without `shots` is from when every task was scored zero-shot, whatever it was defined with."""
     if set(request.task_names) <= set(TASKS):
         return False
     from pipeline.evaluate.lookup import find_definitions
@@ -168,30 +175,44 @@ def _has_shots_by_default(request: EvalRequest) -> bool:
     return any(definition.shots for definition in find_definitions(request.task_names, request.bbh_subtasks))
 
 
-def hash_inputs(request: EvalRequest, model: Path, shots: Mapping[str, int]) -> str:
+def hash_model(model: Path) -> list[str]:
+    return [content_hash(model / CONFIG), content_hash(model / TOKENIZER)]
+
+
+def hash_inputs(request: EvalRequest, model_hashes: list[str], shots: Mapping[str, int]) -> str:
     """All that decides the results, but for the weights and the text. Files count by content, so folders may move."""
-    files = [model / "config.json", model / "tokenizer.json"]
-    if request.data is not None:
-        files.append(request.data / "manifest.json")
+    files = [data / MANIFEST for data in request.sources]
     settings = request.model_dump(include={"loops", "limit", "sequences", "headline", "precision"})
-    settings |= request.model_dump(include={"exit_thresholds"}, exclude_none=True)
+    settings |= request.model_dump(include={"exit_thresholds", "mask_documents"}, exclude_none=True)
+    if len(request.sources) > 1:
+        settings["mix"] = [[data.name, weight] for data, weight in request.sources.items()]
+    if request.share < 1:
+        sizes = (data_prep.read_manifest(data).sequences("val") for data in request.sources)
+        counts = [count_scored(size, request.sequences or request.limit, request.share) for size in sizes]
+        settings["sequences"] = counts[0] if len(counts) == 1 else counts
     if request.text:
         settings[TEXT] = True
     if request.task_names:
         settings |= {"tasks": request.task_names, "bbh": request.bbh_subtasks, "lm_eval": version("lm-eval")}
         settings |= request.model_dump(include={"num_fewshot", "fewshot_seed"}, exclude_defaults=True)
         files += sorted(path for path in DEFINITIONS.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
-        files += _with_references([Path(name) for name in request.task_names if name.endswith(".yaml")])
-        if request.task_data is not None:
-            files += [request.task_data / f"{task}.jsonl" for task in shots]
-            examples = (request.task_data / f"{task}.fewshot.jsonl" for task, count in shots.items() if count)
-            files += filter(Path.is_file, examples)
-    return sha256_json([settings, [sha256_file(path) for path in files]])
+        files += task_files(request, shots)
+    return sha256_json([settings, [*model_hashes, *map(content_hash, files)]])
 
 
-def _with_references(task_files: list[Path]) -> list[Path]:
+def task_files(request: EvalRequest, shots: Mapping[str, int]) -> list[Path]:
+    """The user's definitions, and the rows in `task_data`."""
+    files = _with_references([Path(name) for name in request.task_names if name.endswith(".yaml")])
+    if request.task_data is not None:
+        files += [request.task_data / f"{task}.jsonl" for task in shots]
+        examples = (request.task_data / f"{task}.fewshot.jsonl" for task, count in shots.items() if count)
+        files += filter(Path.is_file, examples)
+    return files
+
+
+def _with_references(definitions: list[Path]) -> list[Path]:
     """A user's task files, the files that they include, and the Python beside them that they name."""
-    files = [path.resolve() for path in task_files]
+    files = [path.resolve() for path in definitions]
     for path in files:  # it grows as references are found
         text = "" if path.suffix == ".py" else read_text(path)
         names = re.findall(r"""\binclude"?: *["']?([^\s"']+)""", text)

@@ -15,7 +15,7 @@ from looped_common.files import sha256_json
 from looped_common.intervals import Estimate, mean_of_estimates, proportion, sample_mean, standard_errors
 from pipeline.evaluate.catalog import GROUPS, Group
 from pipeline.model import Layout
-from pipeline.runs.scores import ExitScore, Score, is_share
+from pipeline.runtime.scores import ExitScore, Score, is_share
 
 FLAGS = ("truncated", "malformed", "non_finite")
 _JACKKNIFE_BLOCKS = 30
@@ -45,7 +45,6 @@ class Task:
     shots: int = 0
     groups: tuple[Group, ...] = ()
     difficulty_unit: str | None = None
-    hardest_trained: int | None = None  # of a generated task
 
     @cached_property
     def prompt_hash(self) -> str:
@@ -94,7 +93,7 @@ class Metric:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class TaskResults:
     """One task's results at one loop count."""
 
     task: Task
@@ -134,35 +133,35 @@ def place(loops: int, layout: Layout) -> dict[str, Any]:
     return {"loops": loops, "depth": layout.executed_depth(loops), "regime": layout.regime(loops)}
 
 
-def summarize(sheets: Sequence[Sheet], loops: int, layout: Layout) -> list[Score]:
+def summarize(graded: Sequence[TaskResults], loops: int, layout: Layout) -> list[Score]:
     """All the scores at one loop count."""
     scores, where = list[Score](), place(loops, layout)
-    for sheet in sheets:
-        name, rows = sheet.task.name, np.arange(len(sheet.task.items))
-        scores += _scores(sheet, rows, task=name, kind="subtask" if name.startswith("bbh/") else "task", **where)
+    for results in graded:
+        name, rows = results.task.name, np.arange(len(results.task.items))
+        scores += _scores(results, rows, task=name, kind="subtask" if name.startswith("bbh/") else "task", **where)
     scores += _bbh(scores)
     headlines = {score.task: score for score in scores if score.headline}
     for group, members in GROUPS.items():
         if all(member in headlines and is_share(headlines[member].metric) for member in members):
             scores += _mean([headlines[member] for member in members], task=group, kind="group", metric="score")
-    scores += _harness_groups([sheet.task for sheet in sheets], scores)
-    for sheet in (sheet for sheet in sheets if sheet.task.difficulty_unit):
-        levels = np.array([item.difficulty for item in sheet.task.items])
+    scores += _harness_groups([results.task for results in graded], scores)
+    for results in (results for results in graded if results.task.difficulty_unit):
+        levels = np.array([item.difficulty for item in results.task.items])
         for level in np.unique(levels):
-            name = f"{sheet.task.name}/{sheet.task.difficulty_unit}_{level}"
-            scores += _scores(sheet, np.flatnonzero(levels == level), task=name, kind="difficulty", **where)
+            name = f"{results.task.name}/{results.task.difficulty_unit}_{level}"
+            scores += _scores(results, np.flatnonzero(levels == level), task=name, kind="difficulty", **where)
     return scores
 
 
 def summarize_exit(
-    sheets: Sequence[Sheet], loops_taken: Sequence[np.ndarray], threshold: float, layout: Layout
+    graded: Sequence[TaskResults], loops_taken: Sequence[np.ndarray], threshold: float, layout: Layout
 ) -> list[ExitScore]:
     """All the scores at one threshold. Items' loops are averaged just as their scores are."""
     costs = [
-        replace(sheet, metrics=dict.fromkeys(sheet.metrics, Metric.mean(loops)))
-        for sheet, loops in zip(sheets, loops_taken, strict=True)
+        replace(results, metrics=dict.fromkeys(results.metrics, Metric.mean(loops)))
+        for results, loops in zip(graded, loops_taken, strict=True)
     ]
-    rows = zip(summarize(sheets, layout.loops, layout), summarize(costs, layout.loops, layout), strict=True)
+    rows = zip(summarize(graded, layout.loops, layout), summarize(costs, layout.loops, layout), strict=True)
     return [at_exit(score, threshold, cost.value, layout) for score, cost in rows]
 
 
@@ -180,20 +179,20 @@ def group_weights(tasks: Sequence[Task]) -> dict[Group, dict[str, int]]:
     return weights
 
 
-def _scores(sheet: Sheet, rows: np.ndarray, **names: Any) -> Iterator[Score]:
+def _scores(results: TaskResults, rows: np.ndarray, **names: Any) -> Iterator[Score]:
     """Each metric over some of a task's items."""
-    task, items = sheet.task, [sheet.task.items[row] for row in rows]
+    task, items = results.task, [results.task.items[row] for row in rows]
     facts: dict[str, Any] = {"n": len(rows), "partial": task.partial, "shots": task.shots}
-    facts |= {flag: int(sheet.columns[flag][rows].sum()) for flag in FLAGS if flag in sheet.columns}
+    facts |= {flag: int(results.columns[flag][rows].sum()) for flag in FLAGS if flag in results.columns}
     baselines: dict[str, Any] = {}
     if chances := [item.chance for item in items if item.chance is not None]:
         commonest = max(Counter(gold for item in items for gold in item.golds).values(), default=0)
         # Always picking SciQ's last choice would score 100%, but a model is never shown that order.
         majority = fmean(chances) if task.answer_is_fixed else commonest / len(items) or None
         baselines = {"chance": fmean(chances), "majority": majority}
-    for name, metric in sheet.metrics.items():
+    for name, metric in results.metrics.items():
         value, low, high = (metric if len(rows) == len(task.items) else Metric.mean(metric.parts[rows])).estimate
-        own = {"metric": name, "headline": name == sheet.headline, "lower_is_better": metric.lower_is_better}
+        own = {"metric": name, "headline": name == results.headline, "lower_is_better": metric.lower_is_better}
         own |= baselines if name.startswith("acc") else {}
         yield Score(value=value, ci_low=low, ci_high=high, **names, **facts, **own)  # type: ignore[arg-type]
 

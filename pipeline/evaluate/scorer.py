@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep import ShardReader
-from pipeline.devices import Precision, autocast, chunk_rows, expect_changing_shapes
-from pipeline.evaluate.depths import Depth, Exit, ReadOut, read_outs
 from pipeline.evaluate.queries import Tree, in_batches
-from pipeline.evaluate.work import PIECE_TOKENS, ByDepth
-from pipeline.heldout import batches
+from pipeline.evaluate.work import UNIT_TOKENS, ByDepth
+from pipeline.inference.depths import Depth, Exit, ReadOut, read_outs
+from pipeline.inference.heldout import HeldOut, sequence_losses
 from pipeline.model import Context, LoopedLM
+from pipeline.runtime.devices import Precision, autocast, chunk_rows, expect_changing_shapes
 
 _CPU_BATCH_TOKENS = 1024
 
@@ -22,18 +21,21 @@ class Scorer:
         self.model, self.precision = model, precision
         self.device = model.embed_tokens.weight.device
         self.chosen_batch_tokens = batch_tokens
-        self.batch_tokens = batch_tokens or (PIECE_TOKENS if self.device.type == "cuda" else _CPU_BATCH_TOKENS)
+        self.batch_tokens = batch_tokens or (UNIT_TOKENS if self.device.type == "cuda" else _CPU_BATCH_TOKENS)
         expect_changing_shapes()
 
     @torch.no_grad()
-    def sequence_losses(self, reader: ShardReader, sequences: Sequence[int], depths: Sequence[Depth]) -> ByDepth:
+    def sequence_losses(self, heldout: HeldOut, sequences: range, depths: Sequence[Depth]) -> ByDepth:
         """[sequences, 2] at each depth: the mean loss, and the state's mean norm or, at an exit, the mean loops."""
         parts: dict[Depth, list[Tensor]] = {depth: [] for depth in depths}
-        for batch in batches(reader, sequences, max(self.batch_tokens // reader.manifest.seq_len, 1), self.device):
+        size = max(self.batch_tokens // heldout.seq_len, 1)
+        for start in range(0, len(sequences), size):
+            batch = heldout.batch(sequences[start : start + size], self.device)
             with autocast(self.precision, self.device):
-                for depth, hidden, state, loops in read_outs(self.model, batch.input_ids, depths):
-                    beside = state.norm(dim=-1).mean(1) if loops is None else batch.mean_over_targets(loops)
-                    parts[depth].append(torch.stack((batch.loss(self.model, hidden), beside.double()), dim=1))
+                for (depth, _, state, loops), loss in sequence_losses(self.model, batch, depths):
+                    norms = state.norm(dim=-1)
+                    beside = batch.mean_over_tokens(norms) if loops is None else batch.mean_over_targets(loops)
+                    parts[depth].append(torch.stack((loss, beside.double()), dim=1))
         return dict(zip(parts, torch.stack([torch.cat(own) for own in parts.values()]).cpu().numpy(), strict=True))
 
     def logprobs(self, trees: Sequence[Tree], depths: Sequence[Depth], greedy: bool = False) -> ByDepth:

@@ -3,9 +3,10 @@
 import io
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import datasets
@@ -19,8 +20,12 @@ from pipeline.evaluate.lookup import Definition, explain
 
 Row = dict[str, Any]
 
-_ORIGIN = ".source.json"
+_ORIGIN, _ROWS = ".source.json", "rows_sha256"
 _JSON_TYPES: dict[Any, str] = {str: "text in quotes", int: "a whole number", list: "a list", dict: "an object"}
+
+
+class _Unreachable(UserError):
+    """A task's source is gone or offline, rather than malformed."""
 
 
 @dataclass(frozen=True)
@@ -74,17 +79,54 @@ def fetch_tasks(definitions: Sequence[Definition], folder: Path, any_shots: bool
                 warn(f"{definition.name} can only be scored zero-shot from this folder: {error}")
 
 
+def check_snapshot(definitions: Sequence[Definition], folder: Path) -> None:
+    """`check_files`, and that no source which can be read from here has changed since it was fetched."""
+    check_files(definitions, folder)
+    for definition in definitions:
+        for split in definition.needed_splits:
+            with suppress(_Unreachable):
+                if _changed_rows(definition, split, path := folder / _file_name(definition, split)):
+                    raise UserError(
+                        f"{path}: its source has changed; run `looped fetch-tasks` on that folder again or, to keep "
+                        f"these rows, delete {path.with_suffix(_ORIGIN).name}"
+                    )
+
+
 def _fetch(definition: Definition, split: str, folder: Path) -> None:
-    """A file already there is kept, so an interrupted fetch continues and a snapshot never changes."""
+    """A file already there is kept, so that an interrupted fetch continues, unless its source has changed."""
     path = folder / _file_name(definition, split)
-    if path.is_file():
-        _check_origin(definition, split, folder)
-        note(f"{path}: already there")
-        return
-    rows = read_split(definition, split, None).rows
-    write_json(path.with_suffix(_ORIGIN), _origin(definition, split))
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
-    note(f"{path}: {len(rows):,} rows")
+    if not path.is_file():
+        return _write(read_split(definition, split, None), _origin(definition, split), path)
+    _check_origin(definition, split, folder)
+    try:
+        rows = _changed_rows(definition, split, path)
+    except _Unreachable as error:
+        return warn(f"{path}: is used as it is, since {str(error).partition('; without')[0]}")
+    if rows is None:
+        return note(f"{path}: already there")
+    if _fetched_hash(path) != _from_file(path).sha256:
+        raise UserError(f"{path}: was edited, and its source has changed too; move it away, or undo one of the edits")
+    return _write(rows, _origin(definition, split), path)
+
+
+def _write(split: Split, origin: dict[str, Any], path: Path) -> None:
+    """In this order, so that a fetch that is cut short leaves no rows under another's record."""
+    path.unlink(missing_ok=True)
+    write_json(path.with_suffix(_ORIGIN), origin | {_ROWS: split.sha256})
+    write_text(path, "".join(json.dumps(row) + "\n" for row in split.rows))
+    note(f"{path}: {len(split.rows):,} rows")
+
+
+def _changed_rows(definition: Definition, split: str, path: Path) -> Split | None:
+    """The rows that the source of a fetched file has now, if they are others."""
+    if not (definition.may_change and path.with_suffix(_ORIGIN).is_file()):
+        return None
+    rows = read_split(definition, split, None)
+    return None if rows.sha256 == _fetched_hash(path) else rows
+
+
+def _fetched_hash(path: Path) -> str:
+    return read_json(path.with_suffix(_ORIGIN)).get(_ROWS) or _from_file(path).sha256
 
 
 def _file_name(definition: Definition, split: str) -> str:
@@ -100,7 +142,9 @@ def _check_origin(definition: Definition, split: str, folder: Path) -> None:
     """Files go by the task's name, which another task file may share. One that was not fetched is taken on trust."""
     path = folder / _file_name(definition, split)
     record = path.with_suffix(_ORIGIN)
-    if definition.config.get("dataset_path") and record.is_file() and read_json(record) != _origin(definition, split):
+    if not (definition.config.get("dataset_path") and record.is_file()):
+        return
+    if not _origin(definition, split).items() <= read_json(record).items():
         raise UserError(
             f"{path}: was fetched from another source than the task {definition.name} now names (see {record.name}); "
             "delete both files, rename the task, or use another folder"
@@ -160,19 +204,22 @@ def _from_hub(definition: Definition, split: str) -> Split:
     metadata = config.get("metadata") or {}
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # telemetry
     try:
-        with without_progress_bars():
+        with without_progress_bars(), TemporaryDirectory() as scratch:
             if callable(config.get("custom_dataset")):
                 splits = config["custom_dataset"](**metadata, **options)
             else:
+                # The cache of `datasets` would give a URL's first content for ever.
+                options |= {"cache_dir": scratch} if definition.may_change else {}
                 splits = datasets.load_dataset(config["dataset_path"], config.get("dataset_name"), **options)
             dataset = splits[split]
             if metadata.get("process_on_fetch"):
                 dataset = config["process_docs"](dataset)
+            listed = dataset.to_list()
     except Exception as error:  # the Hub's client, Arrow and datasets each raise their own
-        raise UserError(
+        raise (_Unreachable if isinstance(error, OSError) else UserError)(
             f"{source}: cannot be loaded ({explain(error)}); "
             "without internet, give --task-data a folder that `looped fetch-tasks` made elsewhere"
         ) from error
     # Through JSON, so that the Hub and a snapshot of it give the same rows.
-    rows = json.loads(json.dumps(dataset.to_list(), default=str))
+    rows = json.loads(json.dumps(listed, default=str))
     return Split(source, [f"{source}, row {index}" for index in range(len(rows))], rows)

@@ -26,7 +26,7 @@ from pipeline.evaluate.catalog import BBH_DEFAULT, DIFFICULTY, SIZES
 from pipeline.evaluate.lookup import Definition, explain
 from pipeline.evaluate.results import Item, Metric, Task, group_weights
 from pipeline.evaluate.sources import check_files, read_split, without_progress_bars
-from pipeline.runs.scores import is_share
+from pipeline.runtime.scores import is_share
 
 Doc = dict[str, Any]
 Grades = dict[str, dict[int, Any]]  # by metric, then by item: what the harness's `process_results` gave

@@ -1,90 +1,90 @@
-"""The loss on a data folder's validation split."""
+"""The held-out loss as scores: that of the data and, for a mixture, that of each source."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from data_prep import IGNORE, ShardReader
 from looped_common.files import sha256_json
 from looped_common.intervals import sample_mean
-from pipeline.evaluate.depths import Depth, Exit
-from pipeline.evaluate.results import Metric, at_exit, place
+from pipeline.evaluate.results import at_exit, place
 from pipeline.evaluate.scorer import Scorer
-from pipeline.evaluate.work import PIECE_TOKENS, ByDepth, Piece
-from pipeline.model import Layout, ModelFolder
-from pipeline.runs.scores import VALIDATION, ExitScore, Score
+from pipeline.evaluate.work import UNIT_TOKENS, ByDepth, WorkUnit
+from pipeline.inference.depths import Depth, Exit
+from pipeline.inference.heldout import HeldOut
+from pipeline.model import Layout
+from pipeline.runtime.scores import SOURCE, VALIDATION, ExitScore, Score
 
 
 class Validation:
-    """The first `count` sequences of a validation split."""
+    def __init__(self, heldout: HeldOut) -> None:
+        self.heldout, self._spans = heldout, list(_spans(heldout))
 
-    def __init__(self, reader: ShardReader, count: int | None) -> None:
-        self.reader, self.fingerprint, self.length = reader, reader.manifest.fingerprint, reader.manifest.seq_len
-        self.count = min(count or len(reader), len(reader))
-        step = max(PIECE_TOKENS // self.length, 1)
-        spans = [range(start, min(start + step, self.count)) for start in range(0, self.count, step)]
-        self._spans = {sha256_json([self.fingerprint, span.start, span.stop]): span for span in spans}
-
-    def caveats(self, model: ModelFolder) -> Iterator[str]:
-        if self.length > (context := model.config.context_length):
-            yield f"its sequences are longer than the model's context, {context} tokens"
-        if model.lineage.get("recipe", {}).get("data.mask_documents"):
-            yield "documents see those before them here, as for every model, though this one was trained with masks"
-
-    def pieces(self, scorer: Scorer) -> list[Piece]:
-        return [
-            Piece(key, len(span) * self.length, partial(scorer.sequence_losses, self.reader, span))
-            for key, span in self._spans.items()
-        ]
+    def work(self, scorer: Scorer) -> list[WorkUnit]:
+        score = partial(scorer.sequence_losses, self.heldout)
+        return [WorkUnit(key, len(span) * self.heldout.seq_len, partial(score, span)) for key, span in self._spans]
 
     def tabulate(
         self, results: Mapping[str, ByDepth], loop_counts: Sequence[int], layout: Layout
     ) -> tuple[pa.Table, list[Score]]:
-        """Each sequence's loss, and the mean over all targets, at each loop count."""
-        tables, scores = [], []
+        """Each sequence's loss, and the scores, at each loop count."""
+        heldout, tables, scores = self.heldout, [], list[Score]()
         for loops in loop_counts:
             loss, state_norm = self._collect(results, loops)
-            mean = self._mean(loss)
-            columns = {"sequence": np.arange(self.count), "loops": np.full(self.count, loops)}
+            in_whole, in_source = self._parts(loss)
+            columns = {"sequence": heldout.index_of, "loops": np.full(len(heldout), loops)}
             columns |= {"loss": loss, "state_norm": state_norm}
-            if self.reader.manifest.has_labels:
-                columns |= {"targets": self._targets, "score": mean.parts}
+            if heldout.mixture or not heldout.is_plain:
+                columns |= {"targets": heldout.targets, "score": in_whole}
+            if heldout.mixture:
+                columns |= {"source": np.array([*heldout.mixture])[heldout.source_of], "source_score": in_source}
             tables.append(pa.table(columns))
-            scores.append(self._score(loss, loops, layout))
+            scores += self._scores(loss, loops, layout)
         return pa.concat_tables(tables), scores
 
-    def score_exit(self, results: Mapping[str, ByDepth], depth: Exit, layout: Layout) -> ExitScore:
-        loss, loops = self._collect(results, depth)
-        mean_loops = self._mean(loops).estimate.value
-        return at_exit(self._score(loss, layout.loops, layout), depth.threshold, mean_loops, layout)
+    def score_exit(self, results: Mapping[str, ByDepth], depth: Exit, layout: Layout) -> list[ExitScore]:
+        """The tokens' loops are averaged just as their losses are."""
+        scores, costs = (self._scores(values, layout.loops, layout) for values in self._collect(results, depth))
+        return [at_exit(score, depth.threshold, cost.value, layout) for score, cost in zip(scores, costs, strict=True)]
 
     def _collect(self, results: Mapping[str, ByDepth], depth: Depth) -> np.ndarray:
-        return np.concatenate([results[key][depth] for key in self._spans]).T
+        return np.concatenate([results[key][depth] for key, _ in self._spans]).T
 
-    @cached_property
-    def _targets(self) -> np.ndarray:
-        """How many each labelled sequence has."""
-        return np.concatenate([(self.reader.samples(span).labels != IGNORE).sum(1) for span in self._spans.values()])
+    def _parts(self, losses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each sequence's first-order part in the whole loss, and in its source's. Their spread gives the intervals."""
+        heldout, owner = self.heldout, self.heldout.source_of
+        with np.errstate(invalid="ignore"):  # a loss may be infinite
+            of_source = heldout.source_losses(losses)[owner]
+            deviations = heldout.target_weights * (losses - of_source)
+        scales = np.bincount(owner) / heldout.shares
+        return heldout.loss(losses) + len(heldout) * deviations, of_source + scales[owner] * deviations
 
-    def _mean(self, by_sequence: np.ndarray) -> Metric:
-        if self.reader.manifest.has_labels:
-            return Metric.ratio(by_sequence * self._targets, self._targets)
-        return Metric(by_sequence, sample_mean(by_sequence))
+    def _scores(self, losses: np.ndarray, loops: int, layout: Layout) -> Iterator[Score]:
+        heldout, (in_whole, in_source) = self.heldout, self._parts(losses)
+        is_cut = [source.count < len(source.reader) for source in heldout.sources]
 
-    def _score(self, loss: np.ndarray, loops: int, layout: Layout) -> Score:
-        value, low, high = self._mean(loss).estimate
-        return Score(
-            task=VALIDATION,
-            metric="loss",
-            value=value,
-            n=self.count,
-            ci_low=low,
-            ci_high=high,
-            kind=VALIDATION,
-            headline=True,
-            partial=self.count < len(self.reader),
-            non_finite=int((~np.isfinite(loss)).sum()),
-            **place(loops, layout),
-        )
+        def score(task: str, kind: str, value: float, parts: np.ndarray, rows: np.ndarray, partial: bool) -> Score:
+            _, low, high = sample_mean(parts[rows])
+            facts: dict[str, Any] = {"n": int(rows.sum()), "non_finite": int((~np.isfinite(losses[rows])).sum())}
+            facts |= {"metric": "loss", "headline": True, "partial": partial, **place(loops, layout)}
+            return Score(task, kind=kind, value=value, ci_low=low, ci_high=high, **facts)
+
+        yield score(VALIDATION, VALIDATION, heldout.loss(losses), in_whole, np.ones(len(heldout), bool), any(is_cut))
+        for number, (name, value) in enumerate(
+            zip(heldout.mixture, heldout.source_losses(losses).tolist(), strict=False)
+        ):
+            yield score(f"{VALIDATION}/{name}", SOURCE, value, in_source, heldout.source_of == number, is_cut[number])
+
+
+def _spans(heldout: HeldOut) -> Iterator[tuple[str, range]]:
+    """Each unit of work lies within one source, so that other mixtures of that source reuse it."""
+    step, first = max(UNIT_TOKENS // heldout.seq_len, 1), 0
+    manner = [] if heldout.is_plain else [heldout.mask_documents]
+    for source in heldout.sources:
+        for start in range(0, source.count, step):
+            stop = min(start + step, source.count)
+            key = sha256_json([source.reader.manifest.fingerprint, start, stop, *manner])
+            yield key, range(first + start, first + stop)
+        first += source.count

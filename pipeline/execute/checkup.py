@@ -22,14 +22,14 @@ from data_prep import read_manifest
 from looped_common.files import NFS_DELAY, is_visible
 from looped_common.progress import format_bytes
 from looped_common.settings import CONSTRAINTS, Tree
-from pipeline.devices import Ranks
 from pipeline.model import ModelFolder
-from pipeline.runs.provenance import package_versions
-from pipeline.runs.run_folder import RunFolder
-from pipeline.train.attempt import run_attempt
+from pipeline.runtime.devices import Ranks
+from pipeline.runtime.provenance import package_versions
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.config import RunConfig, build_config
 from pipeline.train.engine import connect
 from pipeline.train.fused import find_obstacle
+from pipeline.train.loop import run_attempt
 from pipeline.train.reference import train_plainly
 
 Verdict = tuple[bool, str]

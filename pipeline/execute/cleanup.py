@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from looped_common.errors import UserError
-from looped_common.files import read_json, sha256_file
+from looped_common.files import read_json
 from looped_common.lock import WriterLock, is_held
 from looped_common.progress import note
 from looped_common.yaml_files import read_yaml
 from pipeline.execute import slurm
 from pipeline.execute.jobs import job_names
-from pipeline.runs.finder import find_runs, find_studies, kind_of
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.study_folder import StudyFolder
-
-_MODEL_FILES = ("config.json", "model.safetensors")
+from pipeline.runtime.checkpoint import KEEP, Checkpoint
+from pipeline.runtime.finder import find_runs, find_studies, kind_of
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.study_folder import StudyFolder
+from pipeline.runtime.weights import CONFIG, WEIGHTS, content_hash
 
 
 def cancel(folder: Path) -> dict[str, str]:
@@ -59,9 +59,7 @@ def _root_of(folder: Path) -> Path:
 
 
 @dataclass(frozen=True)
-class Spare:
-    """A folder that can go."""
-
+class Deletable:
     path: Path
     run: RunFolder
     reason: str
@@ -78,7 +76,7 @@ class Spare:
         shutil.rmtree(doomed)
 
 
-def find_spare(folder: Path) -> list[Spare]:
+def find_deletable(folder: Path) -> list[Deletable]:
     """What can go from a run, a study's runs or a folder of runs. Their neighbours decide what is still needed."""
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder; name a run, a study or a folder of runs")
@@ -98,7 +96,7 @@ def find_spare(folder: Path) -> list[Spare]:
     runs = find_runs(folder)
     if kind_of(folder) == "study":
         runs = [run for run in StudyFolder.open(folder).runs if run.exists()]
-    spare = []
+    deletable = []
     for run in dict.fromkeys(runs):
         if run in awaited or run.is_in_use() or (queued and _jobs_of_run(run) & queued):
             continue
@@ -106,11 +104,11 @@ def find_spare(folder: Path) -> list[Spare]:
             continue
         protected = {*_milestones(run), *(path for path in parents if path.is_relative_to(run.path))}
         orphaned = _why_orphaned(run, run in dropped) if run not in wanted else None
-        if orphaned and not protected and not run.model.exists() and run.holds_only_its_own():
-            spare.append(Spare(run.path, run, orphaned))
+        if orphaned and not protected and not (run.is_finished() or run.model.exists()) and run.holds_only_its_own():
+            deletable.append(Deletable(run.path, run, orphaned))
         else:
-            spare += (each for each in _spare_checkpoints(run) if each.path.resolve() not in protected)
-    return spare
+            deletable += (each for each in _deletable_checkpoints(run) if each.path.resolve() not in protected)
+    return deletable
 
 
 def _why_orphaned(run: RunFolder, was_dropped: bool) -> str | None:
@@ -120,7 +118,7 @@ def _why_orphaned(run: RunFolder, was_dropped: bool) -> str | None:
     return "a run in no study, with nothing to resume from" if not any(run.checkpoints.glob("*step-*")) else None
 
 
-def _spare_checkpoints(run: RunFolder) -> Iterator[Spare]:
+def _deletable_checkpoints(run: RunFolder) -> Iterator[Deletable]:
     checkpoints = [run.checkpoint(step) for step in run.checkpoint_steps()]
     if checkpoints and _has_whole_model(run):
         reason = "a checkpoint of a finished run"
@@ -128,23 +126,21 @@ def _spare_checkpoints(run: RunFolder) -> Iterator[Spare]:
         reason = "a checkpoint before the newest"
     else:
         return
-    yield from (Spare(path, run, reason) for path in checkpoints)
-    yield from (Spare(path, run, "a damaged checkpoint") for path in sorted(run.checkpoints.glob("damaged-*")))
+    yield from (Deletable(path, run, reason) for path in checkpoints)
+    yield from (Deletable(path, run, "a damaged checkpoint") for path in sorted(run.checkpoints.glob("damaged-*")))
 
 
 def _has_whole_model(run: RunFolder) -> bool:
     """Otherwise the newest checkpoint stays, since `looped train` restores the model from it."""
     newest = run.checkpoint(run.checkpoint_steps()[-1])
     try:
-        sums = read_json(newest / "checkpoint.json")["sha256"]
-        return run.is_finished() and all(sha256_file(run.model / name) == sums[name] for name in _MODEL_FILES)
+        sums = Checkpoint.open(newest).sha256
+        return all(content_hash(run.model / name) == sums[name] for name in (CONFIG, WEIGHTS))
     except (UserError, OSError, KeyError):
         return False
 
 
 def _is_whole(checkpoint: Path) -> bool:
-    from pipeline.train.checkpoints import Checkpoint  # brings torch
-
     try:
         Checkpoint.verified(checkpoint)
     except UserError:
@@ -156,7 +152,7 @@ def _milestones(run: RunFolder) -> Iterator[Path]:
     """A milestone gets its `keep` file just after it is saved, so a kill may have come between."""
     steps = run.config()["train"].get("milestones", []) if (run.path / "config.yaml").is_file() else []
     for step in run.checkpoint_steps():
-        if step in steps or (run.checkpoint(step) / "keep").exists():
+        if step in steps or (run.checkpoint(step) / KEEP).exists():
             yield run.checkpoint(step).resolve()
 
 

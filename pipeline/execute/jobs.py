@@ -21,8 +21,8 @@ from pipeline.evaluate import EvalRequest
 from pipeline.execute import slurm
 from pipeline.execute.profile import Kind, Profile
 from pipeline.execute.slurm import Options, Template, log_pattern, render, resource_options
-from pipeline.runs.freshness import make_output_folder
-from pipeline.runs.provenance import FROZEN_STATE, PACKAGES, SOURCE, code_state
+from pipeline.runtime.provenance import FROZEN_STATE, PACKAGES, SOURCE, code_state
+from pipeline.runtime.results import make_output_folder
 
 if TYPE_CHECKING:  # it would bring torch into `looped data prepare --cluster`
     from pipeline.train.config import RunConfig
@@ -205,7 +205,7 @@ def snapshot_tasks(request: EvalRequest, download: bool) -> None:
     """Check the tasks now rather than after training and, if asked, copy their data from the Hub."""
     if request.task_names and request.task_data:
         from pipeline.evaluate.lookup import find_definitions
-        from pipeline.evaluate.sources import check_files, fetch_tasks
+        from pipeline.evaluate.sources import check_snapshot, fetch_tasks
 
         definitions = find_definitions(request.task_names, request.bbh_subtasks, request.num_fewshot)
-        (fetch_tasks if download else check_files)(definitions, request.task_data)
+        (fetch_tasks if download else check_snapshot)(definitions, request.task_data)

@@ -21,10 +21,10 @@ from looped_common.processes import die_with_parent
 from looped_common.progress import note, warn
 from looped_common.settings import LAUNCH
 from looped_common.yaml_files import dump_yaml
-from pipeline.devices import free_port, one_node_environment, process_count
 from pipeline.execute.slurm import first_node_address
-from pipeline.runs.provenance import SOURCE
-from pipeline.runs.run_folder import Attempt, RunFolder
+from pipeline.runtime.devices import free_port, one_node_environment, process_count
+from pipeline.runtime.provenance import SOURCE
+from pipeline.runtime.run_folder import Attempt, RunFolder
 from pipeline.tracking import mirroring
 from pipeline.train.config import RunConfig
 from pipeline.train.job import Job, preflight
@@ -143,7 +143,8 @@ def _stopping_on_signals(stop_file: Path, launcher: subprocess.Popen[bytes]) -> 
             launcher.kill()
             return
         stop_file.touch()
-        note("stopping: saving at the end of this step" + " (Ctrl-C again to quit now)" * (number == signal.SIGINT))
+        again = " (Ctrl-C again to quit now)"
+        note("stopping: saving at the end of this step" + (again if number == signal.SIGINT else ""))
 
     previous = {number: signal.signal(number, ask_to_stop) for number in STOP_SIGNALS}
     try:
@@ -156,7 +157,7 @@ def _stopping_on_signals(stop_file: Path, launcher: subprocess.Popen[bytes]) -> 
 def _conclude(run: RunFolder, earlier_attempts: int, code: int, asked_to_stop: bool) -> Attempt:
     attempts = run.attempts()
     if len(attempts) == earlier_attempts:
-        if run.is_finished():
+        if attempts and run.is_finished():
             return replace(attempts[-1], outcome="finished", reason="it was already finished")
         if asked_to_stop:
             raise KeyboardInterrupt

@@ -17,7 +17,7 @@ from looped_common.files import read_text
 from looped_common.progress import note
 from looped_common.settings import LAUNCH
 from pipeline.execute.profile import Resources
-from pipeline.runs.provenance import SOURCE
+from pipeline.runtime.provenance import SOURCE
 
 _ENDING_SECONDS = 180
 _SCRIPTS = {"submit.sh": "sbatch", "requeue.sh": "scontrol"}  # the command that each one calls

@@ -1,53 +1,72 @@
-"""The model at one loop count, fed a few tokens at a time, and its cache."""
+"""How is the next token made? Generation and the answers of an evaluation both ask here."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from os.path import commonprefix
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.devices import Precision, expect_changing_shapes, forbid_tf32, resolve_precision
-from pipeline.model import Context, LoopedLM, LoopState, Site
+from pipeline.inference.depths import Depth, Exit, ReadOut, read_outs
+from pipeline.model import Context, LoopedLM, Site
 from pipeline.model.block import Head, Linear, RMSNorm
-from pipeline.model.variants import exit_loop
+from pipeline.runtime.devices import Precision, expect_changing_shapes, forbid_tf32, resolve_precision
+
+Tokens = Sequence[Sequence[int]]  # a row for each prompt
 
 
 class Cache:
-    """A token's column is its position, so rows need no padding in front, and forgetting tokens costs nothing."""
+    """Keys and values by site. So the core's serve every loop count that reaches them, and each has its own coda's.
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    A token's column is its position, so rows need no padding in front, and forgetting tokens costs nothing.
+    """
+
+    def __init__(self, rows: int, capacity: int) -> None:
+        self._shape = rows, capacity
         self._slots: dict[tuple[str, int, int], tuple[Tensor, Tensor]] = {}
-        self._columns: slice | Tensor = slice(0, 0)
-        self._seen = 0
+        self.aim(slice(0, 0), 0)
 
     @property
     def bytes(self) -> int:
         return sum(tensor.nbytes for slot in self._slots.values() for tensor in slot)
 
-    def aim(self, columns: slice | Tensor, seen: int) -> None:
-        """The next pass writes `columns` (a slice for all rows, or [batch, length]) and reads the first `seen`."""
-        self._columns, self._seen = columns, seen
+    def aim(self, columns: slice | Tensor, seen: int, rows: slice = slice(None)) -> None:
+        """The next pass writes `columns` (a slice, or [batch, length]) of `rows`, and reads their first `seen`."""
+        self._columns, self._seen, self._rows = columns, seen, rows
 
     def update(self, site: Site, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         slot = site.part, site.layer, site.loop
         if slot not in self._slots:
             # Zeros, because a masked NaN in unwritten memory would still spread.
-            shape = (*keys.shape[:2], self._capacity, keys.shape[3])
+            shape = (self._shape[0], keys.shape[1], self._shape[1], keys.shape[3])
             self._slots[slot] = keys.new_zeros(shape), values.new_zeros(shape)
-        all_keys, all_values = self._slots[slot]
+        all_keys, all_values = (stored[self._rows, :, : self._seen] for stored in self._slots[slot])
         for stored, new in ((all_keys, keys), (all_values, values)):
             if isinstance(self._columns, slice):
-                stored[:, :, self._columns] = new
+                stored[:, :, self._columns] = new  # one row may fill them all
             else:
                 stored.scatter_(2, self._columns[:, None, :, None].expand_as(new), new)
-        return all_keys[:, :, : self._seen], all_values[:, :, : self._seen]
+        return (all_keys, all_values) if len(keys) == len(all_keys) else (all_keys[:1], all_values[:1])
 
-    def keep(self, rows: list[int]) -> None:
-        for slot, (keys, values) in self._slots.items():
-            self._slots[slot] = keys[rows], values[rows]
+    def swap(self, pairs: Sequence[tuple[int, int]]) -> None:
+        if pairs:
+            some, others = map(list, zip(*pairs, strict=True))
+            device = next(iter(self._slots.values()))[0].device
+            targets, sources = torch.tensor([some + others, others + some], device=device)
+            for stored in (tensor for slot in self._slots.values() for tensor in slot):
+                stored[targets] = stored[sources]
+
+
+def bring_forward(unfinished: Sequence[int], rows: list[Any], *caches: Cache) -> None:
+    """A decoder feeds the first rows. So finished ones trade places with `unfinished` ones, in `rows` and `caches`."""
+    count = len(unfinished)
+    pairs = list(zip(sorted({*range(count)} - {*unfinished}), (row for row in unfinished if row >= count), strict=True))
+    for one, other in pairs:
+        rows[one], rows[other] = rows[other], rows[one]
+    for cache in caches:
+        cache.swap(pairs)
 
 
 class ExitingCache:
@@ -77,31 +96,39 @@ class ExitingCache:
 class Decoder:
     """History injection, gates and noise involve no other token, so keys and values are all that must be kept."""
 
-    def __init__(self, model: LoopedLM, loops: int, capacity: int) -> None:
-        self.model, self.loops = model, loops
+    def __init__(self, model: LoopedLM, depth: Depth, cache: Cache) -> None:
+        self.model, self.depth, self.cache = model, depth, cache
+        self.loops = (depth.loops or model.layout.loops) if isinstance(depth, Exit) else depth
         self.device = model.lm_head.weight.device
-        self.cache = Cache(capacity)
 
-    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        """The logits after each prompt, [batch, vocabulary]."""
-        state = self.model.unroll(self._embed(prompts, [0] * len(prompts)))
-        return self.model.lm_head(self.model.read_out(state)[self._ends(prompts)])
+    def advance(self, tokens: Tokens, starts: Sequence[int] | None = None) -> tuple[Tensor, list[int]]:
+        """The logits after each row, [batch, vocabulary], and the loops that made them. Prompts need no `starts`."""
+        found = self._read_out(tokens, starts or [0] * len(tokens))
+        ends: Any = slice(None), -1
+        if len(set(map(len, tokens))) > 1:
+            ends = self._upload([range(len(tokens)), [len(row) - 1 for row in tokens]]).unbind()
+        logits = self.model.lm_head(found.hidden[ends])
+        return logits, [self.loops] * len(tokens) if found.loops is None else found.loops[ends].tolist()
 
-    def feed(self, tokens: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
+    def feed(self, tokens: Tokens, starts: Sequence[int]) -> Tensor:
         """The logits after each token, [batch, length, vocabulary]. A row forgets what it held from its start on."""
-        return self.model.lm_head(self.model.read_out(self.model.unroll(self._embed(tokens, starts))))
+        return self.model.lm_head(self._read_out(tokens, starts).hidden)
 
-    def feed_through_gate(
-        self, tokens: Sequence[Sequence[int]], starts: Sequence[int], threshold: float
-    ) -> tuple[Tensor, list[int]]:
-        """The logits after each row, from the loop that the exit gate picks, and those loops. All loops run."""
-        state, ends, each_loop = self._embed(tokens, starts), self._ends(tokens), []
-        while state.loop < self.loops:
-            state = self.model.step(state)
-            each_loop.append(self.model.read_out(state)[ends])
-        read_outs = torch.stack(each_loop)
-        used = exit_loop(self.model.variant.exit_logit(read_outs), threshold)  # type: ignore[arg-type]
-        return self.model.lm_head(read_outs[used - 1, ends[0]]), used.tolist()
+    def store(self, prompts: Tokens, depths: Sequence[Depth], tokens_at_once: int) -> None:
+        """Only fill the cache, for all of `depths` in one pass. What all the prompts begin with is computed once."""
+
+        def fill(tokens: Tokens, start: int, rows: slice) -> None:
+            if length := max(map(len, tokens)):
+                for _ in read_outs(self.model, self._pad(tokens), depths, self._context([start], length, rows)):
+                    pass
+
+        longest, shared = max(map(len, prompts)), len(commonprefix(prompts))  # type: ignore[arg-type]  # noqa: RUF071
+        if shared < longest / 8:
+            shared = 0  # too little to be worth a slower kernel for the rest
+        fill([prompts[0][:shared]], 0, slice(None))
+        size = max(tokens_at_once // max(longest - shared, 1), 1)
+        for rows in (slice(first, first + size) for first in range(0, len(prompts), size)):
+            fill([prompt[shared:] for prompt in prompts[rows]], shared, rows)
 
     def feed_until_settled(
         self, tokens: Sequence[int], starts: Sequence[int], threshold: float, min_loops: int
@@ -124,23 +151,23 @@ class Decoder:
         cache.fill()
         return logits, used.tolist()
 
-    def _embed(self, tokens: Sequence[Sequence[int]], starts: Sequence[int]) -> LoopState:
+    def _read_out(self, tokens: Tokens, starts: Sequence[int]) -> ReadOut:
+        input_ids = self._pad(tokens)
+        (found,) = read_outs(self.model, input_ids, [self.depth], self._context(starts, input_ids.shape[1]))
+        return found
+
+    def _pad(self, tokens: Tokens) -> Tensor:
+        """Padding comes last, where causal attention never looks, and later tokens overwrite it."""
         longest = max(map(len, tokens))
-        # Padding comes last, where causal attention never looks, and later tokens overwrite it.
-        input_ids = self._upload([[*row, *[0] * (longest - len(row))] for row in tokens])
-        return self.model.embed(input_ids, self.loops, self._context(starts, longest))
+        return self._upload([[*row, *[0] * (longest - len(row))] for row in tokens])
 
-    def _ends(self, tokens: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
-        """The index of each row's last token."""
-        return self._upload([range(len(tokens)), [len(row) - 1 for row in tokens]]).unbind()
-
-    def _context(self, starts: Sequence[int], length: int) -> Context:
-        seen = max(starts) + length
+    def _context(self, starts: Sequence[int], length: int, rows: slice | None = None) -> Context:
+        seen, rows = max(starts) + length, rows or slice(len(starts))
         if min(starts) == max(starts):
-            self.cache.aim(slice(starts[0], seen), seen)
+            self.cache.aim(slice(starts[0], seen), seen, rows)
             return Context(positions=torch.arange(starts[0], seen, device=self.device)[None], cache=self.cache)
         positions = self._upload(starts)[:, None] + torch.arange(length, device=self.device)
-        self.cache.aim(positions, seen)
+        self.cache.aim(positions, seen, rows)
         mask = torch.arange(seen, device=self.device) <= positions[:, None, :, None]
         return Context(positions=positions, mask=mask, cache=self.cache)
 

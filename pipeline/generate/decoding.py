@@ -11,9 +11,9 @@ from torch import Tensor
 
 from looped_common.errors import UserError
 from looped_common.settings import Settings
-from pipeline.generate.decoder import Decoder
+from pipeline.generate.decoder import Cache, Decoder, bring_forward
+from pipeline.inference.depths import Exit
 from pipeline.model import MAX_LOOPS, LoopedLM
-from pipeline.model.variants import Variant
 
 
 class GenerationSettings(Settings):
@@ -125,22 +125,21 @@ class Decoding:
         self._draft = None
         if settings.draft_loops is not None:
             capacity += min(settings.draft_tokens, max(room))  # a row near its end drafts along with the others
-            self._draft = Decoder(model, settings.draft_loops, capacity)
-        self._target = Decoder(model, self.loops, capacity)
+            self._draft = Decoder(model, settings.draft_loops, Cache(len(prompts), capacity))
+        depth = self.loops if settings.exit_gate is None else Exit(settings.exit_gate, self.loops)
+        self._target = Decoder(model, depth, Cache(len(prompts), capacity))
+        self._caches = [decoder.cache for decoder in (self._target, self._draft) if decoder]
 
     @property
     def cache_bytes(self) -> int:
-        return sum(decoder.cache.bytes for decoder in (self._target, self._draft) if decoder)
+        return sum(cache.bytes for cache in self._caches)
 
     @torch.inference_mode()
     def __iter__(self) -> Iterator[Step]:
         prompts = [row.tokens for row in self._rows]
         if self._draft:
-            self._draft.prefill(prompts)
-        if (gate := self.settings.exit_gate) is None:
-            choices = self._choices(self._target.prefill(prompts))
-        else:
-            choices = self._choices(*self._target.feed_through_gate(prompts, [0] * len(prompts), gate))
+            self._draft.advance(prompts)
+        choices = self._choices(*self._target.advance(prompts))
         while True:
             unfinished = []
             for index, row in enumerate(self._rows):
@@ -153,7 +152,8 @@ class Decoding:
                     unfinished.append(index)
             if not unfinished:
                 return
-            self._keep(unfinished)
+            bring_forward(unfinished, self._rows, *self._caches)
+            del self._rows[len(unfinished) :]
             choices = self._speculate(self._draft) if self._draft else self._advance()
 
     def _advance(self) -> list[list[Choice]]:
@@ -161,13 +161,9 @@ class Decoding:
         threshold, min_loops = self.settings.exit_threshold, self.settings.exit_min_loops
         if threshold is not None:
             return self._choices(*self._target.feed_until_settled(last, starts, threshold, min_loops))
-        rows = [[token] for token in last]
-        if (gate := self.settings.exit_gate) is not None:
-            return self._choices(*self._target.feed_through_gate(rows, starts, gate))
-        return self._choices(self._target.feed(rows, starts)[:, 0])
+        return self._choices(*self._target.advance([[token] for token in last], starts))
 
-    def _choices(self, logits: Tensor, loops: list[int] | None = None) -> list[list[Choice]]:
-        loops = loops or [self.loops] * len(logits)
+    def _choices(self, logits: Tensor, loops: list[int]) -> list[list[Choice]]:
         return [[Choice(token, used)] for token, used in zip(self._choose(logits), loops, strict=True)]
 
     def _speculate(self, draft: Decoder) -> list[list[Choice]]:
@@ -209,12 +205,6 @@ class Decoding:
             return None
         return "length" if row.allowed == self.settings.max_new_tokens else "context"
 
-    def _keep(self, indices: list[int]) -> None:
-        if len(indices) < len(self._rows):
-            self._rows = [self._rows[index] for index in indices]
-            for decoder in filter(None, (self._target, self._draft)):
-                decoder.cache.keep(indices)
-
 
 def _check(model: LoopedLM, prompts: Sequence[Sequence[int]], settings: GenerationSettings, loops: int) -> None:
     if settings.exit_threshold is not None and model.is_time_conditioned:
@@ -222,7 +212,7 @@ def _check(model: LoopedLM, prompts: Sequence[Sequence[int]], settings: Generati
             "early exit is not possible with a time-conditioned model: its gates depend on the total loop count, "
             "which is fixed before the first loop; use fewer loops, or speculative decoding"
         )
-    if settings.exit_gate is not None and type(model.variant).exit_logit is Variant.exit_logit:
+    if settings.exit_gate is not None and not model.config.has_exit_gate:
         raise UserError(f"model.variant {model.config.variant} has no exit gate, as ouro has; use an exit threshold")
     if settings.draft_loops is not None and settings.draft_loops >= loops:
         raise UserError(f"a draft must use fewer loops than the {loops} that verify it, not {settings.draft_loops}")

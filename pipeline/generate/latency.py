@@ -12,21 +12,21 @@ from pydantic import Field
 
 from looped_common import limits
 from looped_common.errors import UserError
-from looped_common.files import write_json
 from looped_common.lock import WriterLock
 from looped_common.progress import Progress
 from looped_common.settings import Settings
 from looped_common.tables import write_csv
-from pipeline.devices import Precision, resolve_precision
 from pipeline.generate.decoder import cast_for_decoding
 from pipeline.generate.decoding import Decoding, GenerationSettings
 from pipeline.generate.text import choose_device
-from pipeline.heldout import default_loop_counts
-from pipeline.model import MAX_LOOPS, LoopedLM, ModelFolder, load_model
-from pipeline.runs.freshness import check_unchanged, identify_weights, make_output_folder
+from pipeline.inference.depths import default_loop_counts
+from pipeline.inference.loading import load_model, open_model
+from pipeline.model import MAX_LOOPS, LoopedLM, ModelFolder
+from pipeline.runtime.devices import Precision, resolve_precision
+from pipeline.runtime.results import Result, make_output_folder
+from pipeline.runtime.weights import check_unchanged, identify_weights
 
-FORMAT_VERSION = 1
-TABLE, RECORD = "latency.csv", "latency.json"
+TABLE = "latency.csv"
 _PROMPT_TOKENS, _NEW_TOKENS = 512, 32
 
 
@@ -68,7 +68,7 @@ class Latency:
 
 
 def measure_latency(request: LatencyRequest) -> list[Latency]:
-    folder = ModelFolder.open(request.model)
+    folder = open_model(request.model)
     layout, context = folder.config.shape, folder.config.context_length
     new_tokens = request.new_tokens or max(min(_NEW_TOKENS, context - (request.prompt_tokens or context // 2)), 2)
     prompt_tokens = request.prompt_tokens or max(min(_PROMPT_TOKENS, context - new_tokens), 1)
@@ -85,7 +85,7 @@ def measure_latency(request: LatencyRequest) -> list[Latency]:
         if (request.out / TABLE).exists():
             raise UserError(f"{request.out / TABLE}: already exists, and nothing is overwritten; choose another --out")
         rows, record = _measure(request, folder, counts, prompt_tokens, new_tokens)
-        write_json(request.out / RECORD, record)
+        Result(request.out, "latency").write(record)
         write_csv(request.out / TABLE, [asdict(row) for row in rows])
     return rows
 
@@ -152,7 +152,6 @@ def _describe(device: torch.device) -> str:
 
 def _record(model: ModelFolder, repeats: int) -> dict[str, Any]:
     return {
-        "format_version": FORMAT_VERSION,
         "model": str(model.path.resolve()),
         **identify_weights(model.weights),
         "model_config": model.config.as_dict(),

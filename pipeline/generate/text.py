@@ -12,10 +12,10 @@ from tokenizers.decoders import DecodeStream
 from data_prep import load_tokenizer
 from looped_common.errors import UserError
 from looped_common.settings import validate
-from pipeline.devices import Precision
 from pipeline.generate.decoder import cast_for_decoding
 from pipeline.generate.decoding import Decoding, Finish, GenerationSettings
-from pipeline.model import ModelFolder, load_model
+from pipeline.inference.loading import load_model, open_model, why_no_exits
+from pipeline.runtime.devices import Precision
 
 
 @dataclass
@@ -31,9 +31,7 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """One new token."""
-
+class NewToken:
     index: int  # of its prompt
     text: str  # empty until a character that spans several tokens is whole
     completion: Completion  # of that prompt, so far
@@ -52,12 +50,12 @@ class TextGenerator:
     ) -> None:
         if precision not in get_args(Precision):
             raise UserError(f"precision: {precision!r} is unknown; choose from {', '.join(get_args(Precision))}")
-        folder = ModelFolder.open(model)
+        folder = open_model(model)
         self.tokenizer = load_tokenizer(folder.tokenizer)
         self.eos_id = None if folder.eos_token is None else self.tokenizer.token_to_id(folder.eos_token)
         self._other_end_ids = folder.lineage.get("end_tokens", [])  # an imported model may have several
         loaded = load_model(folder.path, choose_device(device), trust_code, allow_changed_code)
-        self.model = cast_for_decoding(loaded, precision)
+        self.model, self._folder = cast_for_decoding(loaded, precision), folder
 
     @overload
     def generate(self, prompts: str, **settings: Any) -> Completion: ...
@@ -69,14 +67,16 @@ class TextGenerator:
         completions = {piece.index: piece.completion for piece in self.stream(prompts, **settings)}
         return completions[0] if isinstance(prompts, str) else [completions[index] for index in sorted(completions)]
 
-    def stream(self, prompts: str | Sequence[str], **settings: Any) -> Iterator[Piece]:
+    def stream(self, prompts: str | Sequence[str], **settings: Any) -> Iterator[NewToken]:
         """As `generate`, but yields each token as soon as it is chosen."""
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
         ids = [self._encode(text) for text in texts]
         checked = validate(GenerationSettings, settings, "generate")
+        if checked.exit_gate is not None and (reason := why_no_exits(self._folder)):
+            raise UserError(f"{self._folder.path}: {reason}; use an exit threshold instead")
         return self._pieces(Decoding(self.model, ids, checked, self.eos_id, *self._other_end_ids), texts)
 
-    def _pieces(self, decoding: Decoding, texts: Sequence[str]) -> Iterator[Piece]:
+    def _pieces(self, decoding: Decoding, texts: Sequence[str]) -> Iterator[NewToken]:
         completions = [Completion(text, decoding.seed + index) for index, text in enumerate(texts)]
         writers = [_TextWriter(self.tokenizer, text) for text in texts]
         for index, choice, finish in decoding:
@@ -88,7 +88,7 @@ class TextGenerator:
             completion.finish = finish
             completion.drafted += choice.accepted is not None
             completion.accepted += bool(choice.accepted)
-            yield Piece(index, text, completion)
+            yield NewToken(index, text, completion)
 
     def _encode(self, text: str) -> list[int]:
         try:
@@ -123,7 +123,7 @@ class _TextWriter:
 def choose_device(name: str | torch.device | None) -> torch.device:
     """By default a GPU, if there is one."""
     gpus = torch.cuda.device_count()
-    known = ["cpu", *["cuda"] * bool(gpus), *(f"cuda:{index}" for index in range(gpus))]
+    known = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
     if name is not None and str(name) not in known:
         raise UserError(f"the device '{name}' is not available; choose from {', '.join(known)}")
     return torch.device(name or ("cuda" if gpus else "cpu"))

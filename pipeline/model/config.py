@@ -143,6 +143,10 @@ class ModelConfig:
         return self.family == "qwen"
 
     @property
+    def has_exit_gate(self) -> bool:
+        return self.part("variant").exit_logit is not VARIANTS["standard"].exit_logit
+
+    @property
     def branch_scale(self) -> float:
         """It follows the training loop count, whatever the count at inference."""
         return 1 / self.shape.loops if self.residual_scale == "inverse_k" else float(self.residual_scale)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from .block import AttentionInputs, Head, Modulation, RMSNorm, at_least_fp32, rotation
 from .conditioning import Gates, Scheme
 from .config import ModelConfig
-from .errors import ModelError
+from .errors import ChangedCode, ModelError
 from .folder import ModelFolder, write_model
 from .layout import check_loops, check_path
 from .probe import Probe, find_change, take_probe
@@ -21,6 +21,7 @@ from .state import Context, LoopState, Noise, Part, Site
 from .variants import Variant
 
 Recompute = Literal["none", "loop", "block"]
+Watch = Callable[[LoopState], object]
 T = TypeVar("T")
 
 
@@ -100,14 +101,16 @@ class LoopedLM(nn.Module):
         hidden = self.norm(state.hidden) if self.variant.norm_before_coda else state.hidden
         return self.norm(self._run("coda", hidden, state))
 
-    def unroll(self, state: LoopState, until: int | None = None) -> LoopState:
-        """Step until `until` loops are done; by default, all that were planned."""
+    def unroll(self, state: LoopState, until: int | None = None, watch: Watch | None = None) -> LoopState:
+        """Step until `until` loops are done; by default, all that were planned. `watch` sees each new state."""
         for _ in range(state.loop, len(state.path) if until is None else until):
             state = self.step(state)
+            if watch:
+                watch(state)
         return state
 
     def sweep(
-        self, input_ids: Tensor, loop_counts: Iterable[int], context: Context | None = None
+        self, input_ids: Tensor, loop_counts: Iterable[int], context: Context | None = None, watch: Watch | None = None
     ) -> Iterator[LoopState]:
         """The last state at each loop count, in rising order, from one unrolling where the model allows it."""
         counts = sorted({check_loops(count) for count in loop_counts})
@@ -116,9 +119,9 @@ class LoopedLM(nn.Module):
         state = self.embed(input_ids, counts[-1], context)
         for count in counts:
             if self.is_time_conditioned:
-                yield self.unroll(replace(state, path=(1,) * count))
+                yield self.unroll(replace(state, path=(1,) * count), watch=watch)
             else:
-                state = self.unroll(state, count)
+                state = self.unroll(state, count, watch)
                 yield state
 
     @property
@@ -250,26 +253,16 @@ def assemble(
 
 
 def probe_of(config: ModelConfig, weights: Mapping[str, Tensor]) -> Probe:
-    return take_probe(partial(_outputs_at, assemble(config, weights, copy=False).eval()), config)
-
-
-def _outputs_at(model: LoopedLM, input_ids: Tensor, loops: int, context: Context) -> Tensor:
-    return outputs_of(model, model.unroll(model.embed(input_ids, loops, context)))
-
-
-def outputs_of(model: LoopedLM, state: LoopState) -> Tensor:
-    """The read-out and, as one more channel, any exit gate's logit."""
-    gate = model.variant.exit_logit(hidden := model.read_out(state))
-    return hidden if gate is None else torch.cat((hidden, gate[..., None]), -1)
+    return take_probe(assemble(config, weights, copy=False).eval())
 
 
 def check_probe(model: LoopedLM, folder: ModelFolder, allow_changed_code: bool) -> None:
     """Stop if `model`, fresh from `folder`, does not compute what it did when it was saved."""
     probe = folder.checks.get("probe")
-    if change := probe and find_change(partial(_outputs_at, model), model.config, probe):
+    if change := probe and find_change(model, probe):
         loops, model.changed_code = change
         if not allow_changed_code:
-            raise ModelError(
+            raise ChangedCode(
                 f"{folder.path}: at {loops} loops this model no longer computes what it did when it was saved, so "
                 "Looped's code, a library that a plugin calls, or config.json has changed; undo that, or go on with "
                 "--allow-changed-code (in training run.allow_changed_code=true, in Python allow_changed_code=True)"

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .config import ModelConfig
 from .exact import ExactProducts, cpu_rounds_products
 from .layout import MAX_LOOPS
-from .state import Context, Site
+from .state import Context, LoopState, Site
 
-# Takes token ids, a loop count and a context, and returns the read-out.
-Run = Callable[[Tensor, int, Context], Tensor]
+Model = Any  # a LoopedLM, whose module imports this one
 Probe = dict[str, Any]
 
 _TOKENS, _CHANNELS = 8, 8
@@ -26,13 +25,13 @@ _TOLERANCE = 1e-4  # of the values' size. Processors and versions of torch diffe
 _JITTER, _MARGIN = 1e-6, 30
 
 
-def take_probe(run: Run, config: ModelConfig) -> Probe:
+def take_probe(model: Model) -> Probe:
     """At K loops and beyond. A model that amplifies rounding gets a tolerance to match."""
-    horizon = config.shape.loops
+    horizon = model.layout.loops
     points = []
     for loops in sorted({horizon, min(2 * horizon + 1, MAX_LOOPS)}):
         try:
-            values, other = _measure(run, config, loops), _measure(run, config, loops, _jitter)
+            (values, head), (other, _) = _measure(model, loops), _measure(model, loops, _jitter)
         except Exception as error:  # a plugin that runs only at K, or only on a GPU, must not lose its weights
             warnings.warn(
                 f"on a CPU the model fails at {loops} loops ({error!r}), so no probe guards that", stacklevel=1
@@ -40,18 +39,28 @@ def take_probe(run: Run, config: ModelConfig) -> Probe:
             continue
         tolerance = float(_TOLERANCE * values.abs().max() + _MARGIN * (values - other).abs().max())
         if math.isfinite(tolerance):
-            points.append({"loops": loops, "tolerance": tolerance, "values": [round(x, 7) for x in values.tolist()]})
+            rounded = {
+                name: [round(x, 7) for x in each.tolist()] for name, each in (("values", values), ("head", head))
+            }
+            points.append({"loops": loops, "tolerance": tolerance, **rounded})
     return {"source": source_hash(), "points": points}
 
 
-def find_change(run: Run, config: ModelConfig, probe: Probe) -> tuple[int, str] | None:
+def find_change(model: Model, probe: Probe) -> tuple[int, str] | None:
     """The first loop count at which the code now computes something else, and a hash of what it computes."""
-    found = [_measure(run, config, point["loops"]) for point in probe["points"]]
-    for point, values in zip(probe["points"], found, strict=True):
-        if not (values - torch.tensor(point["values"])).abs().max() <= point["tolerance"] + 1e-7:
-            rounded = [f"{value:.3g}" for each in found for value in each.tolist()]
+    found = [_measure(model, point["loops"]) for point in probe["points"]]
+    for point, (values, head) in zip(probe["points"], found, strict=True):
+        is_same = (values - torch.tensor(point["values"])).abs().max() <= point["tolerance"] + 1e-7
+        if not (is_same and (head - torch.tensor(point.get("head", 0))).abs().max() <= _TOLERANCE):
+            rounded = [f"{value:.3g}" for each in found for value in torch.cat(each).tolist()]
             return point["loops"], hashlib.sha256(repr([source_hash(), rounded]).encode()).hexdigest()[:16]
     return None
+
+
+def outputs_of(model: Model, state: LoopState) -> Tensor:
+    """The read-out and, as one more channel, any exit gate's logit."""
+    gate = model.variant.exit_logit(hidden := model.read_out(state))
+    return hidden if gate is None else torch.cat((hidden, gate[..., None]), -1)
 
 
 @cache
@@ -62,14 +71,21 @@ def source_hash() -> str:
 
 
 @torch.no_grad()
-def _measure(run: Run, config: ModelConfig, loops: int, tap: Any = None) -> Tensor:
+def _measure(model: Model, loops: int, tap: Any = None) -> tuple[Tensor, Tensor]:
+    """The model's outputs in brief, and how far its head is from a plain product, which is 0 unless it was edited."""
     places = torch.arange(_TOKENS, device="cpu")[None]
     # Positions far apart, so that the slow rotary pairs show too.
     context = Context(positions=places**3, tap=tap)
     with torch.autocast("cpu", enabled=False), ExactProducts() if cpu_rounds_products() else nullcontext():
-        read_out = run((7919 * places + 1) % config.vocab_size, loops, context)
+        outputs = outputs_of(
+            model, model.unroll(model.embed((7919 * places + 1) % model.config.vocab_size, loops, context))
+        )
+        fixed = torch.arange(model.config.hidden_size, device="cpu").square().float().sin()[None]
+        plain = F.linear(fixed, model.lm_head.weight)
+        scale = 10 / plain.abs().max().clamp(min=1e-30)  # logits as large as a trained model's, so that a cap shows
+        head = (model.lm_head(scale * fixed) - scale * plain).abs().amax(-1) / 10
     # Each value sums a stretch of channels, so that none goes unseen.
-    return torch.cat([part.mean(-1)[0] for part in read_out.tensor_split(_CHANNELS, -1) if part.numel()])
+    return torch.cat([part.mean(-1)[0] for part in outputs.tensor_split(_CHANNELS, -1) if part.numel()]), head
 
 
 def _jitter(site: Site, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:

@@ -11,7 +11,9 @@ import numpy as np
 from pipeline.model import Layout
 from pipeline.report.measures import HEADLINES, LOSS, OVERALL, Measure
 from pipeline.report.runs import Basis, Evaluation, Problem, Run, Training, mismatch
-from pipeline.runs.study_folder import StudyFolder
+from pipeline.runtime.experiment import PARENTS
+from pipeline.runtime.scores import SOURCE
+from pipeline.runtime.study_folder import StudyFolder
 
 # Where the tables look: the loop count as a multiple of K.
 LANDMARKS = {"K/2": 0.5, "K": 1, "2K": 2, "3K": 3}
@@ -127,11 +129,11 @@ def _unlike(run: Run, other: Run) -> str:
         return f"measured with {how}"
     if run.evaluation.loops != other.evaluation.loops:
         return "evaluated at other loop counts"
-    recipe, other_recipe = run.training.config.recipe(), other.training.config.recipe()
-    # Each seed may start from a parent of its own.
-    own = {"train.seed", "model.noise_seed", "train.init_from", "train.fork_from"}
-    changed = [key for key in recipe | other_recipe if key not in own and recipe.get(key) != other_recipe.get(key)]
-    return f"trained with another {changed[0]}" if changed else ""
+    own = {"train.seed", "model.noise_seed", *PARENTS}  # each seed may start from a parent of its own
+    changed = [key for key in run.training.experiment.differences(other.training.experiment) if key not in own]
+    if not changed:
+        return ""
+    return "trained with other code" if changed[0] == "code" else f"trained with another {changed[0]}"
 
 
 def having(arms: Iterable[Arm], measure: Measure) -> list[Arm]:
@@ -143,8 +145,22 @@ def headline_measures(arms: Sequence[Arm]) -> list[Measure]:
 
 
 def task_measures(arms: Sequence[Arm]) -> list[Measure]:
+    return _measures_of_kinds(arms, "task", "group")
+
+
+def source_measures(arms: Sequence[Arm]) -> list[Measure]:
+    """The validation loss on each source of a mixture."""
+    return _measures_of_kinds(arms, SOURCE)
+
+
+def all_measures(arms: Sequence[Arm]) -> list[Measure]:
+    measures = headline_measures(arms) + source_measures(arms) + task_measures(arms)
+    return sorted(measures, key=lambda measure: not measure.is_loss)
+
+
+def _measures_of_kinds(arms: Sequence[Arm], *kinds: str) -> list[Measure]:
     scores = (each[0] for arm in arms if arm.evaluations for each in arm.evaluation.scores.values())
-    measures = (Measure.of(score) for score in scores if score.kind in ("task", "group"))
+    measures = (Measure.of(score) for score in scores if score.kind in kinds)
     return [measure for measure in dict.fromkeys(measures) if measure not in HEADLINES]
 
 
@@ -185,7 +201,7 @@ class Caveats:
     @classmethod
     def of(cls, arms: Sequence[Arm], measures: Sequence[Measure]) -> "Caveats":
         caveats, tasks = cls(), [measure for measure in measures if not measure.is_loss]
-        odd = [_odd_ones(arms, kind) for kind in ([LOSS] * (LOSS in measures), tasks)]
+        odd = [_odd_ones(arms, kind) for kind in ([measure for measure in measures if measure.is_loss], tasks)]
         for arm in arms:
             if ways := [found[arm.name] for found in odd if arm.name in found]:
                 caveats.mark(arm, f"measured with {' and '.join(ways)}")
@@ -201,7 +217,9 @@ class Caveats:
             )
         if LOSS in measures and any(arm.is_partial(LOSS) for arm in arms):
             counts = sorted({arm.evaluation.scores[LOSS.task][0].n for arm in having(arms, LOSS)})
-            caveats.general.append(f"The loss is over the first {' or '.join(map(str, counts))} validation sequences.")
+            caveats.general.append(
+                f"The loss is over only {' or '.join(map(str, counts))} of the validation sequences."
+            )
         # Leaving out a seed that diverged flatters its arm.
         for arm in arms:
             if 0 < len(arm.evaluations) < len(arm.runs):

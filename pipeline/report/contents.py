@@ -8,13 +8,13 @@ from looped_common.errors import some_of
 from looped_common.plots import font_warning
 from pipeline.generate.latency import Latency
 from pipeline.report import curves, depth, figures, laws, tables, tuning
-from pipeline.report.arms import Arm, Caveats, having, headline_measures, task_measures
+from pipeline.report.arms import Arm, Caveats, all_measures, having, headline_measures, source_measures, task_measures
 from pipeline.report.comparisons import Comparison, compare
 from pipeline.report.figures import Picture
 from pipeline.report.formats import Table
 from pipeline.report.measures import Measure
 from pipeline.report.verdicts import Comparisons, Ranking, count_verdicts, rank, verdicts_table, winners_table
-from pipeline.runs.study_folder import Question, StudyFolder
+from pipeline.runtime.study_folder import Question, StudyFolder
 
 _MOST_TASK_PANELS = 24
 
@@ -54,7 +54,7 @@ def _arms_of(question: Question, arms: Sequence[Arm]) -> list[Arm]:
 
 
 def _draft(question: Question | None, arms: list[Arm]) -> Chapter:
-    return Chapter(question, arms, compare(arms, headline_measures(arms) + task_measures(arms)), list(rank(arms)), [])
+    return Chapter(question, arms, compare(arms, all_measures(arms)), list(rank(arms)), [])
 
 
 def _sections(study: StudyFolder, chapter: Chapter, verdicts: int) -> list[Section]:
@@ -65,6 +65,7 @@ def _sections(study: StudyFolder, chapter: Chapter, verdicts: int) -> list[Secti
         "Published scores": [tables.published_table(arms, at_any_size=question is not None)],
         "Scaling law": laws.scaling_laws(arms),
         **{measure.title: _headline(arms, measure, comparisons[measure]) for measure in headline_measures(arms)},
+        "Sources": _sources(arms, comparisons),
         "Saturation": [laws.saturation_table(arms)],
         "Tuning": _tuning(study, chapter),
         "Cost of depth": _costs(arms),
@@ -106,6 +107,18 @@ def _headline(arms: Sequence[Arm], measure: Measure, comparisons: Sequence[Compa
         yield Picture(f"{measure.name}_differences", caption, partial(figures.draw_forest, comparisons, measure))
     for table in tables.differences_table(comparisons, measure), tables.best_table(arms, measure):
         yield Section(table.title, [table]) if len(arms) > 8 and table.rows else table
+
+
+def _sources(arms: Sequence[Arm], comparisons: Comparisons) -> Iterator[Part]:
+    if sources := source_measures(arms):
+        caption = "The validation loss on each source of the mixture, against executed depth."
+        yield Picture("sources", caption, partial(curves.draw_curves, arms, sources[:_MOST_TASK_PANELS], curves.DEPTH))
+    for source in sources:
+        found = [
+            tables.scores_table(having(arms, source), source),
+            tables.differences_table(comparisons[source], source),
+        ]
+        yield Section(source.title, found)
 
 
 def _tuning(study: StudyFolder, chapter: Chapter) -> Iterator[Part]:
@@ -150,7 +163,7 @@ def _tasks(arms: Sequence[Arm], comparisons: Comparisons) -> Iterator[Part]:
     yield tables.tasks_table(arms, tasks)
     for landmark in ("K", "3K"):
         yield tables.task_differences_table({task: comparisons[task] for task in tasks}, landmark)
-    drawn_above = [ladder.task for ladder in depth.ladders(arms)]
+    drawn_above = [generated.measure for generated in depth.generated_tasks(arms)]
     for task in tasks:
         if task not in drawn_above and any(figures.levels(arm, task) for arm in having(arms, task)):
             caption = f"{task.title} by the difficulty of its items and executed depth, on one colour scale."

@@ -218,7 +218,7 @@ def draw_training(curves: Curves) -> Figure:
             panel.set_yscale("log")
 
     arms = sorted({arm for of_panel in curves.values() for arm, _ in of_panel}, key=lambda arm: arm.index)
-    caveats, data = Caveats(), {arm.name: arm.training.data_fingerprint for arm in arms}
+    caveats, data = Caveats(), {arm.name: repr(arm.training.experiment.data) for arm in arms}
     for arm in (arm for arm in arms if data[arm.name] != data[commonest(data)]):
         caveats.mark(arm, f"trained on other data ({data[arm.name][:8]})")
     arm_legend(figure, arms, caveats, marker="none")

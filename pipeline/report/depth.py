@@ -26,26 +26,32 @@ _REMARK: dict[str, Any] = {"size": 8, "color": "0.35", "textcoords": "offset poi
 
 
 @dataclass(frozen=True)
-class Ladder:
+class GeneratedTask:
     """One generated task, and the arms that were scored on it."""
 
-    task: Measure
+    measure: Measure
     arms: list[Arm]
 
     @property
-    def trained(self) -> int:
-        """The hardest difficulty that every arm was trained on."""
-        return min(_hardest_trained(arm)[self.task.task] for arm in self.arms)
+    def trained(self) -> int | None:
+        """The hardest difficulty that every arm was trained on. None if any arm is not known to have seen the task."""
+        return min(_hardest_trained(arm)[self.measure.task] or 0 for arm in self.arms) or None
+
+    @property
+    def training_note(self) -> str:
+        if self.trained is None:
+            return "Not every arm was trained on this task."
+        return f"Training went up to {self.trained} {self.unit}."
 
     @property
     def levels(self) -> dict[int, Measure]:
-        found = {difficulty: level for arm in self.arms for difficulty, level in levels(arm, self.task).items()}
+        found = {difficulty: level for arm in self.arms for difficulty, level in levels(arm, self.measure).items()}
         return dict(sorted(found.items()))
 
     @property
     def focus(self) -> int:
         """The difficulty that stands for the task: the hardest that was both trained and scored, if there is one."""
-        return max((each for each in self.levels if each <= self.trained), default=min(self.levels))
+        return max((each for each in self.levels if each <= (self.trained or 0)), default=min(self.levels))
 
     @property
     def unit(self) -> str:
@@ -63,7 +69,7 @@ class Ladder:
 
     def accuracy(self, arm: Arm) -> dict[int, np.ndarray]:
         """By difficulty, the mean over seeds at each of the arm's loop counts."""
-        return {difficulty: arm.values(level).mean(0) for difficulty, level in levels(arm, self.task).items()}
+        return {difficulty: arm.values(level).mean(0) for difficulty, level in levels(arm, self.measure).items()}
 
     def needed(self, arm: Arm) -> dict[int, int]:
         """The least executed depth that solves each difficulty, of those that any does."""
@@ -71,46 +77,50 @@ class Ladder:
         return {difficulty: arm.depths[row.argmax()] for difficulty, row in solved.items() if row.any()}
 
 
-def _hardest_trained(arm: Arm) -> dict[str, int]:
-    return arm.evaluation.record.get("hardest_trained", {}) if arm.evaluations else {}
+def _hardest_trained(arm: Arm) -> dict[str, int | None]:
+    return arm.evaluation.record["hardest_trained"] if arm.evaluations else {}
 
 
-def ladders(arms: Sequence[Arm]) -> list[Ladder]:
-    found = (Ladder(task, [arm for arm in arms if task.task in _hardest_trained(arm)]) for task in task_measures(arms))
-    return [ladder for ladder in found if ladder.arms]
+def generated_tasks(arms: Sequence[Arm]) -> list[GeneratedTask]:
+    found = (
+        GeneratedTask(task, [arm for arm in arms if task.task in _hardest_trained(arm)]) for task in task_measures(arms)
+    )
+    return [generated for generated in found if generated.arms]
 
 
 def parts(arms: Sequence[Arm]) -> Iterator[Picture | Table]:
-    for ladder in ladders(arms):
-        caption = f"{ladder.task.title}, a synthetic task: accuracy by difficulty and depth, as the mean over seeds."
-        yield Picture(picture_name(ladder), caption, partial(draw_ladder, ladder))
-        yield gains_table(ladder)
-        yield needed_table(ladder)
+    for generated in generated_tasks(arms):
+        caption = (
+            f"{generated.measure.title}, a synthetic task: accuracy by difficulty and depth, as the mean over seeds."
+        )
+        yield Picture(picture_name(generated), caption, partial(draw_task, generated))
+        yield gains_table(generated)
+        yield needed_table(generated)
 
 
-def picture_name(ladder: Ladder) -> str:
-    return f"{ladder.task.name}_depth"
+def picture_name(generated: GeneratedTask) -> str:
+    return f"{generated.measure.name}_depth"
 
 
-def what_loops_bought(ladder: Ladder, arm: Arm) -> str:
+def what_loops_bought(generated: GeneratedTask, arm: Arm) -> str:
     few, many = arm.landmarks(arm.loops).get("K", arm.loops[0]), arm.loops[-1]
-    accuracy = dict(zip(arm.loops, ladder.accuracy(arm)[ladder.focus], strict=True))
+    accuracy = dict(zip(arm.loops, generated.accuracy(arm)[generated.focus], strict=True))
     more = f" and {accuracy[many]:.0f}% with {many}" if many > few else ""
     return (
-        f"On synthetic problems of {ladder.focus} {ladder.unit}, where guessing solves "
-        f"{ladder.chance(ladder.focus):.3g}%, the same model solved {accuracy[few]:.0f}% with {few} loops{more}."
+        f"On synthetic problems of {generated.focus} {generated.unit}, where guessing solves "
+        f"{generated.chance(generated.focus):.3g}%, the same model solved {accuracy[few]:.0f}% with {few} loops{more}."
     )
 
 
-def gains_table(ladder: Ladder) -> Table:
-    level = ladder.levels[ladder.focus]
-    table = scores_table(ladder.arms, level)
+def gains_table(generated: GeneratedTask) -> Table:
+    level = generated.levels[generated.focus]
+    table = scores_table(generated.arms, level)
     return replace(
         table,
-        name=f"{ladder.task.name}_gains",
+        name=f"{generated.measure.name}_gains",
         columns=[*table.columns, Column("K to 3K, by seed", ("least_gain", "greatest_gain"))],
-        rows=[[*row, _gains(arm, level)] for arm, row in zip(ladder.arms, table.rows, strict=True)],
-        notes=[*table.notes, f"Chance is {ladder.chance(ladder.focus):.3g}%."],
+        rows=[[*row, _gains(arm, level)] for arm, row in zip(generated.arms, table.rows, strict=True)],
+        notes=[*table.notes, f"Chance is {generated.chance(generated.focus):.3g}%."],
     ).without_empty_columns()
 
 
@@ -123,27 +133,30 @@ def _gains(arm: Arm, level: Measure) -> Cell:
     return Cell(", ".join(level.format(gain, signed=True, brief=True) for gain in gains), (min(gains), max(gains)))
 
 
-def needed_table(ladder: Ladder) -> Table:
-    caveats, rows = Caveats.of(ladder.arms, [ladder.task]), []
-    for arm in ladder.arms:
-        needed = ladder.needed(arm)
-        rows.append([Cell.of(caveats.label(arm)), *(Cell.of(needed.get(difficulty)) for difficulty in ladder.levels)])
-    columns = [ARM, *(Column(str(difficulty), (f"{ladder.unit}_{difficulty}",)) for difficulty in ladder.levels)]
-    title = f"{ladder.depth_unit} needed to solve {SOLVED}% of {ladder.task.title}, by the {ladder.unit} in an item"
-    notes = [f"An empty cell was not solved at any depth scored. Training went up to {ladder.trained} {ladder.unit}."]
-    return Table(f"{ladder.task.name}_needed", title, columns, rows, notes + _notes(ladder) + caveats.notes)
+def needed_table(generated: GeneratedTask) -> Table:
+    caveats, rows = Caveats.of(generated.arms, [generated.measure]), []
+    for arm in generated.arms:
+        needed = generated.needed(arm)
+        rows.append(
+            [Cell.of(caveats.label(arm)), *(Cell.of(needed.get(difficulty)) for difficulty in generated.levels)]
+        )
+    columns = [ARM, *(Column(str(difficulty), (f"{generated.unit}_{difficulty}",)) for difficulty in generated.levels)]
+    title = f"{generated.depth_unit} needed to solve {SOLVED}% of {generated.measure.title}"
+    title += f", by the {generated.unit} in an item"
+    notes = [f"An empty cell was not solved at any depth scored. {generated.training_note}"]
+    return Table(f"{generated.measure.name}_needed", title, columns, rows, notes + _notes(generated) + caveats.notes)
 
 
-def _notes(ladder: Ladder) -> list[str]:
-    plain = [arm for arm in ladder.arms if arm.layout.loops == 1 and ladder.depth_unit == "Loops"]
-    sampled = [arm for arm in ladder.arms if arm.training.config.train.loop_sampling != "fixed"]
+def _notes(generated: GeneratedTask) -> list[str]:
+    plain = [arm for arm in generated.arms if arm.layout.loops == 1 and generated.depth_unit == "Loops"]
+    sampled = [arm for arm in generated.arms if arm.training.config.train.loop_sampling != "fixed"]
     notes = [f"{arm.name} does not loop, and stands at its {arm.depths[0]} layers." for arm in plain]
     return notes + [f"{arm.name} trained at random loop counts around K = {arm.layout.loops}." for arm in sampled]
 
 
-def draw_ladder(ladder: Ladder) -> Figure:
+def draw_task(generated: GeneratedTask) -> Figure:
     """The two summaries, with a heat map for each arm below them, or beside them if there is only one."""
-    arms, caveats = ladder.arms, Caveats.of(ladder.arms, [ladder.task])
+    arms, caveats = generated.arms, Caveats.of(generated.arms, [generated.measure])
     across = min(len(arms), _ACROSS)
     rows = -(-len(arms) // across)
     if len(arms) == 1:
@@ -153,19 +166,19 @@ def draw_ladder(ladder: Ladder) -> Figure:
         above, below = figure.subfigures(2, height_ratios=(3.2, 2.7 * rows), squeeze=False).flat
         curve, needed = above.subplots(1, 2)
         maps = [below.add_subplot(rows, across, place) for place in range(1, len(arms) + 1)]
-    _draw_focus(curve, ladder)
-    _draw_needed(needed, ladder)
+    _draw_focus(curve, generated)
+    _draw_needed(needed, generated)
     for place, (panel, arm) in enumerate(zip(maps, arms, strict=True)):
-        image = _draw_map(panel, ladder, arm)
+        image = _draw_map(panel, generated, arm)
         panel.set_title(label(caveats.label(arm), 18) if len(arms) > 1 else "Accuracy (%) by difficulty", size=10)
-        panel.set_ylabel("" if place % across else _difficulty(ladder))
+        panel.set_ylabel("" if place % across else _difficulty(generated))
     bar = panel.figure.colorbar(image, ax=maps, pad=0.02, aspect=25, label="Accuracy (%)" if len(arms) > 1 else "")
-    if len(chances := {ladder.chance(difficulty) for difficulty in ladder.levels}) == 1:
+    if len(chances := {generated.chance(difficulty) for difficulty in generated.levels}) == 1:
         chance = chances.pop()
         ticks = {chance: "chance"} | {at: str(at) for at in (50, 75, 100) if at > chance + 10}
         bar.set_ticks(list(ticks), labels=list(ticks.values()))
-    notes = [f"{ladder.task.title} is a synthetic task. Training went up to {ladder.trained} {ladder.unit}."]
-    notes = [" ".join(notes + _notes(ladder))]
+    notes = [f"{generated.measure.title} is a synthetic task. {generated.training_note}"]
+    notes = [" ".join(notes + _notes(generated))]
     if len(arms) == 1:
         footnote(figure, notes + caveats.notes)
     else:
@@ -174,8 +187,8 @@ def draw_ladder(ladder: Ladder) -> Figure:
     return figure
 
 
-def _difficulty(ladder: Ladder) -> str:
-    return as_text(f"{ladder.unit.capitalize()} in an item")
+def _difficulty(generated: GeneratedTask) -> str:
+    return as_text(f"{generated.unit.capitalize()} in an item")
 
 
 def _frame(panel: Axes, title: str, across: str, up: str) -> None:
@@ -186,43 +199,48 @@ def _frame(panel: Axes, title: str, across: str, up: str) -> None:
     panel.xaxis.set_major_locator(MaxNLocator(7, integer=True))
 
 
-def _draw_focus(panel: Axes, ladder: Ladder) -> None:
-    level, chance = ladder.levels[ladder.focus], ladder.chance(ladder.focus)
-    for arm in (arm for arm in ladder.arms if arm.has(level)):
+def _draw_focus(panel: Axes, generated: GeneratedTask) -> None:
+    level, chance = generated.levels[generated.focus], generated.chance(generated.focus)
+    for arm in (arm for arm in generated.arms if arm.has(level)):
         values, style = arm.values(level), arm_style(arm)
         panel.plot(arm.depths, values.mean(0), zorder=2 + (len(arm.loops) == 1), **style)
         panel.fill_between(arm.depths, values.min(0), values.max(0), color=style["color"], alpha=0.15, linewidth=0)
     panel.axhline(chance, **_CHANCE)
     panel.annotate("chance", (1, chance), (0, -14), xycoords=("axes fraction", "data"), ha="right", **_REMARK)
     panel.set_ylim(0, 102)
-    if len(horizons := {arm.layout.executed_depth() for arm in ladder.arms}) == 1:
+    if len(horizons := {arm.layout.executed_depth() for arm in generated.arms}) == 1:
         mark_horizon(panel, horizons.pop())
-    _frame(panel, f"Items of {ladder.focus} {ladder.unit}", ladder.depth_unit, "Accuracy (%)")
+    _frame(panel, f"Items of {generated.focus} {generated.unit}", generated.depth_unit, "Accuracy (%)")
 
 
-def _draw_needed(panel: Axes, ladder: Ladder) -> None:
-    for place, arm in enumerate(ladder.arms):
-        needed, nudge = ladder.needed(arm), 0.07 * (place - (len(ladder.arms) - 1) / 2)  # or equal lines would hide
-        depths = [needed.get(difficulty, np.nan) + nudge for difficulty in ladder.levels]
-        panel.plot(list(ladder.levels), depths, **arm_style(arm))
-    panel.set(xlim=(min(ladder.levels) - 0.5, max(ladder.levels) + 0.5), ylim=(0, _deepest(ladder) + 0.5))
-    panel.axvline(ladder.trained + 0.5, **_CHANCE)
+def _draw_needed(panel: Axes, generated: GeneratedTask) -> None:
+    for place, arm in enumerate(generated.arms):
+        needed, nudge = (
+            generated.needed(arm),
+            0.07 * (place - (len(generated.arms) - 1) / 2),
+        )  # or equal lines would hide
+        depths = [needed.get(difficulty, np.nan) + nudge for difficulty in generated.levels]
+        panel.plot(list(generated.levels), depths, **arm_style(arm))
+    panel.set(xlim=(min(generated.levels) - 0.5, max(generated.levels) + 0.5), ylim=(0, _deepest(generated) + 0.5))
+    if generated.trained:
+        panel.axvline(generated.trained + 0.5, **_CHANCE)
     panel.yaxis.set_major_locator(MaxNLocator(7, integer=True))
-    _frame(panel, f"{ladder.depth_unit} needed to solve {SOLVED}%", _difficulty(ladder), ladder.depth_unit)
+    _frame(panel, f"{generated.depth_unit} needed to solve {SOLVED}%", _difficulty(generated), generated.depth_unit)
 
 
-def _deepest(ladder: Ladder) -> int:
-    return max(arm.depths[-1] for arm in ladder.arms)
+def _deepest(generated: GeneratedTask) -> int:
+    return max(arm.depths[-1] for arm in generated.arms)
 
 
-def _draw_map(panel: Axes, ladder: Ladder, arm: Arm) -> QuadMesh:
-    accuracy, lowest = ladder.accuracy(arm), min(map(ladder.chance, ladder.levels))
+def _draw_map(panel: Axes, generated: GeneratedTask, arm: Arm) -> QuadMesh:
+    accuracy, lowest = generated.accuracy(arm), min(map(generated.chance, generated.levels))
     edges = _edges(arm.depths), _edges(list(accuracy))
     image = panel.pcolormesh(*edges, list(accuracy.values()), vmin=lowest, vmax=100, cmap="Blues", rasterized=True)
-    panel.axhline(ladder.trained + 0.5, **_CHANCE)
+    if generated.trained:
+        panel.axhline(generated.trained + 0.5, **_CHANCE)
     if len(arm.loops) > 1:
         panel.axvline(arm.layout.executed_depth(), **HORIZON)
-    panel.set(xlabel=ladder.depth_unit, xlim=(0.5, _deepest(ladder) + 0.5))
+    panel.set(xlabel=generated.depth_unit, xlim=(0.5, _deepest(generated) + 0.5))
     panel.grid(False)
     for axis in panel.xaxis, panel.yaxis:
         axis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 4, 5, 10]))

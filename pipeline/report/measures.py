@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from pipeline.runs.scores import VALIDATION, Score
+from pipeline.runtime.scores import VALIDATION, Score
 
 _TITLES = {
     VALIDATION: "Validation loss",
@@ -50,7 +50,7 @@ class Measure:
 
     @property
     def is_loss(self) -> bool:
-        return self.task == VALIDATION
+        return self.task.partition("/")[0] == VALIDATION
 
     @property
     def is_share(self) -> bool:
@@ -58,11 +58,12 @@ class Measure:
 
     @property
     def name(self) -> str:
-        return "validation_loss" if self.is_loss else self.task
+        return self.task.replace(VALIDATION, "validation_loss", 1).replace("/", "_") if self.is_loss else self.task
 
     @property
     def title(self) -> str:
-        return _TITLES.get(self.task, self.task)
+        source = self.task.partition("/")[2] if self.is_loss else ""
+        return f"{_TITLES[VALIDATION]} on {source}" if source else _TITLES.get(self.task, self.task)
 
     @property
     def short_title(self) -> str:
@@ -106,7 +107,7 @@ class Measure:
         decimals = (2 if self.is_share else 4) - brief
         # A model that blows up beyond K can reach any size.
         precision = ".3g" if abs(value) >= 1e4 else f".{decimals}f"
-        return format(value, "+" * signed + "z" + precision).replace("-", "\N{MINUS SIGN}")
+        return format(value, ("+z" if signed else "z") + precision).replace("-", "\N{MINUS SIGN}")
 
 
 LOSS, OVERALL = Measure(VALIDATION, "nats", lower_is_better=True), Measure("overall")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,19 +14,17 @@ from looped_common.files import read_json, sha256_json
 from looped_common.settings import validate
 from looped_common.tables import read_csv
 from pipeline.analyze import Analysis
-from pipeline.analyze.request import RECORD as ANALYSIS_RECORD
-from pipeline.evaluate import Score, read_record, read_scores, roll_up
+from pipeline.evaluate import Score, read_scores, roll_up
 from pipeline.evaluate.catalog import VALIDATION
 from pipeline.generate import latency
-from pipeline.model.cost import Cost, skeleton
-from pipeline.model.folder import WEIGHTS
+from pipeline.model.cost import Cost
 from pipeline.report.measures import Measure
-from pipeline.runs.freshness import has_rounded_logits, is_of_weights
-from pipeline.runs.scores import RECORD as EVALUATION_RECORD
-from pipeline.runs.scores import CheckpointScore, read_checkpoint_scores, read_headline_items
-from pipeline.runs.study_folder import Member
+from pipeline.runtime.experiment import Experiment
+from pipeline.runtime.results import Result
+from pipeline.runtime.scores import CheckpointScore, read_checkpoint_scores, read_headline_items
+from pipeline.runtime.study_folder import Member
 from pipeline.train.config import RunConfig
-from pipeline.train.cost import mean_flops_per_token
+from pipeline.train.migrations import cost_of, flops_of_run
 
 
 class Sample(NamedTuple):
@@ -39,6 +36,8 @@ class Sample(NamedTuple):
     metric: str
     shots: int
     prompts: str | None  # a hash
+    is_masked: bool  # attention stayed within each document
+    code: str  # what the head and the loss computed
 
 
 Basis = frozenset[Sample]  # all that a score was measured on
@@ -56,7 +55,7 @@ class Evaluation:
     @property
     def groups(self) -> dict[str, dict[str, float]]:
         """The harness's groups of tasks, and each task's weight."""
-        return self.record.get("groups", {})
+        return self.record["groups"]
 
     def measure(self, task: str) -> Measure:
         return Measure.of(self.scores[task][0])
@@ -67,12 +66,14 @@ class Evaluation:
         rows = {(score.task, score.loops): score for score in read_scores(folder) if score.headline}
         scores = {task: [rows[task, count] for count in loops] for task, _ in rows}
         hashes = record["task_hashes"] | ({VALIDATION: record["data_fingerprint"]} if VALIDATION in scores else {})
+        hashes |= {f"{VALIDATION}/{name}": source["fingerprint"] for name, source in record["sources"].items()}
         samples = {}
         for task, content in hashes.items():
-            first = scores[task][0]
-            sample = Sample(task, content, first.n, first.metric, first.shots, record["prompt_hashes"].get(task))
+            first, prompts = scores[task][0], record["prompt_hashes"].get(task)
+            is_masked = record["mask_documents"] and Measure(task).is_loss
+            sample = Sample(task, content, first.n, first.metric, first.shots, prompts, is_masked, record["code"])
             samples[task] = frozenset([sample])
-        bases = roll_up(samples, lambda parts: frozenset().union(*parts), record.get("groups"))
+        bases = roll_up(samples, lambda parts: frozenset().union(*parts), record["groups"])
         bases |= {task: bases[task.partition("/")[0]] for task in scores if scores[task][0].kind == "difficulty"}
         items = read_headline_items(folder) if with_items else {}
         # A large study holds millions of right-or-wrong answers, which need no double precision.
@@ -86,8 +87,13 @@ def mismatch(ours: Basis, theirs: Basis) -> str:
     if odd := mine.keys() ^ others.keys():
         return f"another choice of tasks ({some_of(sorted(odd))})"
     if odd_data := sorted(task for task in mine if mine[task].content != others[task].content):
-        return "other validation data" if odd_data == [VALIDATION] else f"other task data ({some_of(odd_data)})"
+        odd_tasks = [task for task in odd_data if not Measure(task).is_loss]
+        return f"other task data ({some_of(odd_tasks)})" if odd_tasks else "other validation data"
     for task in sorted(mine):
+        if mine[task].code != others[task].code:
+            return "other code for the head or the loss"
+        if mine[task].is_masked != others[task].is_masked:
+            return "another mask between documents (evaluate.mask_documents gives all arms the same)"
         if mine[task].shots != others[task].shots:
             return f"other shots ({mine[task].shots} against {others[task].shots} in {task})"
         if mine[task].count != others[task].count:
@@ -108,20 +114,12 @@ class Problem(NamedTuple):
 @dataclass(frozen=True)
 class Training:
     config: RunConfig
+    experiment: Experiment
     tokens: int  # when it has finished
     seq_len: int
-    data_fingerprint: str
+    cost: Cost
+    flops: int
     code: frozenset[str]  # one hash for each state of the code that an attempt ran
-    info: dict[str, Any] = field(default_factory=dict)  # run.json
-
-    @cached_property
-    def cost(self) -> Cost:
-        """Building the model could need a plugin's code. A run that records no cost is older than plugins."""
-        return Cost(**self.info["cost"]) if "cost" in self.info else Cost.of(skeleton(self.config.model), self.seq_len)
-
-    @cached_property
-    def flops(self) -> int:
-        return self.tokens * (self.info.get("flops_per_token") or mean_flops_per_token(self.config, self.seq_len))
 
 
 @dataclass
@@ -129,7 +127,7 @@ class Run:
     member: Member
     training: Training | None = None
     evaluation: Evaluation | None = None
-    analysed_on: tuple[str, int] | None = None  # the data's fingerprint and the number of sequences
+    analysed_on: tuple[str, int, bool] | None = None  # as `Analysis.sample`
     timings: list[latency.Latency] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
@@ -172,12 +170,15 @@ class Run:
             manifest = read_json(folder.path / "data_manifest.json")
             tokens = folder.info()["steps"] * config.train.global_batch * manifest["seq_len"]
             code = frozenset(sha256_json(attempt.code) for attempt in folder.attempts())
-            self.training = Training(config, tokens, manifest["seq_len"], manifest["fingerprint"], code, folder.info())
+            cost, flops = cost_of(folder), flops_of_run(folder)
+            self.training = Training(config, folder.experiment(), tokens, manifest["seq_len"], cost, flops, code)
         state = folder.state()
         if state != "finished":
             self.problems.append(Problem(state, self._why_unfinished()))
         elif self.training is None:
             self.problems.append(Problem("unreadable", f"{folder.path} has a model, but no record of its training"))
+        elif folder.has_lost_weights():
+            self.problems.append(Problem("weights gone", "any scores are of weights that have been deleted"))
         return state == "finished" and self.training is not None
 
     def _why_unfinished(self) -> str:
@@ -189,34 +190,22 @@ class Run:
         return f"at step {step:,} of {folder.info()['steps']:,}" + (f": {reason}" if reason else "")
 
     def _read_evaluation(self, with_items: bool) -> None:
-        folder = self.member.evaluation
-        if not (folder / EVALUATION_RECORD).is_file():
+        if not (result := Result(self.member.evaluation, "evaluation")).exists():
             self.problems.append(Problem("not evaluated", self.member.error or "trained, but it has no scores yet"))
-        elif self._is_current(record := read_record(folder), "evaluation"):
-            self.evaluation = Evaluation.read(folder, record, with_items)
+        elif self._holds(result):
+            self.evaluation = Evaluation.read(result.folder, result.record, with_items)
 
     def _read_analysis(self) -> None:
-        if (self.member.analysis / ANALYSIS_RECORD).is_file():
-            record = Analysis.open(self.member.analysis).record
-            if self._is_current(record, "analysis"):
-                self.analysed_on = record["data_fingerprint"], record["sequences"]
+        if self._holds(Result(self.member.analysis, "analysis")):
+            self.analysed_on = Analysis.open(self.member.analysis).sample
 
     def _read_latency(self) -> None:
         table = self.member.run.latency / latency.TABLE
-        if table.is_file():
-            record = read_json(table.with_name(latency.RECORD), latency.FORMAT_VERSION)
-            if self._is_current(record, "latency"):
-                self.timings = read_csv(table, latency.Latency, written_by="looped latency")
+        if table.is_file() and self._holds(Result(table.parent, "latency")):
+            self.timings = read_csv(table, latency.Latency, written_by="looped latency")
 
-    def _is_current(self, record: dict[str, Any], part: str) -> bool:
-        folder = self.member.run
-        if not is_of_weights(record, folder.model / WEIGHTS, folder.info()["id"]):
-            fault = "is of other weights than the run's"
-        elif record.get("changed_code"):
-            fault = "was made under changed code, which computes something else than the model was trained to"
-        elif part != "latency" and has_rounded_logits(record):
-            fault = "was made from logits rounded to bf16"
-        else:
-            return True
-        self.problems.append(Problem("stale", f"its {part} {fault}, and is left out"))
-        return False
+    def _holds(self, result: Result) -> bool:
+        status = result.status(of=self.member.run)
+        if status.state == "out of date":
+            self.problems.append(Problem("stale", f"its {result.kind} is out of date and left out: it {status.reason}"))
+        return status.holds

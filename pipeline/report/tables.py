@@ -12,7 +12,7 @@ from pipeline.report.comparisons import Comparison, Difference, Interval, arms_i
 from pipeline.report.formats import Cell, Column, Record, Table
 from pipeline.report.measures import HEADLINES, Measure
 from pipeline.report.published import departures, published_scores, published_source
-from pipeline.runs.study_folder import spelled
+from pipeline.runtime.study_folder import spelled
 from pipeline.train.config import RunConfig
 
 ARM, DEPTH, LOOPS = Column.of_text("Arm"), Column("Depth", ("depth",)), Column("Loops", ("loops",))
@@ -100,7 +100,7 @@ def _counts(arm: Arm, measure: Measure, prefix: str = "") -> Record:
 
 
 def _notes(arms: Sequence[Arm], caveats: Caveats) -> list[str]:
-    spread = ["± is the standard deviation over seeds."] * any(len(arm.evaluations) > 1 for arm in arms)
+    spread = ["± is the standard deviation over seeds."] if any(len(arm.evaluations) > 1 for arm in arms) else []
     return spread + caveats.notes
 
 

@@ -15,7 +15,7 @@ from pipeline.report.figures import arm_legend, arm_style, grid
 from pipeline.report.formats import Cell, Column, Table
 from pipeline.report.measures import LOSS
 from pipeline.report.tables import ARM
-from pipeline.runs.study_folder import StudyFolder, Trial, spelled
+from pipeline.runtime.study_folder import StudyFolder, Trial, spelled
 
 _CHOSEN: dict[str, Any] = {"marker": "o", "markersize": 10, "markerfacecolor": "none", "linestyle": "none"}
 _NO_LOSS: dict[str, Any] = {"marker": "x", "markersize": 6, "linestyle": "none"}

@@ -171,7 +171,7 @@ def verdicts_table(arms: Sequence[Arm], comparisons: Comparisons, count: int) ->
     for row, of_arm in zip(rows, zip(*(comparisons[measure] for measure in measures), strict=True), strict=True):
         row.append(Cell.of(max(comparison.budget for comparison in of_arm)))
     notes = [f"{measure.title} is in {measure.difference_unit}: {measure.better} is better." for measure in measures]
-    notes += [f"Corrected for the report's {count} such verdicts."] * (count > 1)
+    notes += [f"Corrected for the report's {count} such verdicts."] if count > 1 else []
     notes += [*["* One seed: training again could reverse it."] * one_seed, *Caveats.of(arms, measures).general]
     title = "Each arm minus its baseline, at equal executed depth"
     return Table("verdicts", title, [*columns, BUDGET], rows, notes).without_empty_columns()

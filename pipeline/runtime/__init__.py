@@ -1,1 +1,1 @@
-"""Released paths of names that now live in `pipeline.runs`."""
+"""Runs, studies and their results on disk, and the devices that work on them. Only `devices` imports torch."""

@@ -15,9 +15,9 @@ from looped_common.errors import UserError, suggest
 from looped_common.progress import warn
 from looped_common.settings import Settings, Tree, find_config, flatten, merge, read_layers, read_tree, validate
 from pipeline.model import ModelConfig
-from pipeline.runs.study_folder import Question, spelled
+from pipeline.runtime.migrations import is_unused
+from pipeline.runtime.study_folder import Question, spelled
 from pipeline.train.config import RunConfig, build_config
-from pipeline.train.naming import arm_name, run_dir
 from pipeline.train.plugins import load_plugins
 from pipeline.train.settings import OptimSettings, Seed
 
@@ -117,7 +117,7 @@ def load_study(name: str | Path, overrides: Tree | None = None) -> Study:
         arms, questions = _arms(settings, shared, path, source), []
     study = Study(settings.name or path.stem, source, arms, settings, questions)
     later_trials = [config for arm, point, config in study.trials() if point is not arm.tune[0]]
-    folders = Counter(run_dir(config).absolute() for config in [*(each for _, each in study.runs()), *later_trials])
+    folders = Counter(_named_folder(config) for config in [*(each for _, each in study.runs()), *later_trials])
     if shared_folder := next((folder for folder, count in folders.items() if count > 1), None):
         advice = "set run.root instead of run.dir, and give data folders different last names"
         raise UserError(f"{source}: several runs would share {shared_folder}; {advice}")
@@ -210,11 +210,11 @@ def _expand(entry: Tree, settings: StudySettings, shared: Tree, path: Path, sour
         for trial in _points(tuned):
             config = build_config([*layers, trial], source)
             experiment = _experiment(config)
-            if idle := _outside_recipe(config, reached.setdefault(experiment, config)):
+            if idle := _operational_difference(config, reached.setdefault(experiment, config)):
                 raise UserError(f"{source}: {idle} does not change what is trained; give it one value")
             trials.setdefault(experiment, (trial, config))
         tune, configs = zip(*trials.values(), strict=True)
-        label = arm_name(configs[0]) if name is None else str(name)
+        label = configs[0].experiment().name if name is None else str(name)
         yield Arm(label, configs[0], layers, None if baseline is None else str(baseline), list(filter(None, tune)))
 
 
@@ -225,7 +225,7 @@ def _with_code(layer: Tree, source: str) -> Tree:
     return layer | {"plugins": [asdict(plugin) for plugin in load_plugins(layer["plugins"], source)]}
 
 
-def _outside_recipe(config: RunConfig, twin: RunConfig) -> str | None:
+def _operational_difference(config: RunConfig, twin: RunConfig) -> str | None:
     """A key in which two configs of one experiment differ, such as train.micro_batch."""
     ours, theirs = (flatten(each.model_dump(include={"train", "run"})) for each in (config, twin))
     return next((key for key in ours if ours[key] != theirs.get(key)), None)
@@ -247,20 +247,23 @@ def _without_repeats(arms: Iterable[Arm], source: str) -> list[Arm]:
             raise UserError(f"{source}: two arms differ only in data.recipe; give each a data.path of its own")
         if first.name != arm.name:
             raise UserError(f"{source}: '{first.name}' and '{arm.name}' are the same run; keep one")
-        if key := _outside_recipe(first.config, arm.config):
+        if key := _operational_difference(first.config, arm.config):
             warn(f"{source}: two arms differ only in {key}, so they are one run, '{arm.name}', with the first's value")
     return list(distinct.values())
 
 
 def _experiment(config: RunConfig) -> tuple[str, ...]:
     """Equal for configs that train the same model, wherever they put it."""
-    anywhere = config.model_copy(update={"run": config.run.model_copy(update={"dir": None})})
-    return run_dir(anywhere).name, *config.data.weights
+    return config.experiment().folder_name, *config.data.weights
+
+
+def _named_folder(config: RunConfig) -> Path:
+    return Path(config.run.dir or Path(config.run.root, config.experiment().folder_name)).expanduser().absolute()
 
 
 def _with_distinct_names(arms: Sequence[Arm], source: str) -> list[Arm]:
     """Arms of one name get the settings that tell them apart, as in `qwen-4x7 lr=0.001`."""
-    identities = [_identity(arm.config) for arm in arms]
+    identities = [_labels(arm.config) for arm in arms]
     values: dict[tuple[str, str], list[Any]] = {}
     for arm, identity in zip(arms, identities, strict=True):
         for key, value in identity.items():
@@ -280,14 +283,14 @@ def _with_distinct_names(arms: Sequence[Arm], source: str) -> list[Arm]:
     return renamed
 
 
-def _identity(config: RunConfig) -> Tree:
+def _labels(config: RunConfig) -> Tree:
+    """The experiment's settings as a name would spell them, but for optional ones that are not in use."""
+    experiment = config.experiment()
+    settings = {key: value for key, value in experiment.settings.items() if not is_unused(key, value)}
     mix = config.data.mix and "+".join(f"{weight:g} {name}" for name, weight in config.data.by_name.items())
-    named = {
-        "data.data": Path(config.data.path or "").name,
-        "data.mix": mix,
-        "plugins": "+".join(plugin.name for plugin in config.plugins),
-    }
-    return {key: value for key, value in flatten(config.recipe() | named).items() if value or key not in named}
+    named = {"data.data": settings.pop("data.path"), "data.mix": mix}
+    named["plugins"] = "+".join(plugin.name for plugin in config.plugins)
+    return {key: value for key, value in flatten(settings | named).items() if value or key not in named}
 
 
 def _with_baselines(arms: Sequence[Arm], default: str | Literal[False] | None, source: str) -> list[Arm]:

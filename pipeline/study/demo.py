@@ -17,7 +17,7 @@ from looped_common.files import sha256_json, write_text
 from looped_common.progress import note
 from looped_common.settings import CONFIGS, Tree, flatten, merge, read_tree
 from pipeline.execute.launch import Placement
-from pipeline.runs.study_folder import StudyFolder
+from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.arms import Study, load_study
 from pipeline.study.running import run_study
 

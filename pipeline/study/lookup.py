@@ -3,9 +3,10 @@
 import difflib
 
 from looped_common.errors import UserError
-from looped_common.settings import CONFIGS, Tree, find_config, read_layers
+from looped_common.settings import CONFIGS, Tree, find_config
 from pipeline.study.arms import is_study, load_study
 from pipeline.train.config import RunConfig, build_config
+from pipeline.train.job import read_config_layers
 
 
 def load_config(name: str, overrides: Tree) -> RunConfig:
@@ -17,7 +18,7 @@ def load_config(name: str, overrides: Tree) -> RunConfig:
         return build_config([*_built_in_arm(name), overrides], name)
     if is_study(path):
         raise UserError(f"{name}: is a study; run it with `looped study`, or name an arm that `looped plan` lists")
-    layers = read_layers(path)
+    layers = read_config_layers(path)
     if any("tokenizer" in layer for layer in layers):
         raise UserError(f"{name}: is a data recipe; give it to `looped data prepare`")
     return build_config([*layers, overrides], name)

@@ -11,17 +11,19 @@ from data_prep import Manifest, local_folder, read_manifest
 from data_prep.manifest import id_type
 from data_prep.shards import RecordFormat
 from looped_common.settings import Settings, Tree
-from pipeline.devices import GPUS
 from pipeline.execute.jobs import data_recipe
 from pipeline.model.cost import count_parameters, forward_flops_per_token, skeleton
 from pipeline.report.arms import SAME_BUDGET
-from pipeline.study.agenda import check_study
+from pipeline.runtime.devices import GPUS
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.study.arms import Study
+from pipeline.study.pending import check_study
 from pipeline.train.config import RunConfig
-from pipeline.train.cost import mean_flops_per_token, total_steps
+from pipeline.train.cost import mean_flops_per_token, training_flops
+from pipeline.train.job import count_steps, inherited_by, run_dir
 from pipeline.train.memory import fit_batch, optimizer_state_bytes
-from pipeline.train.naming import arm_name, run_dir
 from pipeline.train.optimizers import assign_rules
+from pipeline.train.probe import describe_untrained
 
 Plan = dict[str, Any]
 _DEFAULT_SEQ_LEN = 2048
@@ -49,9 +51,10 @@ class Hardware(Settings):
 def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
     model, layout, train = skeleton(config.model), config.model.shape, config.train
     gpus = hardware.gpus or max(count for count in range(1, 9) if train.global_batch % count == 0)
-    seq_len = _seq_len(config)
-    steps = total_steps(config, seq_len)
+    seq_len, run = _seq_len(config), RunFolder(run_dir(config))
+    steps, inherited = count_steps(config, run, seq_len), inherited_by(config, seq_len)
     tokens = steps and steps * train.global_batch * seq_len
+    total = steps and training_flops(config, seq_len, steps, inherited)
     flops, trained_by = mean_flops_per_token(config, seq_len), Counter({"muon": 0, "adamw": 0})
     for name, rule in assign_rules(model, config.optim, config.codes).items():
         trained_by[rule.name] += model.get_parameter(name).numel()
@@ -59,9 +62,14 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
     capacity = hardware.memory_gb * 1e9
     fit = fit_batch(config, seq_len, steps or 1, gpus, hardware.device, capacity)
     shape, memory = fit.shape, fit.memory
+    warnings = [*config.cautions(), describe_untrained(config)]
+    if memory.total > capacity:
+        warnings.append(fit.describe_excess(capacity))
+    if train.fork_from and not inherited.steps:
+        warnings.append("train.fork_from: is no checkpoint yet, so every step is priced as one of this run's")
     return {
-        "name": arm_name(config),
-        "run_dir": str(run_dir(config)),
+        "name": config.experiment().name,
+        "run_dir": str(run.path),
         "family": config.model.family,
         "layout": config.model.layout,
         "physical_depth": layout.executed_depth(1),
@@ -77,7 +85,7 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
         "global_batch": train.global_batch,
         "steps": steps,
         "tokens": tokens,
-        "flops": tokens and tokens * flops,
+        "flops": total,
         **hardware.model_dump(),
         "gpus": gpus,
         "micro_batch": shape.micro_batch,
@@ -89,8 +97,8 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
         "checkpoint_bytes": 4 * parameters + optimizer_state_bytes(model, config),
         "data_bytes": steps
         and steps * train.global_batch * RecordFormat(seq_len, id_type(config.model.vocab_size)).size,
-        "gpu_hours": tokens and tokens * flops / (hardware.mfu * hardware.peak_tflops * 1e12) / 3600,
-        "warnings": config.cautions() + [fit.describe_excess(capacity)] * (memory.total > capacity),
+        "gpu_hours": total and (total - inherited.flops) / (hardware.mfu * hardware.peak_tflops * 1e12) / 3600,
+        "warnings": list(filter(None, warnings)),
     }
 
 

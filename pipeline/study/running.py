@@ -17,17 +17,28 @@ from looped_common.files import read_json, write_json
 from looped_common.lock import WriterLock
 from looped_common.progress import note, warn
 from pipeline import analyze, evaluate
-from pipeline.devices import process_count, run_on_ranks
 from pipeline.execute import jobs
 from pipeline.execute.jobs import Submission, snapshot_tasks
 from pipeline.execute.launch import Placement, check_job, launch
 from pipeline.execute.profile import Profile
 from pipeline.model import ModelError
+from pipeline.model.errors import ChangedCode
 from pipeline.report.tuning import edge_warnings
-from pipeline.runs.study_folder import StudyFolder
-from pipeline.study.agenda import Agenda, Request, Stages, check_study, data_recipes, fetch_validation_data, requests_of
+from pipeline.runtime.devices import process_count, run_on_ranks
+from pipeline.runtime.results import Status
+from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.arms import Study
-from pipeline.train.job import OtherRun, check_settings, preflight, with_absolute_paths
+from pipeline.study.pending import (
+    PendingWork,
+    Request,
+    RunWork,
+    check_study,
+    check_training,
+    data_recipes,
+    fetch_validation_data,
+    requests_of,
+)
+from pipeline.train.job import Job, OtherRun, preflight, with_absolute_paths
 from pipeline.train.plugins import load_plugins
 
 _EXPECTED = (UserError, ModelError, OSError)
@@ -36,44 +47,58 @@ _WAITING = "waiting.json"  # in the study's folder: what the job that follows th
 
 def run_study(study: Study, placement: Placement) -> StudyFolder:
     """Everything but the report. A run that fails is recorded with its reason, and the rest go on."""
-    agenda = _checked_agenda(study, placement.ranks)
-    with WriterLock(agenda.earlier.lock):
+    pending = _checked_work(study, placement.ranks)
+    with WriterLock(pending.earlier.lock):
         _fetch_inputs(study)
         for recipe in data_recipes(study):
             data_prep.prepare(recipe)
-        if agenda.trials:
-            _mark_other_runs(agenda.trials, placement.ranks)
-            _enrol(agenda, placement.ranks).write()
-            _run_each(agenda, agenda.trials, placement)
-        _enrol(agenda, placement.ranks).write()
-        _warn_of_changes(agenda)
-        _run_each(agenda, agenda.members, placement)
-    return agenda.record()
+        pending.list_trials()
+        if pending.trials:
+            _mark_stale(pending.trials, placement.ranks)
+            _find_members(pending, placement.ranks).write()
+            _run_each(pending, pending.trials, placement)
+        _find_members(pending, placement.ranks).write()
+        _warn_of_changes(pending)
+        _run_each(pending, pending.members, placement)
+    return pending.record()
 
 
-def _run_each(agenda: Agenda, runs: Sequence[Stages], placement: Placement) -> None:
-    for number, stages in enumerate(runs, 1):
-        note(f"== {stages.member.label} ({number} of {len(runs)}{' trials' if runs is agenda.trials else ''})")
-        before = stages.member
-        _attempt(stages, partial(_run_here, stages, placement))
-        if stages.member != before:
-            agenda.record().write()
+def _run_each(pending: PendingWork, runs: Sequence[RunWork], placement: Placement) -> None:
+    for number, run_work in enumerate(runs, 1):
+        note(f"== {run_work.member.label} ({number} of {len(runs)}{' trials' if runs is pending.trials else ''})")
+        before = run_work.member
+        _attempt(run_work, partial(_run_here, run_work, placement))
+        if run_work.member != before:
+            pending.record().write()
 
 
-def _run_here(stages: Stages, placement: Placement) -> None:
-    _refuse_if_diverged(stages)
-    job = check_job(stages.config, placement.ranks)
-    if not job.run.is_finished():
+def _run_here(run_work: RunWork, placement: Placement) -> None:
+    _refuse_if_diverged(run_work)
+    job = check_job(run_work.config, placement.ranks)
+    if _needs_training(job, run_work):
         attempt = launch(job, placement)
         if attempt.outcome == "stopped":
             note(f"{attempt.reason}; the same command goes on from there")
             raise KeyboardInterrupt
         if attempt.outcome != "finished":
             raise UserError(f"{attempt.outcome}: {attempt.reason}")
-    elif not stages.pending():
+    elif not run_work.pending():
         note("up to date")
-    for request in stages.pending():
+    for request in run_work.pending():
         _answer(request, placement.nproc)
+    run_work.mark_results()
+
+
+def _needs_training(job: Job, run_work: RunWork) -> bool:
+    """It first gives the run the weights that it was trained to, unless they were deleted and no result needs them."""
+    run = job.run
+    run.restore_changed_model()
+    if run.has_lost_weights() and not run_work.pending():
+        return False
+    run.restore_deleted_model()
+    if job.is_done and run.has_lost_weights():
+        raise UserError(f"{run.path}: has results to make, but {run.why_weights_are_gone()}")
+    return not job.is_done
 
 
 def _answer(request: Request, nproc: int) -> None:
@@ -90,12 +115,13 @@ def _answer(request: Request, nproc: int) -> None:
 
 def submit_study(study: Study, submission: Submission) -> StudyFolder:
     """Which seeds to train is known only after the trials, so a job that follows them submits the rest."""
-    agenda = _checked_agenda(study, submission.profile.ranks)
-    with nullcontext() if submission.dry_run else WriterLock(agenda.earlier.lock):
+    pending = _checked_work(study, submission.profile.ranks)
+    with nullcontext() if submission.dry_run else WriterLock(pending.earlier.lock):
         if not submission.dry_run:
             _fetch_inputs(study)
         data_jobs = {recipe.out: jobs.submit_data(submission, recipe) for recipe in data_recipes(study)}
-        trial_jobs = _submit_each(agenda.trials, submission, data_jobs)
+        pending.list_trials()
+        trial_jobs = _submit_each(pending.trials, submission, data_jobs)
         awaited = [*trial_jobs, *filter(None, data_jobs.values())] if study.is_tuned else []
         # A job of an earlier submission may still be waiting, and must not bring back that one's arms.
         if not submission.dry_run and (awaited or (study.folder / _WAITING).exists()):
@@ -103,14 +129,14 @@ def submit_study(study: Study, submission: Submission) -> StudyFolder:
             profile = submission.profile.model_dump(exclude_unset=True)
             waiting = {"study": frozen, "profile": profile, "folder": str(Path.cwd())}
             write_json(study.folder / _WAITING, waiting, private=True)  # a profile's `setup` may hold a key
-        member_jobs = _submit_members(agenda, submission, data_jobs)
-        _warn_of_changes(agenda)
+        member_jobs = _submit_members(pending, submission, data_jobs)
+        _warn_of_changes(pending)
         if awaited:
             arguments = ["after-trials", str(study.folder)]
             submission.job("tune", study.folder, arguments, "cpu", "relay", after=awaited, even_if_failed=True)
         else:
             _submit_report(study, submission, member_jobs)
-    return agenda.record()
+    return pending.record()
 
 
 def submit_after_trials(folder: Path) -> StudyFolder:
@@ -121,37 +147,43 @@ def submit_after_trials(folder: Path) -> StudyFolder:
         study = TypeAdapter(Study).validate_python(waiting["study"])
         for layer in (layer for arm in study.arms for layer in arm.layers):
             load_plugins(layer.get("plugins"), study.source)
-        agenda, submission = Agenda(study), Submission(Profile(**waiting["profile"]), study.root)
-        _mark_other_runs(agenda.trials, submission.profile.ranks)
-        _submit_report(study, submission, _submit_members(agenda, submission, {}))
-    return agenda.record()
+        pending, submission = PendingWork(study), Submission(Profile(**waiting["profile"]), study.root)
+        pending.list_trials()
+        _mark_stale(pending.trials, submission.profile.ranks)
+        _submit_report(study, submission, _submit_members(pending, submission, {}))
+    return pending.record()
 
 
-def _submit_members(agenda: Agenda, submission: Submission, data_jobs: Mapping[Path, str | None]) -> list[str]:
-    agenda.enrol()
-    submitted = _submit_each(agenda.members, submission, data_jobs)
+def _submit_members(pending: PendingWork, submission: Submission, data_jobs: Mapping[Path, str | None]) -> list[str]:
+    pending.list_members()
+    submitted = _submit_each(pending.members, submission, data_jobs)
     if not submission.dry_run:
-        agenda.record().write()
+        pending.record().write()
     return submitted
 
 
-def _submit_each(runs: Sequence[Stages], submission: Submission, data_jobs: Mapping[Path, str | None]) -> list[str]:
+def _submit_each(runs: Sequence[RunWork], submission: Submission, data_jobs: Mapping[Path, str | None]) -> list[str]:
     submitted: list[str] = []
 
-    def submit(stages: Stages) -> None:
-        _refuse_if_diverged(stages)
-        training = None
-        if not (data_job := data_jobs.get(Path(str(stages.config.data.path)))):
-            preflight(stages.config, submission.profile.ranks)
-        elif stages.run.has_progress():
-            raise OtherRun(f"{stages.run.path}: its data is being made again, and may differ; submit again after that")
-        if not stages.run.is_finished():
-            submitted.append(training := jobs.submit_training(submission, stages.config, [data_job]))
-        for request in stages.pending():
+    def submit(run_work: RunWork) -> None:
+        _refuse_if_diverged(run_work)
+        training, needs_training = None, not run_work.run.is_finished()
+        if not (data_job := data_jobs.get(Path(str(run_work.config.data.path)))):
+            job = preflight(run_work.config, submission.profile.ranks)
+            if not submission.dry_run:
+                run_work.mark_results()
+                needs_training = _needs_training(job, run_work)
+        elif run_work.run.has_progress():
+            raise OtherRun(
+                f"{run_work.run.path}: its data is being made again, and may differ; submit again after that"
+            )
+        if needs_training:
+            submitted.append(training := jobs.submit_training(submission, run_work.config, [data_job]))
+        for request in run_work.pending():
             submitted.append(jobs.submit_on_ranks(submission, request.arguments(), request.out, [data_job, training]))
 
-    for stages in runs:
-        _attempt(stages, partial(submit, stages))
+    for run_work in runs:
+        _attempt(run_work, partial(submit, run_work))
     return submitted
 
 
@@ -159,60 +191,61 @@ def _submit_report(study: Study, submission: Submission, after: Sequence[str]) -
     submission.job("report", study.folder, ["report", str(study.folder)], "cpu", after=after, even_if_failed=True)
 
 
-def _checked_agenda(study: Study, ranks: int) -> Agenda:
-    agenda = Agenda(study)
-    for config in [*(arm.config for arm in study.arms), *(trial.config for trial in agenda.trials)]:
-        check_settings(config, ranks)
+def _checked_work(study: Study, ranks: int) -> PendingWork:
+    check_training(study, ranks)
     check_study(study)
-    return agenda
+    return PendingWork(study)
 
 
-def _enrol(agenda: Agenda, ranks: int) -> StudyFolder:
-    agenda.enrol()
-    _mark_other_runs(agenda.members, ranks)
-    return agenda.record()
+def _find_members(pending: PendingWork, ranks: int) -> StudyFolder:
+    pending.list_members()
+    _mark_stale(pending.members, ranks)
+    return pending.record()
 
 
-def _mark_other_runs(runs: Sequence[Stages], ranks: int) -> None:
-    """A report may be written before a run's turn comes, and must not take another experiment for it."""
-    for stages in runs:
+def _mark_stale(runs: Sequence[RunWork], ranks: int) -> None:
+    """A report may be written before a run's turn comes, and must not show another experiment's or old results."""
+    for run_work in runs:
         try:
-            if stages.run.has_progress():
-                preflight(stages.config, ranks)
+            if run_work.run.has_progress():
+                run_work.mark_results()
+                preflight(run_work.config, ranks)
         except _EXPECTED as error:
-            _record_failure(stages, error)
+            _record_failure(run_work, error)
 
 
-def _attempt(stages: Stages, work: Callable[[], None]) -> None:
-    stages.member = replace(stages.member, error=None, is_other_run=False)
+def _attempt(run_work: RunWork, do: Callable[[], None]) -> None:
+    run_work.member = replace(run_work.member, error=None, is_other_run=False)
     try:
-        work()
+        do()
     except Exception as error:
         if not isinstance(error, _EXPECTED):
             traceback.print_exc()
-        _record_failure(stages, error)
-        warn(f"{stages.member.label}: {stages.member.error}")
+        _record_failure(run_work, error)
+        warn(f"{run_work.member.label}: {run_work.member.error}")
 
 
-def _record_failure(stages: Stages, error: Exception) -> None:
+def _record_failure(run_work: RunWork, error: Exception) -> None:
     reason = str(error) if isinstance(error, _EXPECTED) else repr(error)
-    stages.member = replace(stages.member, error=reason, is_other_run=isinstance(error, OtherRun))
+    run_work.member = replace(run_work.member, error=reason, is_other_run=isinstance(error, OtherRun))
+    if isinstance(error, ChangedCode):
+        run_work.mark_results(Status("out of date", "was made before Looped's code for this model was edited"))
 
 
-def _refuse_if_diverged(stages: Stages) -> None:
+def _refuse_if_diverged(run_work: RunWork) -> None:
     """The same seed and data would only diverge again."""
-    run = stages.run
+    run = run_work.run
     if run.state() == "diverged":
         raise UserError(
             f"diverged: {run.attempts()[-1].reason}; to try again, `looped train {run.path / 'config.yaml'}`"
         )
 
 
-def _warn_of_changes(agenda: Agenda) -> None:
-    now = agenda.record()
+def _warn_of_changes(pending: PendingWork) -> None:
+    now = pending.record()
     for caution in edge_warnings(now):
         warn(caution)
-    if dropped := {member.run for member in agenda.earlier.members} & set(now.dropped):
+    if dropped := {member.run for member in pending.earlier.members} & set(now.dropped):
         warn(
             f"{len(dropped)} earlier runs of '{now.name}' leave its report, though their folders stay; "
             "the earlier command brings them back, and name=OTHER keeps a variation apart"

@@ -16,18 +16,20 @@ from looped_common.files import read_json, sha256_json
 from looped_common.settings import flatten
 from looped_common.tables import markdown_table, markdown_text
 from pipeline.evaluate.catalog import TEXT
-from pipeline.runs import scores
-from pipeline.runs.finder import MARKS, Kind, kind_of
-from pipeline.runs.freshness import has_rounded_logits, is_of_weights
-from pipeline.runs.run_folder import Attempt, RunFolder
-from pipeline.runs.scores import RECORD, CheckpointScore, Score, read_record
-from pipeline.runs.study_folder import Member, StudyFolder, Trial
+from pipeline.runtime import scores
+from pipeline.runtime.finder import MARKS, Kind, kind_of
+from pipeline.runtime.results import Result, Status
+from pipeline.runtime.run_folder import Attempt, RunFolder
+from pipeline.runtime.scores import RECORD, CheckpointScore, Score, read_record
+from pipeline.runtime.study_folder import Member, StudyFolder
 
 Source = tuple[Kind, Path]
 NOTE = "mlflow.note.content"
+RUN_FILES = ["config.yaml", "data_manifest.json", "deepspeed.json"]
 SCORE_KEY = re.compile(r"eval(_partial)?(_at_K|_detail|_by_step)?/")
 _STATUS = {"not started": "SCHEDULED", "stopped": "KILLED", "diverged": "FAILED"}  # the others keep their names
 _EVALUATION_TAGS = ("weights_sha256", "data_fingerprint", "partial", "limit", "sequences", "precision", "headline")
+_LOSSES = (scores.VALIDATION, scores.SOURCE)
 _SOURCE_KEYS = ("dataset", "revision")
 
 
@@ -97,7 +99,7 @@ def _describe_run(folder: Path) -> Entry:
     config, data = run.config(), _training_data(run)
     entry = Entry("run", info["id"], folder.name, folder, _STATUS.get(state, state.upper()), info["created"])
     entry.params, entry.datasets = _searchable(info["recipe"]), data
-    entry.artifacts = _read_files(folder, ["config.yaml", "data_manifest.json", "deepspeed.json"])
+    entry.artifacts = _read_files(folder, RUN_FILES)
     plugins = {Path(plugin["name"]).name: plugin["source"] for plugin in config.get("plugins", [])}
     entry.artifacts |= {f"plugins/{name}": source.encode() for name, source in plugins.items()}
     sources = {key: ", ".join(filter(None, (each.profile["source"][key] for each in data))) for key in _SOURCE_KEYS}
@@ -120,10 +122,13 @@ def _describe_run(folder: Path) -> Entry:
         _add_attempt(entry, attempt)
     if state != "running" and attempts:
         entry.ended = attempts[-1].ended or last.get("time")
-    if state == "finished":
+    if run.has_lost_weights():
+        entry.tags["looped.state"] = "finished, weights gone"
+    elif state == "finished":
         entry.model, entry.tags["looped.model"] = (str(run.model), info["steps"]), run.model
+    none = "deleted" if state == "finished" else "none yet"
     # The UI hides the commit's tag, and cuts paths short.
-    origin = {"Weights": entry.tags.get("looped.model") or entry.tags["looped.checkpoint"] or "none yet"}
+    origin = {"Weights": entry.tags.get("looped.model") or entry.tags["looped.checkpoint"] or none}
     origin["Commit"] = entry.tags.get("mlflow.source.git.commit") or "unknown"
     entry.tags[NOTE] = "\n\n".join(f"{name}: {markdown_text(value)}" for name, value in origin.items())
     if is_own_evaluation(run.evaluation, run):
@@ -133,16 +138,16 @@ def _describe_run(folder: Path) -> Entry:
 
 def _training_data(run: RunFolder) -> list[Dataset]:
     """One for each source. The run has the manifest of the first, whose length and tokenizer all share."""
-    manifest, sources = read_json(run.path / "data_manifest.json"), run.info().get("sources", [])
-    profile = {key: manifest[key] for key in ("fingerprint", "seq_len", "tokenizer")}
-    profile["source"] = {key: manifest["source"][key] for key in _SOURCE_KEYS}
-    profile["sequences"] = {split: manifest[split]["sequences"] for split in ("train", "val")}
-    places = [each["location"] for each in sources] or [run.config()["data"]["path"]]
-    others = [profile | {key: each[key] for key in ("fingerprint", "source", "sequences")} for each in sources[1:]]
+    manifest = read_json(run.path / "data_manifest.json")
+    shared = {key: manifest[key] for key in ("seq_len", "tokenizer")}
     return [
-        Dataset(Path(place).name, each["fingerprint"][:32], "training", place, each)
-        for place, each in zip(places, [profile, *others], strict=True)
+        Dataset(each["name"], each["fingerprint"][:32], "training", each["location"], shared | _profile(each))
+        for each in run.sources()
     ]
+
+
+def _profile(source: dict[str, Any]) -> dict[str, Any]:
+    return {key: source[key] for key in ("fingerprint", "source", "sequences")}
 
 
 def _add_attempt(entry: Entry, attempt: Attempt) -> None:
@@ -168,7 +173,7 @@ def _add_attempt(entry: Entry, attempt: Attempt) -> None:
 
 
 def _searchable(recipe: dict[str, Any]) -> dict[str, Any]:
-    """The recipe's dotted keys, and before them the short ones that tell arms apart."""
+    """The experiment's dotted keys, and before them the short ones that tell arms apart."""
     names = {"optimizer": "optim.name", "seed": "train.seed"}
     names |= {name: f"model.{name}" for name in ("family", "layout", "variant")}
     short = {name: recipe[key] for name, key in names.items() if key in recipe}
@@ -193,11 +198,16 @@ def trainer_of(evaluation: Path) -> RunFolder | None:
 
 def is_own_evaluation(evaluation: Path, run: RunFolder) -> bool:
     """Whether this is `run`'s eval/, and of its final model. Such scores go on the run itself."""
-    if evaluation.resolve() != run.evaluation.resolve() or not (evaluation / RECORD).is_file():
-        return False
-    record, info = read_record(evaluation), run.info()
-    is_final = (record["lineage"].get("run_id"), record["lineage"].get("step")) == (info["id"], info["steps"])
-    return is_final and is_of_weights(record, run.model / "model.safetensors", info["id"])
+    result = Result(evaluation, "evaluation")
+    return evaluation.resolve() == run.evaluation.resolve() and result.exists() and result.is_of_final_step(run)
+
+
+def status_of(evaluation: Path) -> Status:
+    """In a run's folder, where the report reads it, it must be true of that run. Elsewhere, of what it names."""
+    result, run = Result(evaluation, "evaluation"), RunFolder(evaluation.parent)
+    if not result.exists() or (run.exists() and result.is_of_final_step(run)):
+        return result.status(of=run)
+    return result.status(changed_code=result.record["changed_code"])
 
 
 def _describe_evaluation(folder: Path) -> Entry:
@@ -233,23 +243,24 @@ def _add_scores(entry: Entry, folder: Path) -> None:
     entry.datasets += filter(None, (validation, tasks))
     entry.tags |= {f"looped.eval.{key}": record[key] for key in _EVALUATION_TAGS}
     entry.tags["looped.eval.missing_tasks"] = ", ".join(record["missing_tasks"])
-    entry.tags["looped.eval.changed_code"] = record.get("changed_code")
-    files = [RECORD, *(name for name in record.get("files", [scores.SCORES]) if re.fullmatch(r"\w+\.(csv|png)", name))]
-    entry.artifacts |= _read_files(folder, files, "eval/")
-    if has_rounded_logits(record):
-        entry.tags["looped.eval.out_of_date"] = "its logits were rounded to bf16"
-        entry.artifacts.pop(f"eval/{scores.SCORES}", None)
+    entry.tags["looped.eval.changed_code"] = record["changed_code"]
+    status = status_of(folder)
+    entry.tags["looped.eval.status"] = status.state if status.holds else f"{status.state}: it {status.reason}"
+    entry.artifacts |= _read_files(folder, [RECORD], "eval/")
+    if not status.holds:
         return
+    files = [name for name in record["files"] or [scores.SCORES] if re.fullmatch(r"\w+\.(csv|png)", name)]
+    entry.artifacts |= _read_files(folder, files, "eval/")
     for score in [*scores.read_scores(folder), *scores.read_checkpoint_scores(folder)]:
         if math.isfinite(score.value):
-            dataset = validation if score.kind == "validation" else tasks
+            dataset = validation if score.kind in _LOSSES else tasks
             entry.scores += (Point(key, step, score.value, time, dataset) for key, step in _places(score).items())
 
 
 def _places(score: Score) -> dict[str, int]:
     """Its keys and steps. Partial and few-shot scores have names of their own, so that no chart mixes them in."""
     section = "eval_partial" if score.partial else "eval"
-    task = "validation_loss" if score.kind == "validation" else safe_name(score.task)
+    task = safe_name(score.task.replace("validation", "validation_loss", 1) if score.kind in _LOSSES else score.task)
     task += f"_{score.shots}shot" if score.shots else ""
     is_detail = not score.headline or score.kind in ("subtask", "difficulty")
     if isinstance(score, CheckpointScore):
@@ -269,11 +280,11 @@ def _describe_study(folder: Path) -> Entry:
     entry = Entry("study", study_id(folder), study.name, folder, "RUNNING" if "running" in states else status, started)
     if "running" not in states:
         entry.ended = max((each.ended or each.started for run in runs for each in run.attempts()), default=None)
-    rows = [(_arm(m), m.seed, m.baseline or "", m.run.path.name, m.error or m.run.state()) for m in study.everyone]
+    rows = [(m.title, m.seed, m.baseline or "", m.run.path.name, m.error or m.run.state()) for m in study.everyone]
     entry.tags[NOTE] = markdown_table(["arm", "seed", "baseline", "run", "state"], rows)
     report = sorted(path.relative_to(study.report).as_posix() for path in study.report.rglob("[!.]*"))
     entry.artifacts = _read_files(study.report, report, "report/")
-    entry.members = {source: (_arm(each), each.baseline or "") for source, each in parts_of(study).items()}
+    entry.members = {source: (each.title, each.baseline or "") for source, each in parts_of(study).items()}
     return entry
 
 
@@ -285,11 +296,6 @@ def parts_of(study: StudyFolder) -> dict[Source, Member]:
         if member in study.members and member.evaluation != member.run.evaluation and kind_of(member.evaluation):
             parts.setdefault(("evaluation", member.evaluation), member)
     return parts
-
-
-def _arm(member: Member) -> str:
-    settings = member.settings if isinstance(member, Trial) else {}
-    return " ".join([member.arm, *(f"{key.rpartition('.')[2]}={value}" for key, value in settings.items())])
 
 
 def study_id(folder: Path) -> str:

@@ -1,7 +1,9 @@
-"""Making MLflow's runs equal to their entries.
+"""Making MLflow's runs equal to their entries, through MLflow's API alone.
 
-A run only grows while the files begin with what it holds. Once they do not, it starts over: see `_start_over`. Each
-write follows from what the store holds, so a sync that was cut short anywhere is finished by the next.
+A run grows while the files begin with what it holds. MLflow cannot take a point back, so once they do not, a new run
+inherits what the user added, and the old one is retired: tagged, then deleted. A deleted run without that tag was
+deleted by the user, and stays so. Each write follows from what the store holds, so the next sync finishes one that was
+cut short anywhere.
 """
 
 import hashlib
@@ -10,6 +12,7 @@ import json
 import os
 import re
 import sqlite3
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -18,7 +21,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mlflow import MlflowClient, entities
-from mlflow.entities import LoggedModel, Metric, Param, Run, RunTag
+from mlflow.entities import LoggedModel, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
@@ -26,21 +29,25 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from sqlalchemy.exc import SQLAlchemyError
 
 from looped_common.errors import UserError
-from looped_common.files import atomic_file
+from looped_common.files import atomic_file, is_visible
 from looped_common.privacy import user_name
 from looped_common.yaml_files import dump_yaml
-from pipeline.tracking.entries import NOTE, SCORE_KEY, Entry, Point, milliseconds, safe_name
+from pipeline.runtime.finder import MARKS
+from pipeline.tracking.entries import NOTE, RUN_FILES, SCORE_KEY, Entry, Point, milliseconds, safe_name
 from pipeline.tracking.store import EmbeddedStore, Store
 
 _PARENT, _NAME, _EXTERNAL = "mlflow.parentRunId", "mlflow.runName", "mlflow.model.isExternal"
 # Of the artifacts, which include the scores, and of the description that we last wrote.
 _FILES_DIGEST, _NOTE_DIGEST = "looped.digest.artifacts", "looped.digest.note"
+_RETIRED = "looped.retired"
+_HOME, _SUCCEEDED_BY = "looped.artifacts", "looped.succeeded_by"  # tags of an experiment
+_OUR_FOLDERS = {"eval", "report", "plugins", "attempts"}
 _TABLE_ALONE = re.compile(r"\| arm \| seed \| baseline \| run \| state \|(\n\|.*)*")
 _MAX_TEXT, _POINTS_AT_ONCE = 5000, 50_000
 
 
 @contextmanager
-def connect(store: Store) -> Iterator["Mirror"]:
+def connect(store: Store, restore_deleted: bool = False) -> Iterator["Mirror"]:
     try:
         with ExitStack() as stack:
             if isinstance(store, EmbeddedStore):
@@ -49,7 +56,7 @@ def connect(store: Store) -> Iterator["Mirror"]:
                     with atomic_file(store.file) as temporary:  # a migration that is cut short cannot be finished
                         # MLflow would put the working directory here, and into its SQL with the quotes unescaped.
                         SqlAlchemyStore(EmbeddedStore(temporary).uri, store.artifacts.as_uri())
-            yield Mirror(store)
+            yield Mirror(store, restore_deleted)
     except (MlflowException, SQLAlchemyError, sqlite3.Error, OSError, ImportError) as error:
         raise UserError(_explain(store, error)) from error
 
@@ -66,28 +73,56 @@ def _explain(store: Store, error: BaseException) -> str:
 
 
 class Mirror:
-    def __init__(self, store: Store) -> None:
-        self._client, self._file = MlflowClient(store.uri), store if isinstance(store, EmbeddedStore) else None
+    def __init__(self, store: Store, restore_deleted: bool) -> None:
+        self._client, self._restore_deleted = MlflowClient(store.uri), restore_deleted
+        self._home = store.artifacts.as_uri() if isinstance(store, EmbeddedStore) else None
         self.changed: set[str] = set()  # the `looped.id` of every run that was written to
+        self.left_deleted: set[str] = set()
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "looped"
-        found = self._client.get_experiment_by_name(name) or self._create_experiment(name)
+        found = self._open_experiment(name)
         self.experiment: str = found.experiment_id
-        if found.lifecycle_stage != "active":
-            self._client.restore_experiment(self.experiment)
-        if self._file and found.tags.get("looped.artifacts") not in (None, self._file.artifacts.as_uri()):
-            self._follow_move(self._file, found.tags["looped.artifacts"])
+        self._is_deleted = found.lifecycle_stage != "active"
+        earlier = self._client.search_experiments(filter_string=f"tags.`{_SUCCEEDED_BY}` = '{_digest(name)}'")
+        # The experiments that the store had before it was moved, and where their artifacts were then.
+        self._earlier = {each.experiment_id: each.tags[_HOME] for each in earlier if each.name != name}
 
     def write(self, entry: Entry) -> None:
-        run, client = self._run_for(entry), self._client
-        params = {key: str(value)[:_MAX_TEXT] for key, value in entry.params.items()}
+        if not self._is_deleted and (run := self._run_for(entry)):
+            self._update(run, entry)
+        else:
+            self.left_deleted.add(entry.id)
+        if entry.kind == "study" and not self._is_deleted:
+            self._tie_members(entry)
+
+    def sweep(self, root: Path) -> None:
+        """Follow the deletion of folders under `root`. An evaluation goes; a run or a study stays, marked."""
+        for experiment, then in self._paths_of(root).items() if not self._is_deleted else ():
+            pattern = re.sub(r"[^a-zA-Z0-9/]", "_", str(then))  # MLflow's search cannot quote every text
+            for run in self._client.search_runs(
+                [experiment], f"tags.`looped.folder` LIKE '{pattern}%'", max_results=50_000
+            ):
+                kind, folder = run.data.tags["looped.kind"], Path(run.data.tags["looped.folder"])
+                is_ours = folder.is_relative_to(then) and run.data.tags["looped.place"] == _place(kind, folder)
+                if not is_ours or is_visible(root / folder.relative_to(then) / MARKS[kind]):
+                    continue
+                if kind == "evaluation" or _RETIRED in run.data.tags:
+                    self._retire(run)
+                else:
+                    scores = "out of date: its folder is gone" if "looped.eval.status" in run.data.tags else ""
+                    self._set_tags(run, {"looped.state": "folder gone", "looped.eval.status": scores})
+
+    def _update(self, run: Run, entry: Entry) -> None:
+        client, params = self._client, {key: str(value)[:_MAX_TEXT] for key, value in entry.params.items()}
         files_digest = _digest(sorted(entry.artifacts.items()))
         has_files = run.data.tags.get(_FILES_DIGEST) == files_digest
         if not has_files:
             self._set_tags(run, {_FILES_DIGEST: ""})
         curves, scores = _new_curves(run, entry), [] if has_files else self._new_scores(run, entry)
         if curves is None or scores is None or _has_other_inputs(run, entry, params):
-            self._set_tags(run, {_FILES_DIGEST: ""})
-            run, curves, scores, has_files = self._start_over(run, entry), entry.curves(), entry.scores, False
+            self._set_tags(run, {_RETIRED: run.data.tags.get(_RETIRED) or str(time.time())})
+            heir = self._create(entry, run)
+            self._retire(run, heir, entry)
+            run, curves, scores, has_files = client.get_run(heir.info.run_id), entry.curves(), entry.scores, False
 
         run_id = run.info.run_id
         if new := [Param(key, value) for key, value in params.items() if key not in run.data.params]:
@@ -95,10 +130,7 @@ class Mirror:
             run = client.get_run(run_id)
         while points := list(islice(curves, _POINTS_AT_ONCE)):
             self.changed.add(entry.id)
-            if self._file:
-                self._file.append(run_id, points)
-            else:
-                client.log_batch(run_id, [_metric(point) for point in points], synchronous=True)
+            client.log_batch(run_id, [_metric(point) for point in points], synchronous=True)
         tags = {key: "" for key in run.data.tags if key.startswith("looped.") and "digest" not in key} | _tags(entry)
         if not has_files or tags.get("looped.model") != run.data.tags.get("looped.model"):
             self._log_datasets(run, entry)
@@ -115,65 +147,121 @@ class Mirror:
         if entry.kind == "evaluation":
             tags[_PARENT] = self._mlflow_id(tags["looped.model.run"])
         self._set_tags(run, tags | {_FILES_DIGEST: files_digest})
-        if entry.kind == "study":
-            self._tie_members(entry)
 
-    def _run_for(self, entry: Entry) -> Run:
-        """The entry's run. Any other that mirrors what its folder held before is deleted."""
-        run, others = self._find(entry.id), self._search("looped.place", _place(entry.kind, entry.folder))
-        if run is None and entry.kind != "run":  # the same weights under other options, or a study that has moved
-            key = "looped.eval.weights_sha256"
-            run = next((each for each in others if each.data.tags.get(key) == entry.tags.get(key)), None)
-        if entry.kind == "run" and entry.scores:
-            others += self._search("looped.place", _place("evaluation", entry.folder / "eval"))
-        for other in others:
-            if run is None or other.info.run_id != run.info.run_id:
-                self._delete(other)
-        if run is None:
-            created = self._create(entry, {"mlflow.user": user_name(), _NAME: entry.name})
-            run = self._find(entry.id) or created
-        return run
+    def _run_for(self, entry: Entry) -> Run | None:
+        """The entry's run, or None if the user deleted it. Any that mirrors what its folder held before is retired."""
+        here, key = self._at(entry.kind, entry.folder), "looped.eval.weights_sha256"
+        same = self._search("looped.id", entry.id, ViewType.ALL)
+        if entry.kind != "run":  # the same weights under other options, or a study that has moved
+            same += [each for each in here if each.data.tags.get(key) == entry.tags.get(key)]
+        elif "looped.eval.status" in entry.tags:
+            here += self._at("evaluation", entry.folder / "eval")
+        runs = {each.info.run_id: each for each in same}
+        for other in here:
+            if _is_active(other) and other.info.run_id not in runs:
+                self._retire(other)
 
-    def _find(self, looped_id: str) -> Run | None:
-        first, *doubles = self._search("looped.id", looped_id) or [None]
-        for double in doubles:  # two writers met on a server, or a user restored a deleted run
-            self._delete(double, heir=first)
-        return first
+        active = [each for each in runs.values() if _is_active(each)]
+        if not active and (deleted := [each for each in runs.values() if _RETIRED not in each.data.tags]):
+            if not self._restore_deleted:
+                return None
+            run_id = max(deleted, key=lambda each: _FILES_DIGEST in each.data.tags).info.run_id
+            self._client.restore_run(run_id)
+            self.changed.add(entry.id)
+            active = [self._client.get_run(run_id)]
+        if not any(map(self._is_live, active)):
+            created = self._create(entry, last := max(active or same, key=_last_written, default=None))
+            if last and not active:  # an evaluation that was deleted, and has been made again
+                self._inherit(created, last, entry)
+            # Two writers may meet on a server, and must then agree on one run.
+            active += [*filter(self._is_live, self._search("looped.id", entry.id))] or [created]
+        run = next(filter(self._is_live, active))
+        for other in active:
+            if other is not run:
+                self._retire(other, run, entry)
+        return run if len(active) == 1 else self._client.get_run(run.info.run_id)
+
+    def _is_live(self, run: Run) -> bool:
+        return _RETIRED not in run.data.tags and run.info.experiment_id == self.experiment
 
     def _mlflow_id(self, looped_id: str) -> str:
-        run = self._find(looped_id) if looped_id else None
-        return run.info.run_id if run else ""
+        runs = filter(self._is_live, self._search("looped.id", looped_id) if looped_id else ())
+        return next((run.info.run_id for run in runs), "")
 
-    def _search(self, tag: str, value: str) -> list[Run]:
+    def _search(self, tag: str, value: str, view: int = ViewType.ACTIVE_ONLY) -> list[Run]:
         """Oldest first."""
         if not value.isalnum():  # MLflow's search cannot quote every text
             raise UserError(f"{value!r} is not an id that Looped gave")
-        runs = self._client.search_runs([self.experiment], f"tags.`{tag}` = '{value}'", max_results=10_000)
+        runs = self._client.search_runs([self.experiment, *self._earlier], f"tags.`{tag}` = '{value}'", view, 10_000)
         return sorted(runs, key=lambda run: (run.info.start_time, run.info.run_id))
 
-    def _create(self, entry: Entry, tags: Mapping[str, str]) -> Run:
-        return self._client.create_run(self.experiment, milliseconds(entry.started), {**tags} | _identity(entry))
+    def _at(self, kind: str, folder: Path) -> list[Run]:
+        """The runs, deleted ones too, that mirror this folder."""
+        paths = self._paths_of(folder)
+        found = {path: self._search("looped.place", _place(kind, path), ViewType.ALL) for path in set(paths.values())}
+        return [
+            run for experiment, path in paths.items() for run in found[path] if run.info.experiment_id == experiment
+        ]
 
-    def _start_over(self, run: Run, entry: Entry) -> Run:
-        """`run` without what we logged. A server cannot take anything back, so there a new run inherits its tags."""
-        if self._file:
-            self._file.erase(run.info.run_id, filter(SCORE_KEY.match, run.data.metrics), entry.params)
-            return self._client.get_run(run.info.run_id)
-        heir = self._create(entry, run.data.tags)
-        self._delete(run, heir)
-        return heir
+    def _paths_of(self, folder: Path) -> dict[str, Path]:
+        """The path under which each experiment knows `folder`, if it has moved along with the store."""
+        paths = dict.fromkeys([self.experiment, *self._earlier], folder)
+        for experiment, old_home in self._earlier.items():
+            then, now = (Path(local_file_uri_to_path(home)).parent for home in (old_home, self._home or old_home))
+            if folder.is_relative_to(now):
+                paths[experiment] = then / folder.relative_to(now)
+        return paths
 
-    def _delete(self, run: Run, heir: Run | None = None) -> None:
-        self.changed.add(run.data.tags["looped.id"])
-        if heir:
-            lacking = run.data.tags.keys() - heir.data.tags.keys() - {_FILES_DIGEST}
-            self._set_tags(heir, {key: run.data.tags[key] for key in lacking})
-            for child in self._search(_PARENT, run.info.run_id):
-                self._set_tags(child, {_PARENT: heir.info.run_id})
+    def _create(self, entry: Entry, predecessor: Run | None) -> Run:
+        tags = dict(predecessor.data.tags) if predecessor else {"mlflow.user": user_name(), _NAME: entry.name}
+        tags = {key: value for key, value in tags.items() if key not in (_RETIRED, _FILES_DIGEST)}
+        # The old folder stays for now: `_set_tags` tells by it which names are the user's.
+        identity = _identity(entry) | {"looped.folder": tags.get("looped.folder", str(entry.folder))}
+        return self._client.create_run(self.experiment, milliseconds(entry.started), tags | identity)
+
+    def _retire(self, run: Run, heir: Run | None = None, entry: Entry | None = None) -> None:
+        self._set_tags(run, {_RETIRED: run.data.tags.get(_RETIRED) or str(time.time())})
+        if heir and entry:
+            self._inherit(heir, run, entry)
         for model in self._models(run):
             self._client.delete_logged_model(model.model_id)
-        self._upload(run.info.artifact_uri, {})  # a deleted run can still be read, and its diffs may hold a key
+        self._upload(self._artifact_uri(run), {})  # a deleted run can still be read, and its diffs may hold a key
         self._client.delete_run(run.info.run_id)
+        self.changed.add(run.data.tags["looped.id"])
+
+    def _inherit(self, heir: Run, run: Run, entry: Entry) -> None:
+        """Copy to `heir` all that a user added to `run`, and give it `run`'s children."""
+        client, old, new = self._client, run.info.run_id, heir.info.run_id
+        lacking = run.data.tags.keys() - heir.data.tags.keys()
+        self._set_tags(heir, {key: run.data.tags[key] for key in lacking if not key.startswith("looped.")})
+        for child in self._search(_PARENT, old):
+            self._set_tags(child, {_PARENT: new})
+
+        others = [each for each in run.data.to_proto().metrics if not SCORE_KEY.match(each.key)]
+        steps = {(each.step, each.timestamp) for key in ("lr", "loss") for each in client.get_metric_history(old, key)}
+        keys = [each.key for each in others if (each.step, each.timestamp) not in steps]
+        metrics = [
+            Metric(key, m.value, m.timestamp, m.step) for key in keys for m in client.get_metric_history(old, key)
+        ]
+        known = entry.params.keys() | heir.data.params.keys()
+        params = [Param(*each) for each in run.data.params.items() if each[0] not in known]
+        client.log_batch(new, metrics, params, synchronous=True)
+        if inputs := [each for each in run.inputs.dataset_inputs if "looped" not in {tag.key for tag in each.tags}]:
+            client.log_inputs(new, inputs)
+
+        repository = get_artifact_repository(self._artifact_uri(run), client.tracking_uri)
+        if names := {each.path for each in repository.list_artifacts()} - {*_OUR_FOLDERS, *RUN_FILES}:
+            with TemporaryDirectory() as folder:
+                for name in names:
+                    repository.download_artifacts(name, folder)
+                client.log_artifacts(new, folder)
+
+    def _artifact_uri(self, run: Run) -> str:
+        """Where its files are now. The old place may still be another copy's."""
+        old_home = self._earlier.get(run.info.experiment_id)
+        return (
+            run.info.artifact_uri.replace(old_home, self._home, 1) if old_home and self._home else run.info.artifact_uri
+        )
 
     def _set_tags(self, run: Run, tags: Mapping[str, str]) -> None:
         """An empty value removes the tag. A name, label or description that is not as we left it is the user's."""
@@ -182,7 +270,7 @@ class Mirror:
         wanted |= {key: after[key] for key in before if held.get(key, "") == before[key]}
         if (note := wanted.pop(NOTE, "")) and note != html.unescape(old := held.get(NOTE, "")):
             is_ours = _digest(old) == held[_NOTE_DIGEST] if _NOTE_DIGEST in held else _TABLE_ALONE.fullmatch(old)
-            wanted |= {NOTE: note, _NOTE_DIGEST: _digest(note)} if is_ours or not old else {}
+            wanted |= {NOTE: note, _NOTE_DIGEST: _digest(note)} if is_ours or not (old or _NOTE_DIGEST in held) else {}
         changes = {key: value for key, value in wanted.items() if value != held.get(key, "")}
         if new := [RunTag(key, value) for key, value in changes.items() if value]:
             self._client.log_batch(run.info.run_id, tags=new, synchronous=True)
@@ -221,7 +309,7 @@ class Mirror:
                 self._client.log_inputs(run.info.run_id, [entities.DatasetInput(data, tags)])
 
     def _models(self, run: Run) -> list[LoggedModel]:
-        models = self._client.search_logged_models([self.experiment], f"source_run_id = '{run.info.run_id}'")
+        models = self._client.search_logged_models([run.info.experiment_id], f"source_run_id = '{run.info.run_id}'")
         return [model for model in models if "looped.model" in model.tags]
 
     def _log_model(self, run: Run, entry: Entry, params: dict[str, str]) -> str | None:
@@ -249,7 +337,7 @@ class Mirror:
 
     def _upload(self, uri: str, files: Mapping[str, bytes]) -> None:
         repository = get_artifact_repository(uri, self._client.tracking_uri)
-        for old in {each.path for each in repository.list_artifacts()} & {"eval", "report", "plugins", "attempts"}:
+        for old in {each.path for each in repository.list_artifacts()} & _OUR_FOLDERS:
             with suppress(MlflowException, NotImplementedError):  # not every artifact store can delete
                 repository.delete_artifacts(old)
         with TemporaryDirectory() as folder:
@@ -258,37 +346,49 @@ class Mirror:
                 Path(folder, name).write_bytes(content)
             repository.log_artifacts(folder)
 
+    def _open_experiment(self, name: str) -> entities.Experiment:
+        client = self._client
+        found = client.get_experiment_by_name(name) or self._create_experiment(name)
+        if found.lifecycle_stage != "active":
+            if not self._restore_deleted:
+                return found
+            client.restore_experiment(found.experiment_id)
+        if self._home and found.tags.get(_HOME, self._home) != self._home:
+            # The store was moved or copied, and MLflow cannot give an experiment another place for its artifacts.
+            client.set_experiment_tag(found.experiment_id, _SUCCEEDED_BY, _digest(name))
+            client.rename_experiment(found.experiment_id, f"{name}, before move {found.experiment_id}")
+            return self._create_experiment(name)
+        return client.get_experiment(found.experiment_id)
+
     def _create_experiment(self, name: str) -> entities.Experiment:
         tags = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on traces instead of runs
-        tags |= {"looped.artifacts": self._file.artifacts.as_uri()} if self._file else {}
         try:
-            self._client.create_experiment(name, tags.get("looped.artifacts"), tags)
+            self._client.create_experiment(name, self._home, tags | ({_HOME: self._home} if self._home else {}))
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
         return self._client.get_experiment_by_name(name)
 
-    def _follow_move(self, store: EmbeddedStore, old_uri: str) -> None:
-        """The store was moved or copied, and with it the folders beside it."""
-        store.move_artifacts(old_uri)
-        old_home = Path(local_file_uri_to_path(old_uri)).parent
-        for run in self._client.search_runs([self.experiment], "tags.`looped.kind` != ''", max_results=50_000):
-            kind, folder = run.data.tags["looped.kind"], Path(run.data.tags["looped.folder"])
-            folder = store.file.parent / folder.relative_to(old_home) if folder.is_relative_to(old_home) else folder
-            self._set_tags(run, {"looped.place": _place(kind, folder), _FILES_DIGEST: ""})
-        self._client.set_experiment_tag(self.experiment, "looped.artifacts", store.artifacts.as_uri())
+
+def _is_active(run: Run) -> bool:
+    return run.info.lifecycle_stage == "active"
+
+
+def _last_written(run: Run) -> float:
+    """Retired runs of one entry share their start, so each is tagged with the time of its retirement."""
+    return float(run.data.tags.get(_RETIRED, "inf"))
 
 
 def _new_curves(run: Run, entry: Entry) -> Iterator[Point] | None:
-    """None if the run holds steps that a resume has taken back. A step taken again has another time."""
+    """None if the run holds steps that the files no longer do. A step taken again has another time."""
     held = next((metric for metric in run.data.to_proto().metrics if metric.key == "loss"), None)
     if held is None or entry.kind != "run":
         return entry.curves()
     points = entry.curves(held.step)
     if found := next((point for point in points if point.key == "loss"), None):
         return points if found[1:4] == (held.step, held.value, held.timestamp) else None
-    # No attempt takes back its own steps, so another writer has seen further than we have: NFS shows writes late.
-    return points if held.timestamp > milliseconds(entry.launched) else None
+    # A live attempt takes back none of its own steps, so another writer has seen further: NFS shows writes late.
+    return points if entry.status == "RUNNING" and held.timestamp > milliseconds(entry.launched) else None
 
 
 def _has_other_inputs(run: Run, entry: Entry, params: Mapping[str, str]) -> bool:
@@ -324,9 +424,8 @@ def _identity(entry: Entry) -> dict[str, str]:
 
 
 def _tags(entry: Entry) -> dict[str, str]:
-    return {key: "" if value is None else str(value)[:_MAX_TEXT] for key, value in entry.tags.items()} | _identity(
-        entry
-    )
+    tags = {key: "" if value is None else str(value)[:_MAX_TEXT] for key, value in entry.tags.items()}
+    return tags | _identity(entry)
 
 
 def _metric(point: Point, model_id: str | None = None) -> Metric:

@@ -3,17 +3,16 @@
 import os
 import re
 import socket
-import sqlite3
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from looped_common.errors import UserError
 from looped_common.lock import WriterLock, is_held
-from pipeline.runs.finder import ARTIFACTS, kind_of
-from pipeline.tracking.entries import Point, reading, trainer_of
+from pipeline.runtime.finder import ARTIFACTS, kind_of
+from pipeline.tracking.entries import reading, trainer_of
 
 RUNS = Path("runs")
 _DATABASE, _SQLITE = "mlflow.db", "sqlite:///"
@@ -66,40 +65,6 @@ class EmbeddedStore:
             if host := self.ui_elsewhere():
                 raise UserError(f"{self}: `looped ui` on {host} has it open and keeps it up to date; use or stop that")
             yield
-
-    # MLflow's client is slow to add a point, and cannot take one back or move an experiment. These use its tables.
-
-    def append(self, run_id: str, points: list[Point]) -> None:
-        rows = [(key, step, value, time, run_id) for key, step, value, time, _ in points]
-        into = "(key, step, value, timestamp, run_uuid, is_nan) VALUES (?, ?, ?, ?, ?, 0)"
-        with self._transaction() as sql:
-            sql.executemany(f"INSERT OR IGNORE INTO metrics {into}", rows)
-            sql.executemany(f"REPLACE INTO latest_metrics {into}", {row[0]: row for row in rows}.values())
-
-    def erase(self, run_id: str, scores: Iterable[str], params: Iterable[str]) -> None:
-        """A run's curves and data sets, and the named scores and parameters. What a user logged to it stays."""
-        steps = "SELECT step, timestamp FROM metrics WHERE run_uuid = :run AND key IN ('loss', 'lr')"
-        run, keys = {"run": run_id}, [(run_id, key) for key in scores]
-        with self._transaction() as sql:
-            for table in ("latest_metrics", "metrics"):
-                sql.execute(f"DELETE FROM {table} WHERE run_uuid = :run AND (step, timestamp) IN ({steps})", run)
-                sql.executemany(f"DELETE FROM {table} WHERE run_uuid = ? AND key = ?", keys)
-            sql.executemany("DELETE FROM logged_model_metrics WHERE run_id = ? AND metric_name = ?", keys)
-            sql.executemany("DELETE FROM params WHERE run_uuid = ? AND key = ?", [(run_id, key) for key in params])
-            ours = "SELECT input_uuid FROM input_tags WHERE name = 'looped'"
-            sql.execute(f"DELETE FROM inputs WHERE destination_id = :run AND input_uuid IN ({ours})", run)
-
-    def move_artifacts(self, old_uri: str) -> None:
-        columns = {"experiments": "artifact_location", "logged_models": "artifact_location", "runs": "artifact_uri"}
-        with self._transaction() as sql:
-            for table, column in columns.items():
-                change = f"UPDATE {table} SET {column} = replace({column}, ?, ?)"
-                sql.execute(change, (old_uri, self.artifacts.as_uri()))
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with closing(sqlite3.connect(self.file, timeout=60)) as connection, connection:
-            yield connection
 
 
 Store = RemoteStore | EmbeddedStore

@@ -12,11 +12,11 @@ from pathlib import Path
 from looped_common.errors import UserError
 from looped_common.processes import collect_garbage_rarely
 from looped_common.progress import warn
-from pipeline.runs.finder import MARKS, Kind, find_folders, kind_of
-from pipeline.runs.provenance import SOURCE
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.study_folder import StudyFolder
-from pipeline.tracking.entries import Source, describe, is_own_evaluation, parts_of, reading, trainer_of
+from pipeline.runtime.finder import MARKS, Kind, find_folders, kind_of
+from pipeline.runtime.provenance import SOURCE
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.study_folder import StudyFolder
+from pipeline.tracking.entries import Source, describe, is_own_evaluation, parts_of, reading, status_of, trainer_of
 from pipeline.tracking.store import EmbeddedStore, Store, find_store
 
 INTERVAL_SECONDS = 30.0
@@ -41,13 +41,14 @@ def load_mlflow() -> None:
     import mlflow  # noqa: F401
 
 
-def sync(folder: Path) -> str:
+def sync(folder: Path, restore_deleted: bool = False) -> str:
     """Mirror every run, evaluation and study at or under `folder`, and say in one line what was done."""
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder; name one that holds runs, evaluations or studies")
-    if not any(find_folders(folder)):
+    store = find_store(folder)
+    if not any(find_folders(folder)) and not (isinstance(store, EmbeddedStore) and store.exists()):
         return f"{folder} holds no runs, evaluations or studies"
-    follower = Follower(folder, find_store(folder))
+    follower = Follower(folder, store, restore_deleted)
     for problem in follower.catch_up():
         warn(problem)
     return follower.summary
@@ -56,8 +57,8 @@ def sync(folder: Path) -> str:
 class Follower:
     """Syncs one folder again and again, at little cost while nothing changes."""
 
-    def __init__(self, folder: Path, store: Store) -> None:
-        self._folder, self._store = folder, store
+    def __init__(self, folder: Path, store: Store, restore_deleted: bool = False) -> None:
+        self._folder, self._store, self._restore_deleted = folder, store, restore_deleted
         self._stamps: dict[Source, object] = {}
         self._holders: dict[str, Path] = {}  # by id
         self.experiment = self.summary = ""
@@ -68,17 +69,18 @@ class Follower:
             self._stamps.clear()
         stamps = {source: _stamp(*source) for source in _find_sources(self._folder)}
         changed = [source for source, stamp in stamps.items() if stamp != self._stamps.get(source)]
-        problems = self._mirror(changed) if changed or not self.experiment else []
+        any_gone = not self.experiment or not self._stamps.keys() <= stamps.keys()
+        problems = self._mirror(changed, any_gone) if changed or any_gone else []
         self._stamps = stamps
         return problems
 
-    def _mirror(self, sources: list[Source]) -> list[str]:
+    def _mirror(self, sources: list[Source], any_gone: bool) -> list[str]:
         load_mlflow()
         from pipeline.tracking.mirror import connect
 
         problems, kinds = [], {}
         # Files are read under the lock, so an older reading never overwrites a newer one.
-        with connect(self._store) as mirror:
+        with connect(self._store, self._restore_deleted) as mirror:
             for kind, folder in sources:
                 try:
                     entry = describe(kind, folder)
@@ -88,10 +90,15 @@ class Follower:
                     self._holders[entry.id], kinds[entry.id] = folder, kind
                 except UserError as error:
                     problems.append(f"{error}; this {kind} is not mirrored")
+            if any_gone:
+                mirror.sweep(self._folder.resolve())
+        kinds = {looped_id: kind for looped_id, kind in kinds.items() if looped_id not in mirror.left_deleted}
         plurals = {"run": "runs", "evaluation": "evaluations", "study": "studies"}
         held = ", ".join(f"{n} {kind if n == 1 else plurals[kind]}" for kind, n in Counter(kinds.values()).items())
-        changes = f"{count} updated" if (count := len(mirror.changed & kinds.keys())) else "nothing had changed"
+        changes = f"{count} updated" if (count := len(mirror.changed)) else "nothing had changed"
         changes += f", {len(problems)} skipped" if problems else ""
+        if mirror.left_deleted:
+            changes += f"; {len(mirror.left_deleted)} that you deleted there stay so, until you add --restore-deleted"
         self.experiment, self.summary = mirror.experiment, f"Mirrored {held or 'nothing'} to {self._store} ({changes})"
         return problems
 
@@ -128,7 +135,8 @@ def _stamp(kind: Kind, folder: Path) -> object:
             study = StudyFolder.open(folder)
             files += [*study.report.rglob("*"), *(path / MARKS[part] for part, path in parts_of(study))]
             runs = [member.run for member in study.everyone]
-        return [run.state() for run in runs], {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
+        states = [run.state() for run in runs], kind != "study" and status_of(folder / "eval" if runs else folder)
+        return states, {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
     return object()  # a file came or went just now
 
 

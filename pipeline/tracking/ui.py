@@ -20,7 +20,7 @@ from urllib.parse import quote, urlencode
 from looped_common.errors import UserError
 from looped_common.lock import LockHeld, WriterLock
 from looped_common.progress import note, warn
-from pipeline.runs.finder import ARTIFACTS, MARKS, find_folders, find_studies, kind_of
+from pipeline.runtime.finder import ARTIFACTS, MARKS, find_folders, find_studies, kind_of
 from pipeline.tracking.entries import reading, safe_name, study_id
 from pipeline.tracking.store import RUNS, EmbeddedStore, Store, find_store
 from pipeline.tracking.syncing import INTERVAL_SECONDS, Follower

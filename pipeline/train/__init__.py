@@ -1,1 +1,1 @@
-"""Training. `worker` is what each rank runs, and `loop` is the place to start reading."""
+"""Training. To follow a run, read `config`, `job`, `loop` and `checkpoints`, in that order."""

@@ -3,19 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep import IGNORE, Manifest, ShardReader, local_folder, read_manifest
+from data_prep import Manifest, ShardReader, local_folder, read_manifest
 from looped_common.errors import UserError
-from pipeline.devices import Ranks
-from pipeline.model import Context
-from pipeline.model.block import Mask, attend_with
+from pipeline.inference.batches import MicroBatch, read_samples
+from pipeline.runtime.devices import Ranks
 from pipeline.train.draws import Blend, noise_key, sequence_at
 from pipeline.train.profiling import phase
 from pipeline.train.settings import DataSettings, TrainSettings
@@ -48,47 +46,6 @@ class BatchShape:
         return self.micro_batch * self.accumulation
 
 
-class MicroBatch(NamedTuple):
-    inputs: Tensor  # [batch, length]
-    labels: Tensor  # what each position must predict, or IGNORE
-    documents: Tensor | None = None  # each position's document, if attention is to stay inside it
-    noise_keys: Tensor | None = None
-
-    def context(self, sparse: bool = False) -> Context:
-        """`sparse` asks for a kernel that skips the masked blocks, which only compiled code on a GPU has."""
-        if self.documents is None:
-            return Context(noise_keys=self.noise_keys)
-        documents = self.documents.contiguous()
-        places = torch.arange(documents.shape[1], device=documents.device)
-        positions = places - torch.searchsorted(documents, documents)
-        return Context(positions, _within(documents, sparse), noise_keys=self.noise_keys)
-
-
-def _within(documents: Tensor, sparse: bool) -> Mask:
-    if not torch.is_grad_enabled():
-        return partial(_attend_in_strips, documents)
-    if not sparse:
-        return (documents[:, :, None] == documents[:, None, :]).tril()[:, None]
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    def may_look(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (query >= key) & (documents[row, query] == documents[row, key])
-
-    rows, length = documents.shape
-    mask = create_block_mask(may_look, rows, None, length, length, documents.device)
-    return partial(flex_attention, block_mask=mask, enable_gqa=True)
-
-
-def _attend_in_strips(documents: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """A strip of queries at a time, so that no mask is larger than the queries, however long the sequences are."""
-    rows, strips = max(q.shape[1] * q.shape[3] // 4, 1), []
-    for start in range(0, q.shape[2], rows):
-        end = start + rows
-        mask = (documents[:, start:end, None] == documents[:, None, :end]).tril_(start)[:, None]
-        strips.append(attend_with(q[:, :, start:end], k[:, :, :end], v[:, :, :end], mask))
-    return torch.cat(strips, 2)
-
-
 @dataclass(frozen=True)
 class Source:
     location: str  # a folder or a URL
@@ -104,6 +61,18 @@ class Source:
     def reader(self, split: str) -> ShardReader:
         return ShardReader(local_folder(self.location, self.cache, manifest=self.manifest), split)
 
+    def describe(self) -> dict[str, Any]:
+        """As run.json lists it."""
+        manifest = self.manifest
+        return {
+            "name": self.name,
+            "location": self.location,
+            "weight": self.weight,
+            "fingerprint": manifest.fingerprint,
+            "source": manifest.source.model_dump(include={"dataset", "revision"}),
+            "sequences": {split: manifest.sequences(split) for split in ("train", "val")},
+        }
+
 
 class Stream:
     """Which sequence of which source each position holds.
@@ -111,13 +80,23 @@ class Stream:
     A fork's stream begins at `start`, and goes on in each source from where its parent `stopped`, by fingerprint.
     """
 
-    def __init__(self, data: DataSettings, start: int = 0, stopped: Mapping[str, int] | None = None) -> None:
-        self.sources: list[Source] = []
+    def __init__(
+        self, sources: list[Source], mask_documents: bool, start: int = 0, stopped: Mapping[str, int] | None = None
+    ) -> None:
+        self.sources, self.mask_documents = sources, mask_documents
+        self._start, self._stopped = start, dict(stopped or {})
+        self._blend = Blend([source.weight for source in sources])
+
+    @classmethod
+    def open(cls, data: DataSettings, order: Sequence[str] = ()) -> "Stream":
+        """Names order sources of equal weight, but can change. So a run gives the `order` of its fingerprints."""
+        sources = []
         for location, weight in data.weights.items():
             folder = local_folder(location, data.cache, shards=False)
-            self.sources.append(Source(location, weight, read_manifest(folder), folder, data.cache))
-        self.mask_documents, self._start, self._stopped = data.mask_documents, start, dict(stopped or {})
-        self._blend = Blend([source.weight for source in self.sources])
+            sources.append(Source(location, weight, read_manifest(folder), folder, data.cache))
+        if {source.manifest.fingerprint for source in sources} == set(order):
+            sources.sort(key=lambda source: order.index(source.manifest.fingerprint))
+        return cls(sources, data.mask_documents)
 
     def taken(self, position: int) -> dict[str, int]:
         """How many sequences each source has given before `position`, by fingerprint."""
@@ -130,13 +109,6 @@ class Stream:
         return number, sequence_at(
             self._index(number, position), self.sources[number].manifest.sequences("train"), seed
         )
-
-    def read(self, source: Source, reader: ShardReader, indices: Sequence[int]) -> np.ndarray:
-        """Inputs, labels and documents, [3, sequences, length]."""
-        _, labels, documents = samples = np.stack(reader.samples(np.array(indices)))
-        if self.mask_documents and not source.manifest.has_labels:
-            labels[:, :-1][documents[:, 1:] != documents[:, :-1]] = IGNORE  # no document predicts the next one
-        return samples
 
     def micro_batch(self, samples: Tensor, noise_keys: Tensor | None = None) -> MicroBatch:
         return MicroBatch(samples[0], samples[1], samples[2] if self.mask_documents else None, noise_keys)
@@ -153,7 +125,7 @@ class Stream:
 
             def fill(number: int) -> None:
                 rows = numbers == number
-                samples[:, rows] = self.read(self.sources[number], readers[number], indices[rows])
+                samples[:, rows] = read_samples(readers[number], indices[rows], self.mask_documents)
 
             with ThreadPoolExecutor(len(readers)) as pool:
                 list(pool.map(fill, set(numbers.tolist())))

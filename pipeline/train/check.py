@@ -11,26 +11,20 @@ import torch
 from torch import Tensor
 
 from data_prep import IGNORE
-from pipeline.devices import autocast
+from looped_common.errors import some_of
 from pipeline.generate.decoder import Cache
+from pipeline.inference.batches import MicroBatch
 from pipeline.model import MAX_LOOPS, Context, LoopedLM, ModelConfig, load_model
-from pipeline.model.looped_lm import outputs_of
+from pipeline.model.probe import outputs_of
 from pipeline.model.registry import blame_plugin
+from pipeline.runtime.devices import autocast
 from pipeline.train import fused
-from pipeline.train.batches import MicroBatch
 from pipeline.train.config import RunConfig
 from pipeline.train.memory import heaviest_paths
 from pipeline.train.objectives import measure
 from pipeline.train.optimizers import assign_rules
+from pipeline.train.probe import TINY_WIDTHS, describe_untrained, perturbed_model
 
-_WIDTHS = {
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "vocab_size": 97,
-}
 _ROWS, _LENGTH, _STEPS = 3, 8, 20
 _TOLERANCE = 2e-4  # of the largest value
 
@@ -46,11 +40,10 @@ class Fault(Exception):
 
 
 def run_checks(config: RunConfig) -> Iterator[Finding]:
-    tiny = {f"model.{key}": value for key, value in _WIDTHS.items()}
-    config = config.updated(tiny | {"train.compile": False})
+    config = config.updated(TINY_WIDTHS | {"train.compile": False})
     for name, check in _CHECKS.items():
         try:
-            check(Trial(config))
+            check(Specimen(config))
         except Exception as error:  # whatever a plugin raises is a finding
             detail = str(error) if isinstance(error, Fault) else blame_plugin(error) or f"{error!r}".partition("\\n")[0]
             yield Finding(name, "FAIL", detail)
@@ -61,15 +54,12 @@ def run_checks(config: RunConfig) -> Iterator[Finding]:
     yield Finding("start", "info", _describe_start(config.model))
 
 
-class Trial:
-    """A fresh model, with every parameter moved off its start so that no adapter is a no-op, and a batch."""
+class Specimen:
+    """A fresh model and a batch, for one check."""
 
     def __init__(self, config: RunConfig) -> None:
         torch.manual_seed(0)
-        self.config, self.model = config, LoopedLM(config.model).eval()
-        with torch.no_grad():
-            for parameter in self.model.parameters():
-                parameter.add_(torch.randn_like(parameter), alpha=0.03 if parameter.ndim == 2 else 0.1)
+        self.config, self.model = config, perturbed_model(config).eval()
         self.ids = torch.randint(config.model.vocab_size, (_ROWS, _LENGTH))
         self.paths = heaviest_paths(config, _STEPS)
 
@@ -99,25 +89,27 @@ def _expect_same(found: Tensor | dict[str, Tensor], expected: Tensor | dict[str,
         raise Fault(fault)
 
 
-def _runs(trial: Trial) -> None:
+def _runs(specimen: Specimen) -> None:
     """It runs, and takes a training step."""
-    if not all(each.isfinite().all() for each in (trial.logits(trial.ids), *trial.gradients(trial.ids).values())):
+    if not all(
+        each.isfinite().all() for each in (specimen.logits(specimen.ids), *specimen.gradients(specimen.ids).values())
+    ):
         raise Fault("the logits or the gradients are not finite")
 
 
-def _randomness(trial: Trial) -> None:
+def _randomness(specimen: Specimen) -> None:
     """Two passes give the same result."""
-    for run in (trial.logits, trial.gradients):
+    for run in (specimen.logits, specimen.gradients):
         _expect_same(
-            run(trial.ids),
-            run(trial.ids),
+            run(specimen.ids),
+            run(specimen.ids),
             "two passes differ, so it is random or keeps state; draw from the `noise` of Variant.first_state instead",
         )
 
 
-def _causality(trial: Trial) -> None:
+def _causality(specimen: Specimen) -> None:
     """No position sees a later token, in training or after it."""
-    model = trial.model
+    model = specimen.model
 
     @torch.no_grad()
     def outputs(ids: Tensor) -> Tensor:
@@ -126,95 +118,94 @@ def _causality(trial: Trial) -> None:
 
     for is_training, start in itertools.product((False, True), (1, _LENGTH // 2, _LENGTH - 1)):
         model.train(is_training)
-        other = trial.ids.clone()
-        other[:, start:] = (other[:, start:] + 1) % trial.config.model.vocab_size
+        other = specimen.ids.clone()
+        other[:, start:] = (other[:, start:] + 1) % specimen.config.model.vocab_size
         # The same shapes give the same bits, so even a faint leak shows.
-        if not (outputs(other) - outputs(trial.ids))[:, :start].abs().max() <= 1e-6:
+        if not (outputs(other) - outputs(specimen.ids))[:, :start].abs().max() <= 1e-6:
             raise Fault("later tokens leak into earlier positions, so the loss would look better than it is")
 
 
-def _batch(trial: Trial) -> None:
+def _batch(specimen: Specimen) -> None:
     """A row's result does not depend on its batch."""
-    alone = torch.cat([trial.logits(row) for row in trial.ids.split(1)])
-    _expect_same(alone, trial.logits(trial.ids), "a row's result depends on the other rows of its batch")
+    alone = torch.cat([specimen.logits(row) for row in specimen.ids.split(1)])
+    _expect_same(alone, specimen.logits(specimen.ids), "a row's result depends on the other rows of its batch")
     _expect_same(
-        trial.gradients(trial.ids, _ROWS),
-        trial.gradients(trial.ids),
+        specimen.gradients(specimen.ids, _ROWS),
+        specimen.gradients(specimen.ids),
         "the gradient depends on how a batch is split; an objective takes its means with batch.mean",
     )
 
 
-def _padding(trial: Trial) -> None:
+def _padding(specimen: Specimen) -> None:
     """Padding changes nothing."""
-    padded = torch.cat((trial.ids[:, :3], trial.ids), 1)
+    padded = torch.cat((specimen.ids[:, :3], specimen.ids), 1)
     mask = (torch.arange(padded.shape[1]) >= 3).expand_as(padded)
-    found = trial.logits(padded, context=Context.padded(mask, padded.shape[1]))[:, 3:]
-    _expect_same(found, trial.logits(trial.ids), "padding changes the result; only attention may mix positions")
+    found = specimen.logits(padded, context=Context.padded(mask, padded.shape[1]))[:, 3:]
+    _expect_same(found, specimen.logits(specimen.ids), "padding changes the result; only attention may mix positions")
 
 
-def _cache(trial: Trial) -> None:
+def _cache(specimen: Specimen) -> None:
     """Decoding with a cache equals one pass."""
-    cache, pieces = Cache(_LENGTH), []
+    cache, pieces = Cache(_ROWS, _LENGTH), []
     for place in range(_LENGTH):
         cache.aim(slice(place, place + 1), place + 1)
-        pieces.append(trial.logits(trial.ids[:, place, None], context=Context(torch.tensor([[place]]), cache=cache)))
+        pieces.append(
+            specimen.logits(specimen.ids[:, place, None], context=Context(torch.tensor([[place]]), cache=cache))
+        )
     _expect_same(
         torch.cat(pieces, 1),
-        trial.logits(trial.ids),
+        specimen.logits(specimen.ids),
         "decoding with a cache differs from one pass; only attention may mix positions, once in each block",
     )
 
 
-def _loop_counts(trial: Trial) -> None:
+def _loop_counts(specimen: Specimen) -> None:
     """It runs at 1 to 3K loops, and a sweep equals single passes."""
-    model, horizon = trial.model, trial.model.layout.loops
+    model, horizon = specimen.model, specimen.model.layout.loops
     counts = sorted({1, horizon, min(3 * horizon, MAX_LOOPS)})
     with torch.no_grad():
-        swept = [model.lm_head(model.read_out(state)) for state in model.sweep(trial.ids, counts)]
+        swept = [model.lm_head(model.read_out(state)) for state in model.sweep(specimen.ids, counts)]
     for count, logits in zip(counts, swept, strict=True):
-        _expect_same(logits, trial.logits(trial.ids, count), f"at {count} loops, a sweep differs from a single pass")
-
-
-def _recomputation(trial: Trial) -> None:
-    """Recomputation gives the same gradients."""
-    plain = trial.gradients(trial.ids)
-    for trial.model.recompute in ("loop", "block"):
-        fault = f"the gradients change under train.recompute={trial.model.recompute}; a pass must keep no state"
-        _expect_same(trial.gradients(trial.ids), plain, fault)
-
-
-def _gradients(trial: Trial) -> None:
-    """Every parameter gets a gradient, on any data."""
-    tokens = torch.arange(0, trial.config.model.vocab_size, 24)
-    batches = [*trial.ids.split(1), *tokens[:, None, None].expand(-1, 1, 2)]
-    found = [trial.gradients(ids) for ids in batches]
-    names = [name for name, _ in trial.model.named_parameters()]
-    if unused := [name for name in names if not any(name in each and each[name].any() for each in found)]:
-        raise Fault(f"no gradient reaches {_some(unused)}")
-    if moody := [name for name in names if not all(name in each for each in found)]:
-        raise Fault(
-            f"{_some(moody)} gets a gradient only on some data, and ZeRO mixes up gradients when ranks differ so; "
-            "use torch.where in place of if"
+        _expect_same(
+            logits, specimen.logits(specimen.ids, count), f"at {count} loops, a sweep differs from a single pass"
         )
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+def _recomputation(specimen: Specimen) -> None:
+    """Recomputation gives the same gradients."""
+    plain = specimen.gradients(specimen.ids)
+    for specimen.model.recompute in ("loop", "block"):
+        fault = f"the gradients change under train.recompute={specimen.model.recompute}; a pass must keep no state"
+        _expect_same(specimen.gradients(specimen.ids), plain, fault)
 
 
-def _shapes(trial: Trial) -> None:
+def _gradients(specimen: Specimen) -> None:
+    """Every parameter gets a gradient, on any data."""
+    if problem := describe_untrained(specimen.config):
+        raise Fault(problem)
+    tokens = torch.arange(0, specimen.config.model.vocab_size, 24)
+    batches = [*specimen.ids.split(1), *tokens[:, None, None].expand(-1, 1, 2)]
+    reached = [set(specimen.gradients(ids)) for ids in batches]
+    if data_dependent := sorted(set.union(*reached) - set.intersection(*reached)):
+        raise Fault(
+            f"{some_of(data_dependent)} gets a gradient only on some data, and ZeRO mixes up gradients when ranks "
+            "differ so; use torch.where in place of if"
+        )
+
+
+def _shapes(specimen: Specimen) -> None:
     """No parameter is 0-d."""
-    if scalars := [name for name, each in trial.model.named_parameters() if each.ndim == 0]:
-        raise Fault(f"{_some(scalars)} is 0-d, which DeepSpeed cannot clip; give it the shape (1,)")
+    if scalars := [name for name, each in specimen.model.named_parameters() if each.ndim == 0]:
+        raise Fault(f"{some_of(scalars)} is 0-d, which DeepSpeed cannot clip; give it the shape (1,)")
 
 
-def _saving(trial: Trial) -> None:
+def _saving(specimen: Specimen) -> None:
     """It saves and loads."""
     with tempfile.TemporaryDirectory() as folder:
         try:
-            trial.model.save(folder)
-            saved, trial.model = trial.logits(trial.ids), load_model(folder, trust_code=True)
-            loaded = trial.logits(trial.ids)
+            specimen.model.save(folder)
+            saved, specimen.model = specimen.logits(specimen.ids), load_model(folder, trust_code=True)
+            loaded = specimen.logits(specimen.ids)
         except RuntimeError as error:
             raise Fault(
                 f"{blame_plugin(error) or error}; only parameters are saved, so make others in forward"
@@ -222,37 +213,37 @@ def _saving(trial: Trial) -> None:
     _expect_same(loaded, saved, "the loaded model computes something else; only parameters are saved")
 
 
-def _precision(trial: Trial) -> None:
+def _precision(specimen: Specimen) -> None:
     """It trains in bf16, with an fp32 state."""
     with autocast("bf16", torch.device("cpu")):
-        trial.gradients(trial.ids)
-        if trial.model.train().unroll(trial.model.embed(trial.ids)).hidden.dtype != torch.float32:
+        specimen.gradients(specimen.ids)
+        if specimen.model.train().unroll(specimen.model.embed(specimen.ids)).hidden.dtype != torch.float32:
             raise Fault("the state between loops is rounded to bf16")
 
 
-def _compilation(trial: Trial) -> None:
+def _compilation(specimen: Specimen) -> None:
     """What a GPU compiles is the same model, with no graph break."""
-    if difference := fused.find_difference(trial.model.train()):
+    if difference := fused.find_difference(specimen.model.train()):
         raise Fault(difference)
     torch.compiler.reset()
-    for module in fused.compiled_as_written(trial.model):
+    for module in fused.compiled_as_written(specimen.model):
         module.compile(backend="eager", fullgraph=True, dynamic=False)
     try:
-        trial.model.train()
-        trial.logits(trial.ids, min(trial.model.layout.loops, 3))
+        specimen.model.train()
+        specimen.logits(specimen.ids, min(specimen.model.layout.loops, 3))
     except torch._dynamo.exc.TorchDynamoException as error:
         frames = getattr(error, "real_stack", None)
         place = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
         raise Fault(f"{place}a graph break ({str(error).splitlines()[0]}), which slows a GPU") from None
 
 
-def _updates(trial: Trial) -> None:
+def _updates(specimen: Specimen) -> None:
     """The rates are sound, and sharding cannot change an update."""
-    config, schedule = trial.config, trial.config.schedule(_STEPS)
+    config, schedule = specimen.config, specimen.config.schedule(_STEPS)
     if not all(0 <= schedule.lr(step) < math.inf for step in range(1, _STEPS + 1)):
         raise Fault(f"optim.schedule {config.optim.schedule} gives a rate that is negative or not finite")
     gradients = torch.randn(3, 16)
-    for rule in set(assign_rules(trial.model, config.optim, config.codes).values()):
+    for rule in set(assign_rules(specimen.model, config.optim, config.codes).values()):
 
         def directions(columns: Tensor, kind: type = rule.optimizer) -> Tensor:
             optimizer = kind(config.optim, config.model)
@@ -263,7 +254,7 @@ def _updates(trial: Trial) -> None:
         _expect_same(sharded, directions(gradients), f"{rule.name}'s direction is not elementwise, so shards change it")
 
 
-_CHECKS: dict[str, Callable[[Trial], None]] = {
+_CHECKS: dict[str, Callable[[Specimen], None]] = {
     "runs": _runs,
     "randomness": _randomness,
     "causality": _causality,

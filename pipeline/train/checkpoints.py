@@ -1,102 +1,117 @@
-"""A checkpoint is a model folder, plus the optimizer's state by parameter name and a file of checksums."""
+"""Moving the training state between the ranks and a run's checkpoints."""
 
 import shutil
-from collections.abc import Collection
-from dataclasses import dataclass
+import time
+from collections.abc import Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from looped_common.errors import UserError
-from looped_common.files import atomic_file, read_json, sha256_file, sync_to_disk, write_json
+from looped_common.files import sha256_file, sync_to_disk, write_json
 from looped_common.progress import warn
-from pipeline.model import ModelConfig
-from pipeline.model.folder import CONFIG, WEIGHTS, write_model
+from pipeline.model.folder import write_model
 from pipeline.model.looped_lm import probe_of
-from pipeline.runs.run_folder import RunFolder
+from pipeline.runtime.checkpoint import FORMAT_VERSION, INDEX, KEEP, MOMENTS, Checkpoint
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.weights import CONFIG, TOKENIZER, WEIGHTS
+from pipeline.train.engine import Engine
+from pipeline.train.job import Job
+from pipeline.train.profiling import phase
+from pipeline.train.sharding import ParameterSlice, ShardedOptimizer
 
-FORMAT_VERSION = 1
-INDEX, MOMENTS, KEEP = "checkpoint.json", "optimizer.safetensors", "keep"
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The whole training state, on rank 0."""
-
-    config: ModelConfig
-    weights: dict[str, Tensor]
-    moments: dict[str, Tensor]
-    tokenizer: Path
-    eos_token: str
-    lineage: dict[str, Any]  # has the step, and the steps that were skipped
-    record: dict[str, Any]  # the step's metrics, which are logged only after the validation that follows saving
+Tensors = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    path: Path
-    step: int
-    skipped_steps: list[int]
-    sha256: dict[str, str]
-    record: dict[str, Any] | None
-
-    @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
-        index = read_json(path / INDEX, FORMAT_VERSION)
-        try:
-            return cls(path, index["step"], index["skipped_steps"], index["sha256"], index.get("record"))
-        except KeyError as error:
-            raise UserError(f"{path / INDEX}: has no {error}") from error
-
-    @classmethod
-    def verified(cls, path: Path) -> "Checkpoint":
-        checkpoint = cls.open(path)
-        for name in {CONFIG, WEIGHTS, MOMENTS, *checkpoint.sha256}:
-            if not (path / name).is_file() or sha256_file(path / name) != checkpoint.sha256.get(name):
-                raise UserError(f"{path / name}: is missing or does not match its checksum")
-        # The index cannot hold its own checksum, but config.json repeats what it says.
-        lineage = read_json(path / CONFIG)["lineage"]
-        if (lineage["step"], lineage["skipped_steps"]) != (checkpoint.step, checkpoint.skipped_steps):
-            raise UserError(f"{path / INDEX}: disagrees with {CONFIG}")
-        return checkpoint
-
-    def copy_model(self, folder: Path) -> None:
-        """config.json comes last, since a folder that has one counts as whole."""
-        for name in [*(name for name in self.sha256 if name not in (MOMENTS, CONFIG)), CONFIG]:
-            with atomic_file(folder / name) as temporary:
-                shutil.copyfile(self.path / name, temporary)
-
-    def moment_names(self) -> set[str]:
-        with safe_open(self.path / MOMENTS, "pt") as file:
-            return set(file.keys())
-
-    def read_moment(self, name: str) -> Tensor:
-        with safe_open(self.path / MOMENTS, "pt") as file:
-            return file.get_tensor(name)
+class NonFiniteWeights(Exception):
+    pass
 
 
-def save_checkpoint(run: RunFolder, snapshot: Snapshot) -> None:
+class Saver:
+    """The ranks pause only to hand their state to rank 0, which writes it while training goes on.
+
+    Leaving its `with` block waits until the last checkpoint is whole.
+    """
+
+    def __init__(self, job: Job, engine: Engine, lineage: dict[str, Any]) -> None:
+        """`lineage` has what is the same at every step."""
+        self._job, self._engine, self._lineage = job, engine, lineage
+        self._saved_at = time.monotonic()
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._writer.shutdown()
+        if failure is None:
+            self.wait()
+
+    def is_overdue(self) -> bool:
+        return 0 < 60 * self._job.config.train.checkpoint_minutes <= time.monotonic() - self._saved_at
+
+    @phase("saving")
+    def save(self, step: int, skipped: list[int], record: dict[str, Any]) -> None:
+        """Start a checkpoint. Every rank must call it."""
+        self.wait()  # so that rank 0 never holds two copies
+        engine = self._engine
+        parts = [*engine.optimizer.weights(), *engine.optimizer.moments()]
+        # A NaN shows in a tensor's extremes, and finding those copies nothing.
+        extremes = [end for _, piece, values in parts if piece.length for end in piece.of(values).aminmax()]
+        if engine.sum((~torch.stack([torch.zeros((), device=engine.ranks.device), *extremes]).isfinite()).sum()):
+            raise NonFiniteWeights
+        weights, moments = _gather(engine.optimizer.weights()), _gather(engine.optimizer.moments())
+        if engine.ranks.is_main:
+            self._writing = self._writer.submit(self._write, step, list(skipped), record, weights, moments)
+        self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        """Until the checkpoint that is being written is whole. Raises whatever kept it from that."""
+        if self._writing:
+            self._writing.result()
+
+    def raise_if_failed(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def _write(self, step: int, skipped: list[int], record: dict[str, Any], weights: Tensors, moments: Tensors) -> None:
+        job = self._job
+        sequences = step * job.config.train.global_batch
+        lineage = self._lineage | {"step": step, "skipped_steps": skipped, "lr": job.schedule.lr(step)}
+        lineage |= {"tokens": sequences * job.manifest.seq_len, "sequences_taken": job.stream.taken(sequences)}
+        job.run.flush_metrics()
+        _save_checkpoint(job, lineage | {"flops": job.flops(step)}, record, weights, moments)
+        prune(job.run, job.config.train.keep_checkpoints, job.milestones)
+
+
+def _gather(tensors: Iterable[tuple[str, ParameterSlice, Tensor]]) -> Tensors:
+    """Whole tensors by name on rank 0, and nothing elsewhere."""
+    return {name: whole for name, piece, values in tensors if (whole := piece.gather(values)) is not None}
+
+
+def _save_checkpoint(
+    job: Job, lineage: dict[str, Any], record: dict[str, Any], weights: Tensors, moments: Tensors
+) -> None:
     """Write under a hidden name, read it all back, and only then give it its real one."""
-    step = snapshot.lineage["step"]
-    path = run.checkpoint(step)
+    path, config = job.run.checkpoint(lineage["step"]), job.config.model
     staging = path.with_name(f".partial-{path.name}")
     try:
-        config, weights, lineage = snapshot.config, snapshot.weights, snapshot.lineage
-        write_model(
-            staging, config, weights, snapshot.tokenizer, snapshot.eos_token, lineage, probe_of(config, weights)
-        )
-        save_file(snapshot.moments, staging / MOMENTS)
+        probe = probe_of(config, weights)
+        write_model(staging, config, weights, job.data / TOKENIZER, job.manifest.eos_token, lineage, probe)
+        save_file(moments, staging / MOMENTS)
         shutil.copymode(staging / CONFIG, staging / MOMENTS)
         sync_to_disk(staging / MOMENTS)
-        for name, tensors in ((WEIGHTS, snapshot.weights), (MOMENTS, snapshot.moments)):
-            _compare(staging / name, tensors)
-        sums = {
-            str(file.relative_to(staging)): sha256_file(file) for file in sorted(staging.rglob("*")) if file.is_file()
-        }
-        index = {"step": step, "skipped_steps": lineage["skipped_steps"], "sha256": sums, "record": snapshot.record}
+        _compare(staging / WEIGHTS, weights)
+        _compare(staging / MOMENTS, moments)
+        files = filter(Path.is_file, sorted(staging.rglob("*")))
+        sums = {str(file.relative_to(staging)): sha256_file(file) for file in files}
+        index = {"step": lineage["step"], "skipped_steps": lineage["skipped_steps"], "sha256": sums, "record": record}
         write_json(staging / INDEX, {"format_version": FORMAT_VERSION, **index})
         sync_to_disk(staging)
         staging.rename(path)
@@ -109,7 +124,7 @@ def save_checkpoint(run: RunFolder, snapshot: Snapshot) -> None:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _compare(path: Path, tensors: dict[str, Tensor]) -> None:
+def _compare(path: Path, tensors: Tensors) -> None:
     with safe_open(path, "pt") as file:
         if not all(file.get_tensor(name).equal(tensor) for name, tensor in tensors.items()):
             raise OSError(f"{path.name} reads back differently")
@@ -149,3 +164,11 @@ def newest_checkpoint(run: RunFolder) -> Checkpoint | None:
             f"{problem}, and no checkpoint is whole; restore one, or move {run.checkpoints} away to restart"
         )
     return None
+
+
+def restore_optimizer(optimizer: ShardedOptimizer, checkpoint: Checkpoint) -> None:
+    optimizer.updates = checkpoint.step - len(checkpoint.skipped_steps)
+    for name, piece, values in optimizer.moments():
+        if piece.length:
+            with safe_open(checkpoint.path / MOMENTS, "pt") as file:  # anew each time, so that no pages stay mapped
+                piece.of(values).copy_(piece.of_whole(file.get_tensor(name)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Literal, Self
 
@@ -9,28 +10,16 @@ from pydantic import model_validator
 
 from looped_common.errors import UserError
 from looped_common.settings import Settings, Tree, flatten, merge, validate
-from pipeline.model import MAX_LOOPS, ModelConfig, ModelFolder
-from pipeline.model.config import OPTIONAL_KEYS
+from pipeline.inference.loading import open_model
+from pipeline.model import MAX_LOOPS, ModelConfig
 from pipeline.model.registry import LOADED, Plugin, blame_plugin
+from pipeline.runtime.experiment import LENGTHS, Experiment
+from pipeline.runtime.run_folder import run_of, weights_at
 from pipeline.train.draws import Paths, draw_paths
 from pipeline.train.objectives import OBJECTIVES, Objective
-from pipeline.train.optimizers import OPTIMIZERS
+from pipeline.train.optimizers import OPTIMIZERS, SCHEDULES, Schedule
 from pipeline.train.plugins import GENERATORS, load_plugins, uncarried_imports
-from pipeline.train.schedule import SCHEDULES, Schedule
-from pipeline.train.settings import LENGTHS, RECIPE_TRAIN_KEYS, DataSettings, OptimSettings, RunSettings, TrainSettings
-
-# A recipe leaves these out while they are at their defaults, so that it stays as the first release wrote it.
-OPTIONAL_RECIPE: Tree = {
-    **{f"model.{key}": value for key, value in OPTIONAL_KEYS.items()},
-    **{
-        f"train.{key}": getattr(TrainSettings(), key)
-        for key in ("flops", "loop_ramp", "objective", "loop_weights", "entropy_weight")
-    },
-    **{f"optim.{key}": getattr(OptimSettings(), key) for key in ("schedule", "final_lr", "groups")},
-    "data.mix": None,
-    "data.mask_documents": False,
-    "plugins": [],
-}
+from pipeline.train.settings import DataSettings, OptimSettings, RunSettings, TrainSettings, counted_keys
 
 
 class RunConfig(Settings):
@@ -60,7 +49,7 @@ class RunConfig(Settings):
                 )
             self.objective()
             self.schedule(1)
-            for name in self._optimizer_names:
+            for name in self.optimizer_names:
                 OPTIMIZERS.find(name, self.codes)
         return self
 
@@ -69,7 +58,7 @@ class RunConfig(Settings):
         return [plugin.code for plugin in self.plugins]
 
     @property
-    def _optimizer_names(self) -> list[str]:
+    def optimizer_names(self) -> list[str]:
         return [self.optim.name, *filter(None, (group.optimizer for group in self.optim.groups))]
 
     def objective(self) -> Objective:
@@ -84,19 +73,10 @@ class RunConfig(Settings):
     def cautions(self) -> list[str]:
         """Settings that are allowed, but probably not meant."""
         model, train, cautions = self.model, self.train, []
-        kept = train.backprop_loops
-        truncates = kept and (kept < model.shape.loops or train.loop_sampling != "fixed")
-        if truncates and model.initial == "none" and model.variant != "huginn":
-            cautions.append(
-                "train.backprop_loops: with model.initial none, a truncated step sends no gradient "
-                "to the prelude or the input embedding"
-            )
         if model.history == "none" and model.history_window != ModelConfig.history_window:
             cautions.append("model.history_window: has no effect while model.history is none")
         if train.objective == "final" and train.loop_weights != "uniform":
             cautions.append("train.loop_weights: has no effect while train.objective is final")
-        if model.variant == "ouro" and train.objective in ("final", "every_loop"):
-            cautions.append("model.variant: ouro's exit gate trains only under train.objective exit_gate")
         cautions += [
             f"{plugin.name}: imports {path}, which runs neither carry nor notice changes in; move that code into it"
             for plugin in self.plugins
@@ -107,19 +87,19 @@ class RunConfig(Settings):
             f"model.options.{key}: no plugin of this run mentions it" for key in model.options if key not in code
         ]
 
-    def recipe(self) -> Tree:
-        """The settings that define the experiment, under dotted keys."""
-        train = self.train.model_dump(include=set(RECIPE_TRAIN_KEYS))
-        model = {f"model.{key}": value for key, value in self.model.as_dict().items() if key != "plugins"}
+    def experiment(self) -> Experiment:
+        """As far as the config and the parent's weights tell. A `Job` adds what the data and the code mean."""
+        parent = self.train.parent and weights_at(Path(self.train.parent).expanduser())
+        return Experiment(self.counted_settings(), parent=parent, defaults=_default_settings(self.model.family))
+
+    def counted_settings(self) -> Tree:
+        """The keys that are part of the experiment, dotted."""
+        model = {f"model.{key}": value for key, value in asdict(self.model).items() if key != "plugins"}
         if self.model.history == "none":
             model["model.history_window"] = ModelConfig.history_window  # it has no effect
-        rest = {
-            "data.mix": self.data.mix and self.data.by_name,
-            "data.mask_documents": self.data.mask_documents,
-            "plugins": sorted(self.codes),
-        }
-        recipe = model | flatten({"train": train, "optim": self.optim.model_dump()}) | rest
-        return {key: value for key, value in recipe.items() if (key, value) not in OPTIONAL_RECIPE.items()}
+        sections = flatten({name: counted_keys(getattr(self, name)) for name in ("train", "optim", "data")})
+        names = {"data.path": Path(self.data.path or "").name, "data.mix": self.data.mix and self.data.by_name}
+        return model | sections | names | {"plugins": sorted(self.codes)}
 
     def updated(self, changes: Tree) -> "RunConfig":
         return _validate(merge(self.model_dump(), changes), "config")
@@ -127,7 +107,7 @@ class RunConfig(Settings):
     def without_idle_plugins(self) -> "RunConfig":
         """So that editing a plugin, or its options, leaves the runs that do not use it alone."""
         names = [(OBJECTIVES, self.train.objective), (SCHEDULES, self.optim.schedule)]
-        names += [(OPTIMIZERS, name) for name in self._optimizer_names]
+        names += [(OPTIMIZERS, name) for name in self.optimizer_names]
         used = {*self.model.plugins, *(registry.provider(name, self.codes) for registry, name in names)}
         kept = [plugin for plugin in self.plugins if plugin.code in used or plugin.code not in LOADED]
         if kept == self.plugins:
@@ -137,14 +117,19 @@ class RunConfig(Settings):
         )
 
 
+@cache
+def _default_settings(family: str) -> Tree:
+    return RunConfig(model=ModelConfig(family=family, layout="1x1")).counted_settings()
+
+
 def build_config(layers: Iterable[Tree], source: str) -> RunConfig:
     """Lay each layer over the ones before it, run the plugins that they name, and validate the result."""
     tree: Tree = {}
     plugins: list[Plugin] = []
     for layer in layers:
         given = {key for key, value in flatten(layer).items() if value is not None}
-        if given & (lengths := {f"train.{key}" for key in LENGTHS}):
-            tree = merge(tree, dict.fromkeys(lengths))  # one way to give the length replaces another
+        if given.intersection(LENGTHS):
+            tree = merge(tree, dict.fromkeys(LENGTHS))  # one way to give the length replaces another
         if given & (places := {"data.path", "data.mix"}):
             tree = merge(tree, dict.fromkeys(places))
             if not any(key.startswith("data.recipe") for key in given):
@@ -178,6 +163,8 @@ def _validate(tree: Tree, source: str) -> RunConfig:
 
 def _inherited_model(origin: Path) -> Tree:
     """The model keys that `train.init_from` supplies, if the folder is there yet."""
+    if run := run_of(origin):
+        run.restore_deleted_model()
     if not origin.is_dir():
         return {}
-    return ModelFolder.open(origin).config.as_dict() | {"max_position_embeddings": None}
+    return open_model(origin).config.as_dict() | {"max_position_embeddings": None}

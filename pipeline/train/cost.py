@@ -5,16 +5,19 @@ import time
 from collections import Counter, deque
 from functools import cache
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
 from looped_common import limits
-from pipeline.devices import Ranks, peak_flops, peak_memory
+from looped_common.errors import UserError
 from pipeline.model.cost import Cost, skeleton
+from pipeline.runtime.devices import Ranks, peak_flops, peak_memory
 from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths, draw_paths
 
 _SAMPLED_STEPS = 2000
+_RAMP_ROUNDS = 4  # where a fork enters its ramp depends on its length, which depends on where it enters
 _peak_flops = cache(peak_flops)
 
 
@@ -27,12 +30,19 @@ def training_flops_per_token(config: RunConfig, cost: Cost, paths: Paths) -> int
     return total
 
 
-def mean_flops_per_token(config: RunConfig, seq_len: int) -> int:
-    """Over the loop counts that such a run draws. It is the same for every seed."""
-    cost, train = Cost.of(skeleton(config.model), seq_len), config.train.model_copy(update={"seed": 0})
-    steps = _SAMPLED_STEPS if varies_by_step(config) else 1
-    drawn = Counter(draw_paths(config.model, train, range(1, steps + 1), steps))
-    return round(sum(times * training_flops_per_token(config, cost, paths) for paths, times in drawn.items()) / steps)
+def typical_paths(config: RunConfig) -> list[Paths]:
+    """Those of a long run with these settings, in order. They are the same for every seed."""
+    train, steps = config.train.model_copy(update={"seed": 0}), _SAMPLED_STEPS if varies_by_step(config) else 1
+    return list(draw_paths(config.model, train, range(1, steps + 1), steps))
+
+
+def mean_flops_per_token(config: RunConfig, seq_len: int, begin: float = 0, end: float = 1) -> int:
+    """Over the loop counts that such a run draws, between two fractions of its length."""
+    cost, paths = Cost.of(skeleton(config.model), seq_len), typical_paths(config)
+    if config.train.loop_ramp:  # otherwise every part of the run draws alike
+        paths = paths[min(int(begin * len(paths)), len(paths) - 1) : math.ceil(end * len(paths))]
+    total = sum(times * training_flops_per_token(config, cost, each) for each, times in Counter(paths).items())
+    return round(total / len(paths))
 
 
 def varies_by_step(config: RunConfig) -> bool:
@@ -40,11 +50,37 @@ def varies_by_step(config: RunConfig) -> bool:
     return train.loop_sampling != "fixed" or train.loop_ramp > 0 or config.model.part("variant").trains_short_path
 
 
-def total_steps(config: RunConfig, seq_len: int) -> int | None:
+class Inherited(NamedTuple):
+    """The steps that a fork takes over, and what they cost its parents."""
+
+    steps: int = 0
+    flops: int = 0
+
+
+def training_flops(config: RunConfig, seq_len: int, steps: int, inherited: Inherited, until: int | None = None) -> int:
+    """What the weights of a run of `steps` have cost by its end, or by step `until`."""
+    until = steps if until is None else until
+    rate = mean_flops_per_token(config, seq_len, inherited.steps / steps, until / steps)
+    return inherited.flops + (until - inherited.steps) * config.train.global_batch * seq_len * rate
+
+
+def total_steps(config: RunConfig, seq_len: int, inherited: Inherited | None = None) -> int | None:
     train = config.train
-    tokens = train.flops / mean_flops_per_token(config, seq_len) if train.flops else train.tokens
-    steps = math.ceil(tokens / (train.global_batch * seq_len)) if tokens else train.steps
+    steps = math.ceil(train.tokens / (train.global_batch * seq_len)) if train.tokens else train.steps
+    if train.flops:
+        steps = _steps_within(train.flops, config, seq_len, inherited or Inherited())
     limits.check_limit("the steps that train.steps, train.tokens or train.flops asks for", steps or 0, limits.STEPS)
+    return steps
+
+
+def _steps_within(budget: float, config: RunConfig, seq_len: int, inherited: Inherited) -> int:
+    if budget <= inherited.flops:
+        raise UserError(f"train.flops: counts the {inherited.flops:.3g} that train.fork_from has cost; give more")
+    begin = 0.0
+    for _ in range(_RAMP_ROUNDS if config.train.loop_ramp else 1):
+        tokens = (budget - inherited.flops) / mean_flops_per_token(config, seq_len, begin)
+        steps = inherited.steps + math.ceil(tokens / (config.train.global_batch * seq_len))
+        begin = inherited.steps / steps
     return steps
 
 

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from data_prep import IGNORE
 from looped_common.errors import UserError
-from pipeline.devices import Ranks, autocast, claim_device, resolve_precision
+from pipeline.inference.batches import MicroBatch
 from pipeline.model import LoopedLM
 from pipeline.model.cost import count_parameters
+from pipeline.runtime.devices import Ranks, autocast, claim_device, resolve_precision
 from pipeline.train import fused
-from pipeline.train.batches import BatchShape, MicroBatch
+from pipeline.train.batches import BatchShape
 from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths
 from pipeline.train.memory import BUCKET_ELEMENTS, GATHERED_AT_ONCE

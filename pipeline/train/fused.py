@@ -8,10 +8,10 @@ stays in Python, so a new loop count compiles nothing.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
-import torch._inductor
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -40,7 +40,7 @@ def find_obstacle(device: torch.device) -> str | None:
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # History has a graph for each number of lags in reach. Past the limit, torch would silently stop compiling.
     torch._dynamo.config.recompile_limit = 64
-    known = torch._inductor.list_options()  # a site's torch may be newer than any that we have tested
+    known = import_module("torch._inductor").list_options()  # a site's torch may be newer than any that we have tested
     return torch.compile(function, dynamic=False, options={key: _OPTIONS[key] for key in _OPTIONS if key in known})
 
 

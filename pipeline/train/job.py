@@ -1,27 +1,46 @@
-"""A config checked against its data, its run folder and its parent, before a worker starts."""
+"""From a config to a job: find the run's folder, and check the config against it, its data and its parent.
 
-from dataclasses import dataclass, replace
+This happens before any rank starts, and changes no run.
+"""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from data_prep import Manifest, is_url
+from safetensors import safe_open
+
+from data_prep import Manifest, is_url, read_manifest, tokenizer_hash
+from data_prep.manifest import MANIFEST
 from looped_common.errors import UserError
-from looped_common.files import sha256_json
 from looped_common.progress import format_count, warn
-from looped_common.settings import Tree
-from pipeline.model import ModelFolder
-from pipeline.model.cost import skeleton
-from pipeline.model.folder import WEIGHTS
-from pipeline.runs.freshness import identify_weights
-from pipeline.runs.run_folder import RunFolder
+from looped_common.settings import Tree, merge, read_layers
+from pipeline.inference.loading import open_model
+from pipeline.model import ModelConfig, ModelFolder
+from pipeline.model.config import FAMILIES
+from pipeline.model.cost import Cost, skeleton
+from pipeline.model.folder import DamagedWeights
+from pipeline.model.looped_lm import assemble, check_probe
+from pipeline.model.probe import source_hash
+from pipeline.model.registry import LOADED
+from pipeline.runtime.checkpoint import INDEX, MOMENTS
+from pipeline.runtime.experiment import LENGTHS, Experiment
+from pipeline.runtime.migrations import upgrade_recipe
+from pipeline.runtime.run_folder import RunFolder, weights_at
+from pipeline.runtime.weights import TOKENIZER, content_hash, identify_weights
 from pipeline.train.batches import BatchShape, Stream
-from pipeline.train.checkpoints import INDEX, Checkpoint
-from pipeline.train.config import OPTIONAL_RECIPE, RunConfig
-from pipeline.train.cost import mean_flops_per_token, total_steps
-from pipeline.train.naming import parent_weights, run_dir
-from pipeline.train.optimizers import assign_rules
-from pipeline.train.origin import check_code, check_origin
-from pipeline.train.schedule import Schedule
+from pipeline.train.config import RunConfig
+from pipeline.train.cost import Inherited, total_steps, training_flops
+from pipeline.train.migrations import check_no_earlier_schedule, flops_of_checkpoint, flops_of_run
+from pipeline.train.optimizers import Schedule, assign_rules
+from pipeline.train.probe import describe_untrained, probe_training
+
+_TRUNK_KEYS = ("family", "variant", *FAMILIES["qwen"])
+# A fork keeps the optimizer's state and goes on through the same shuffled streams.
+_FORK_KEEPS = ("model.", "train.seed", "train.global_batch", "optim.name", "optim.muon_adapters")
 
 
 class OtherRun(UserError):
@@ -40,7 +59,7 @@ class Job:
 
     @property
     def data(self) -> Path:
-        """The main source's folder, whose tokenizer and length all share."""
+        """The first source's folder. All sources share its tokenizer and its length."""
         return self.stream.sources[0].folder
 
     @property
@@ -52,25 +71,117 @@ class Job:
         return self.config.schedule(self.steps)
 
     @property
-    def flops_per_token(self) -> int:
-        """The mean over its steps. Those that a fork inherits cost what they did at the parent's K."""
-        ours = mean_flops_per_token(self.config, self.manifest.seq_len)
-        if not self.parent or "flops_per_token" not in self.parent:
-            return ours
-        return round(ours + (self.parent["flops_per_token"] - ours) * self.parent["step"] / self.steps)
-
-    @property
-    def recipe(self) -> Tree:
-        """What may not change while the run lasts."""
-        prints = [source.manifest.fingerprint for source in self.stream.sources]
-        fingerprint = sha256_json(prints) if self.config.data.mix else prints[0]
-        recipe = self.config.recipe() | {"train.steps": self.steps, "data.fingerprint": fingerprint}
-        return {key: value for key, value in recipe.items() if key not in ("train.tokens", "train.flops")}
-
-    @property
     def milestones(self) -> set[int]:
         stable = self.schedule.last_stable_step
         return {stable if step == "stable" else step for step in self.config.train.milestones}
+
+    @cached_property
+    def experiment(self) -> Experiment:
+        data = {source.manifest.fingerprint: source.weight for source in self.stream.sources}
+        return replace(self.config.experiment(), data=data, steps=self.steps, code=probe_training(self.config))
+
+    @property
+    def is_done(self) -> bool:
+        """A finished run whose weights were deleted can get them back, by going on from its newest checkpoint."""
+        return self.run.is_finished() and (self.run.has_weights() or not self.run.checkpoint_steps())
+
+    def flops(self, until: int | None = None) -> int:
+        """What the weights have cost by the last step, or by step `until`."""
+        config, seq_len, parent = self.config, self.manifest.seq_len, self.parent or {}
+        inherited = Inherited(parent["step"], parent.get("flops", 0)) if config.train.fork_from else Inherited()
+        if inherited.steps and not inherited.flops:  # only the run's own record knows
+            own = training_flops(config, seq_len, self.steps, inherited)
+            inherited = inherited._replace(flops=flops_of_run(self.run) - own)
+        return training_flops(config, seq_len, self.steps, inherited, until)
+
+    def describe(self) -> dict[str, Any]:
+        """run.json, but for the run's id and the time of its creation."""
+        experiment, seq_len, flops = self.experiment, self.manifest.seq_len, self.flops()
+        return {
+            "name": experiment.name,
+            "steps": self.steps,
+            "length": {key: experiment.settings[key] for key in LENGTHS},
+            "recipe": experiment.stored(),
+            "code": experiment.code,
+            "parent": self.parent,
+            "sources": [source.describe() for source in self.stream.sources],
+            "cost": asdict(Cost.of(skeleton(self.config.model), seq_len)),
+            "flops": flops,
+            "flops_per_token": round(flops / (self.steps * self.config.train.global_batch * seq_len)),
+        }
+
+
+def preflight(config: RunConfig, ranks: int) -> Job:
+    check_settings(config, ranks)
+    config = with_absolute_paths(config)
+    run = RunFolder(run_dir(config))
+    stream = Stream.open(config.data, [source["fingerprint"] for source in run.sources()] if run.has_begun() else ())
+    seq_len = stream.sources[0].manifest.seq_len
+    config = config.updated({"model.max_position_embeddings": _context_length(config, run, seq_len)})
+    job = Job(config, stream, count_steps(config, run, seq_len) or 0, run)
+    if (traced := config.train.profile) and traced[0] > job.steps:
+        raise UserError(
+            f"train.profile: starts at step {traced[0]}, but the run has only {job.steps}; name earlier steps"
+        )
+    _check_same_experiment(job)
+    # Once the run has a checkpoint of its own, its parent is no longer needed.
+    parent = run.info()["parent"] if run.checkpoint_steps() or run.is_finished() else _check_parent(job)
+    job = replace(job, parent=parent, stream=_continued(job, parent))
+    _check_data(job)
+    check_gradients(config, run)
+    if run.is_finished():
+        _check_final_model(job)
+    return job
+
+
+def check_settings(config: RunConfig, ranks: int) -> None:
+    """The checks that need no data."""
+    if not config.data.main:
+        raise UserError("data.path is missing; name a folder that `looped data prepare` wrote")
+    if not (config.train.tokens or config.train.steps or config.train.flops):
+        raise UserError("train.tokens is missing; set it, or train.steps or train.flops")
+    BatchShape.derive(config.train, ranks)
+    if config.optim.groups:
+        assign_rules(skeleton(config.model), config.optim, config.codes)
+    check_no_earlier_schedule(config)
+
+
+def check_gradients(config: RunConfig, run: RunFolder) -> None:
+    """Stop before the first step if a parameter would never train. A run that has taken steps goes on."""
+    if not run.has_progress() and (problem := describe_untrained(config)):
+        raise UserError(problem)
+
+
+# Where the run lies
+
+
+def read_config_layers(path: Path) -> list[Tree]:
+    """A run's own config.yaml means that run, wherever it has been moved, and its data under whatever name."""
+    layers, run = read_layers(path), RunFolder(path.absolute().parent)
+    if path.name != "config.yaml" or len(layers) > 1 or not run.exists():
+        return layers
+    (config,) = layers
+    was, parent = config["run"]["dir"], run.info()["parent"]
+
+    def moved(place: str) -> Path:
+        """Where it would be now, had it moved along with the run."""
+        return Path(os.path.normpath(run.path.resolve() / os.path.relpath(place, was)))
+
+    given = [each for each in config["data"].get("mix") or [config["data"]["path"]] if not is_url(each)]
+    near = [*map(Path, given), *map(moved, given)]
+    near += [sibling for place in near for sibling in sorted(place.parent.glob("*/"))]
+    found = {
+        str(next((each for each in near if _fingerprint(each) == source["fingerprint"]), source["location"])): source
+        for source in run.sources()
+    }
+    changes: Tree = {"run.dir": str(run.path)}
+    if not all(map(_fingerprint, map(Path, given))):
+        weights = {location: source["weight"] for location, source in found.items()}
+        changes |= {"data.mix": weights} if config["data"].get("mix") else {"data.path": next(iter(found))}
+    if parent and (place := config["train"][parent["kind"]]) and not Path(place).exists():
+        is_beside = weights_at(moved(place)) == parent["weights_sha256"]
+        changes[f"train.{parent['kind']}"] = str(moved(place)) if is_beside else place
+    return [merge(config, changes)]
 
 
 def with_absolute_paths(config: RunConfig) -> RunConfig:
@@ -90,41 +201,95 @@ def with_absolute_paths(config: RunConfig) -> RunConfig:
     return config.updated({key: absolute(path) for key, path in paths.items() if path} | {"data.mix": mix})
 
 
-def check_settings(config: RunConfig, ranks: int) -> None:
-    """The checks that need no data."""
-    if not config.data.main:
-        raise UserError("data.path is missing; name a folder that `looped data prepare` wrote")
-    if not (config.train.tokens or config.train.steps or config.train.flops):
-        raise UserError("train.tokens is missing; set it, or train.steps or train.flops")
-    BatchShape.derive(config.train, ranks)
-    if config.optim.groups:
-        assign_rules(skeleton(config.model), config.optim, config.codes)
-    _check_no_earlier_schedule(config)
+def run_dir(config: RunConfig) -> Path:
+    """The folder that holds this experiment, or else the one that it is to get. So studies share their equal arms."""
+    if config.run.dir:
+        return Path(config.run.dir).expanduser()
+    root, weights = Path(config.run.root).expanduser(), config.data.weights
+    data = {_fingerprint(Path(location).expanduser()) or "": weight for location, weight in weights.items()}
+    wanted = replace(config.experiment(), data=None if "" in data else data)
+    usual = root / wanted.folder_name
+    if (differences := _differences(usual, wanted)) == {}:
+        return usual
+    # A folder's name holds the names that the data and the parent had when the run began.
+    stem = usual.name.rpartition("-")[0]
+    for path in sorted(root.glob(f"{stem}-*")):
+        if re.fullmatch(r"(-[0-9a-f]{8})+", path.name.removeprefix(stem)) and _differences(path, wanted) == {}:
+            return path
+    if differences and differences.keys() == {"data.fingerprint"} and RunFolder(usual).has_progress():
+        return _beside(usual, wanted.data_fingerprint)
+    return usual
 
 
-def preflight(config: RunConfig, ranks: int) -> Job:
-    check_settings(config, ranks)
-    config = with_absolute_paths(config)
-    run, stream = RunFolder(run_dir(config)), Stream(config.data)
-    seq_len = stream.sources[0].manifest.seq_len
-    config = config.updated({"model.max_position_embeddings": _context_length(config, run, seq_len)})
-    job = Job(config, stream, total_steps(config, seq_len) or 0, run)
-    if (traced := config.train.profile) and traced[0] > job.steps:
-        raise UserError(
-            f"train.profile: starts at step {traced[0]}, but the run has only {job.steps}; name earlier steps"
+@cache
+def _beside(usual: Path, fingerprint: str) -> Path:
+    folder = usual.with_name(f"{usual.name}-{fingerprint[:8]}")
+    warn(f"{usual}: was trained on other data under the same name, so this is a new run, {folder.name}")
+    return folder
+
+
+def _differences(folder: Path, wanted: Experiment) -> dict[str, str] | None:
+    """None if the folder holds no readable run."""
+    with suppress(UserError, OSError, KeyError):
+        return _experiment_in(folder, content_hash(folder / "run.json")).differences(wanted)
+    return None
+
+
+def _fingerprint(data: Path) -> str | None:
+    """None unless it is a whole data folder on this disk."""
+    with suppress(UserError, OSError):
+        return _fingerprint_in(data, content_hash(data / MANIFEST))
+    return None
+
+
+# A study looks for each of its runs among all the others, so each file is read once for each content that it has.
+
+
+@cache
+def _experiment_in(folder: Path, _content: str) -> Experiment:
+    return RunFolder(folder).experiment()
+
+
+@cache
+def _fingerprint_in(data: Path, _content: str) -> str:
+    return read_manifest(data).fingerprint
+
+
+# What the run has been so far
+
+
+def _check_same_experiment(job: Job) -> None:
+    run, config = job.run, job.config
+    if not run.has_progress():
+        return
+    if not run.exists():
+        raise OtherRun(f"{run.path}: holds a model or checkpoints but is not a run; choose another run.dir")
+    changes = run.experiment().differences(job.experiment)
+    if "plugins" in changes:
+        changes["plugins"] = f"{', '.join(each.name for each in config.plugins) or 'their code'} changed"
+    # A finished run is the result of the plugins that it ended with.
+    may_go_on = {"code"} if run.is_finished() else {"code", "plugins"}
+    listed = "; ".join(text if key == "code" else f"{key}: {text}" for key, text in changes.items())
+    if changes.keys() - may_go_on:
+        raise OtherRun(
+            f"{run.path}: holds another experiment ({listed}); restore those settings, or choose a new run.dir, "
+            "with train.fork_from to go on from a checkpoint"
         )
-    _check_unchanged(job)
-    # Once the run has a checkpoint of its own, its parent is no longer needed.
-    parent = (
-        run.info()["parent"]
-        if run.checkpoint_steps() or run.is_finished()
-        else check_origin(config, job.manifest, job.schedule)
-    )
-    job = replace(job, parent=parent, stream=_continued(job, parent))
-    _check_data(job)
-    if run.is_finished():
-        _check_model(job)
-    return job
+    if changes and not config.run.allow_changed_code:
+        with_the_old = "undo the edit to go" if "code" in changes else f"`looped train {run.path / 'config.yaml'}` goes"
+        raise OtherRun(
+            f"{run.path}: was started with other code ({listed}); {with_the_old} on with the old, "
+            "run.allow_changed_code=true goes on with the new, and another run.dir or run.root starts afresh"
+        )
+
+
+def count_steps(config: RunConfig, run: RunFolder, seq_len: int) -> int | None:
+    """A run keeps the steps that its budget of FLOPs bought, since its parent may be gone."""
+    if not config.train.flops:
+        return total_steps(config, seq_len)
+    if run.has_begun() and run.experiment().settings["train.flops"] == config.train.flops:
+        return run.info()["steps"]
+    return total_steps(config, seq_len, inherited_by(config, seq_len))
 
 
 def _context_length(config: RunConfig, run: RunFolder, seq_len: int) -> int:
@@ -133,9 +298,30 @@ def _context_length(config: RunConfig, run: RunFolder, seq_len: int) -> int:
         return given
     if not config.train.parent:
         return seq_len
-    if run.exists() and run.has_progress():
+    if run.has_begun():
         return run.info()["recipe"]["model.max_position_embeddings"]
-    return max(seq_len, ModelFolder.open(config.train.parent).config.max_position_embeddings or 0)
+    return max(seq_len, open_model(config.train.parent).config.max_position_embeddings or 0)
+
+
+def _check_final_model(job: Job) -> None:
+    """Stop if today's code would not give a finished run's model."""
+    run = job.run
+    if run.has_weights() and not run.has_changed_weights():
+        check_code(ModelFolder.open(run.model), job.config)
+    elif run.final_checkpoint.is_dir():
+        with suppress(DamagedWeights):
+            check_code(ModelFolder.open(run.final_checkpoint), job.config)
+
+
+def check_code(folder: ModelFolder, config: RunConfig) -> None:
+    """Stop if the model no longer computes what it did. It is loaded only if its code may have changed."""
+    probe, plugins = folder.checks.get("probe"), folder.config.plugins
+    may_differ = probe and (probe["source"] != source_hash() or plugins)
+    if may_differ and not config.run.allow_changed_code and all(code in LOADED for code in plugins):
+        check_probe(assemble(folder.config, folder.read_weights(), copy=False).eval(), folder, False)
+
+
+# Its data
 
 
 def _continued(job: Job, parent: dict[str, Any] | None) -> Stream:
@@ -146,7 +332,7 @@ def _continued(job: Job, parent: dict[str, Any] | None) -> Stream:
     start = parent["step"] * job.config.train.global_batch
     if not data.mix and len(taken) == 1:  # one folder in place of another is entered at the parent's position
         taken = {job.manifest.fingerprint: start} | taken
-    return Stream(data, start, taken)
+    return Stream(job.stream.sources, data.mask_documents, start, taken)
 
 
 def _check_data(job: Job) -> None:
@@ -182,71 +368,83 @@ def _check_data(job: Job) -> None:
             )
 
 
-def _check_unchanged(job: Job) -> None:
-    run, config = job.run, job.config
-    if not run.has_progress():
-        return
-    if not run.exists():
-        raise OtherRun(f"{run.path}: holds a model or checkpoints but is not a run; choose another run.dir")
-    before, now = OPTIONAL_RECIPE | run.info()["recipe"], OPTIONAL_RECIPE | job.recipe
-    changes = {key: f"{key}: {old} -> {now.get(key)}" for key, old in before.items() if now.get(key) != old}
-    if (parent := run.info()["parent"]) and (path := getattr(config.train, parent["kind"])):
-        # A parent counts by its weights. It may be gone: the run no longer needs it.
-        key, weights = f"train.{parent['kind']}", parent_weights(path)
-        if weights == parent["weights_sha256"] or Path(path).resolve() == Path(parent["path"]).resolve():
-            changes.pop(key, None)
-        if weights not in (None, parent["weights_sha256"]):
-            changes[key] = f"{key}: {path} now holds other weights"
-    if set(changes) == {"plugins"} and not run.is_finished():
-        if config.run.allow_changed_code:
-            return
-        raise OtherRun(
-            f"{run.path}: was started with other code than {', '.join(each.name for each in config.plugins)} has now; "
-            f"`looped train {run.path / 'config.yaml'}` goes on with the old, run.allow_changed_code=true with the "
-            "new, and another run.dir starts afresh"
-        )
-    if "plugins" in changes:
-        changes["plugins"] = "the code of its plugins"
-    if changes:
-        raise OtherRun(
-            f"{run.path}: was started with another recipe ({'; '.join(changes.values())}); restore it, or choose a new "
-            "run.dir, with train.fork_from to go on from a checkpoint"
-        )
+# Its parent
 
 
-def _check_no_earlier_schedule(config: RunConfig) -> None:
-    """The paper's built-in configs once decayed to zero, so the same command would now mean another run."""
-    if (
-        config.optim.final_lr != 0.1
-        or config.run.dir
-        or config.run.beside_earlier
-        or RunFolder(run_dir(config)).exists()
-    ):
-        return
-    earlier = RunFolder(run_dir(config.updated({"optim.final_lr": 0})))
-    if earlier.exists() and earlier.has_progress() and "cost" not in earlier.info():
+def inherited_by(config: RunConfig, seq_len: int) -> Inherited:
+    """Nothing, unless the run is a fork whose checkpoint is there."""
+    path = config.train.fork_from
+    if not path or not Path(path, INDEX).expanduser().is_file():
+        return Inherited()
+    checkpoint = ModelFolder.open(path)
+    return Inherited(checkpoint.lineage["step"], flops_of_checkpoint(checkpoint, config, seq_len))
+
+
+def _check_parent(job: Job) -> dict[str, Any] | None:
+    """Refuse a parent that does not fit, and describe one that does."""
+    config, manifest = job.config, job.manifest
+    kind = "fork_from" if config.train.fork_from else "init_from"
+    if not (path := config.train.parent):
+        return None
+    parent = open_model(path)
+    if (parent.path / TOKENIZER).is_file() and tokenizer_hash(parent.tokenizer) != manifest.tokenizer_hash:
+        raise UserError(f"train.{kind}: {path} has another tokenizer than the data; pack with {parent.tokenizer}")
+    _check_layers(config.model, parent.config, kind)
+    if set(parent.config.plugins) - set(config.model.plugins) and not config.run.allow_changed_code:
+        files = ", ".join(map(str, parent.plugin_files().values()))
         raise UserError(
-            f"{earlier.path}: is this run with a learning rate that decays to zero, where the config now ends at "
-            "0.1 of the peak; add optim.final_lr=0 to go on with it, or run.beside_earlier=true to start the new one"
+            f"train.{kind}: {path} was made with other plugin code; add plugins=[{files}] "
+            "to use that, or run.allow_changed_code=true to go on under yours"
+        )
+    lineage = parent.lineage
+    origin = {"kind": kind, "path": path, "run_id": lineage.get("run_id"), "step": lineage.get("step")}
+    if (before := parent.config.branch_scale) != (now := config.model.branch_scale):
+        warn(f"train.{kind}: scaled its branches by {before:g}, not {now:g}; model.residual_scale={before} keeps that")
+    if kind == "fork_from":
+        _check_fork(config, parent, job.schedule)
+        taken = {lineage["data_fingerprint"]: lineage["step"] * config.train.global_batch}
+        origin["sequences_taken"] = lineage.get("sequences_taken", taken)
+        origin["flops"] = inherited_by(config, manifest.seq_len).flops
+    else:
+        _check_init(config.model, parent.config)
+    check_code(parent, config)
+    return origin | {key: lineage[key] for key in lineage.keys() & {"end_tokens"}} | identify_weights(parent.weights)
+
+
+def _check_layers(ours: ModelConfig, theirs: ModelConfig, kind: str) -> None:
+    if replace(ours.shape, loops=1) != replace(theirs.shape, loops=1):
+        raise UserError(
+            f"model.layout: is {ours.layout}, but {theirs.layout} in train.{kind}; only the loop count may differ"
         )
 
 
-def _check_model(job: Job) -> None:
-    """Restore a finished run's model if it is damaged, and stop if today's code would not give it."""
-    run, last = job.run, job.run.checkpoint(job.steps)
-    if not (run.model / WEIGHTS).is_file():  # deleted, to save space
-        return
-    folder = ModelFolder.open(run.model)
-    expected = folder.checks.get("weights_sha256") or (
-        (last / INDEX).is_file() and Checkpoint.open(last).sha256[WEIGHTS]
-    )
-    if expected and expected != identify_weights(folder.weights)["weights_sha256"]:
-        try:
-            Checkpoint.verified(last).copy_model(run.model)
-        except UserError as error:
-            raise UserError(
-                f"{folder.weights}: is damaged, and the last checkpoint cannot restore it ({error}); "
-                f"move {run.model} away, and run this again to train from the newest whole checkpoint"
-            ) from error
-        warn(f"{folder.weights}: was damaged, and is restored from {last.name}")
-    check_code(folder, job.config)
+def _check_init(ours: ModelConfig, theirs: ModelConfig) -> None:
+    adapters = [key for key in ("initial", "history", "time") if getattr(theirs, key) != "none"]
+    for key in (*_TRUNK_KEYS, *adapters):
+        if (new := getattr(ours, key)) != (old := getattr(theirs, key)):
+            raise UserError(f"model.{key}: is {new}, but {old} in train.init_from; leave it out")
+    if "history" in adapters and ours.history_window < theirs.history_window:
+        raise UserError(f"model.history_window: must be at least train.init_from's {theirs.history_window}")
+
+
+def _check_fork(config: RunConfig, parent: ModelFolder, schedule: Schedule) -> None:
+    if not (parent.path / INDEX).is_file():
+        raise UserError(f"train.fork_from: {parent.path} is no checkpoint; name a folder in a run's checkpoints/")
+    lineage, step, ours = parent.lineage, parent.lineage["step"], config.experiment()
+    theirs = Experiment.from_stored(upgrade_recipe(lineage["recipe"]))
+    for key in theirs.differences(ours):
+        if key.startswith(_FORK_KEEPS) and key != "model.layout":
+            old, new = theirs.settings[key], ours.settings[key]
+            raise UserError(f"{key}: a fork must keep its parent's {old}, not {new}; train.init_from starts afresh")
+    with safe_open(parent.path / MOMENTS, "pt") as file:
+        stored = set(file.keys())
+    for name, rule in assign_rules(skeleton(config.model), config.optim, config.codes).items():
+        if not {f"{name}/{moment}" for moment in rule.optimizer.moments} <= stored:
+            raise UserError(f"train.fork_from: has no {rule.name} state for {name}; train.init_from starts afresh")
+    if step >= schedule.steps:
+        raise UserError(f"train.fork_from: is at step {step}, so a run of {schedule.steps} steps has nothing to do")
+    if abs(schedule.lr(step) - lineage["lr"]) > 1e-6 * lineage["lr"]:
+        warn(
+            f"the parent's learning rate at step {step} was {lineage['lr']:.3g}, and this schedule's is "
+            f"{schedule.lr(step):.3g}; optim.warmup and optim.decay are fractions of the new length"
+        )

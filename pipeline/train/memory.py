@@ -7,9 +7,9 @@ import torch
 
 from looped_common.errors import UserError
 from looped_common.progress import format_bytes, warn
-from pipeline.devices import Ranks, chunk_rows, usable_memory
 from pipeline.model import LoopedLM
 from pipeline.model.cost import block_matrices, count_parameters, skeleton
+from pipeline.runtime.devices import Ranks, chunk_rows, usable_memory
 from pipeline.train.batches import BatchShape
 from pipeline.train.config import RunConfig
 from pipeline.train.cost import varies_by_step

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from looped_common.files import atomic_file
 from looped_common.progress import note, warn
 from looped_common.tables import show, terminal_table
-from pipeline.runs.run_folder import RunFolder
+from pipeline.runtime.run_folder import RunFolder
 
 _PHASE = "looped: "
 # Patterns for the names of a GPU's kernels and a CPU's operators. The first that matches applies.

@@ -1,4 +1,4 @@
-"""The recipe in one plain process: whole batches, whole logits, stock AdamW and clipping, and Muon by its equations.
+"""Training in one plain process: whole batches, whole logits, stock AdamW and clipping, and Muon by its equations.
 
 It shares only the model and the random draws with real training, so `looped doctor` and the tests can hold the two
 against each other.
@@ -41,7 +41,7 @@ def read_split(data: Path, split: str) -> Tensor:
 
 def train_plainly(config: RunConfig, rates: Sequence[float], skip: Container[int] = ()) -> Reference:
     """One step at each of `rates`, but for the steps in `skip`."""
-    train, optim, stream = config.train, config.optim, Stream(config.data)
+    train, optim, stream = config.train, config.optim, Stream.open(config.data)
     sources = [read_split(source.folder, "train") for source in stream.sources]
     torch.manual_seed(train.seed)
     model = LoopedLM(config.model)

@@ -1,29 +1,40 @@
 """The sections of a training config. docs/config.md describes every key."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from data_prep import is_url
 from looped_common import limits
 from looped_common.settings import Settings, Tree
-from pipeline.devices import Precision
 from pipeline.model import MAX_LOOPS
 from pipeline.model.looped_lm import Recompute
+from pipeline.runtime.devices import Precision
+from pipeline.runtime.experiment import LENGTHS, PARENTS
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 LoopCount = Annotated[int, Field(ge=1, le=MAX_LOOPS)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-LENGTHS = ("tokens", "steps", "flops")
+
+T = TypeVar("T")
+_OPERATIONAL = object()
+# Marks a key that cannot change the weights, and so may differ each time a run resumes. Every other key counts.
+Operational = Annotated[T, _OPERATIONAL]
+
+
+def counted_keys(section: Settings) -> Tree:
+    """The keys of `section` that are part of the experiment."""
+    fields = type(section).model_fields
+    return section.model_dump(include={key for key, field in fields.items() if _OPERATIONAL not in field.metadata})
 
 
 class DataSettings(Settings):
     path: str | None = None
-    recipe: str | Tree | None = None
+    recipe: Operational[str | Tree | None] = None
     mix: Annotated[dict[str, PositiveFloat], Field(min_length=1)] | None = None
-    cache: str | None = None
+    cache: Operational[str | None] = None
     mask_documents: bool = False
 
     @model_validator(mode="after")
@@ -48,7 +59,7 @@ class DataSettings(Settings):
 
     @property
     def main(self) -> str | None:
-        """The source that stands for the data where only one can."""
+        """The source with the largest weight."""
         return next(iter(self.weights), None)
 
 
@@ -70,29 +81,29 @@ class TrainSettings(Settings):
     shortcut_weight: NonNegativeFloat = 0.1
     consistency_weight: NonNegativeFloat = 0.1
 
-    # From here on, nothing changes the experiment: these may differ each time a run resumes.
-    micro_batch: PositiveInt | Literal["auto"] = 8
-    zero_stage: Annotated[int, Field(ge=0, le=3)] = 1
-    recompute: Recompute = "none"
-    compile: bool | None = None
-    allow_repeats: bool | list[str] = False
-    checkpoint_every: NonNegativeInt = 0
-    checkpoint_minutes: NonNegativeFloat = 30
-    keep_checkpoints: PositiveInt = 2
-    milestones: list[PositiveInt | Literal["stable"]] = []  # noqa: RUF012 (pydantic copies it)
-    validate_every: NonNegativeInt = 250
-    validate_sequences: PositiveInt = 64
-    validate_loops: list[LoopCount] | None = None
-    max_skipped: PositiveInt = 5
-    timeout_minutes: Annotated[float, Field(gt=0, le=limits.TIMEOUT_MINUTES)] = 20
-    peak_tflops: PositiveFloat | None = None
-    profile: list[PositiveInt] | None = None
+    micro_batch: Operational[PositiveInt | Literal["auto"]] = 8
+    zero_stage: Operational[Annotated[int, Field(ge=0, le=3)]] = 1
+    recompute: Operational[Recompute] = "none"
+    compile: Operational[bool | None] = None
+    allow_repeats: Operational[bool | list[str]] = False
+    allow_untrained: Operational[bool | list[str]] = False
+    checkpoint_every: Operational[NonNegativeInt] = 0
+    checkpoint_minutes: Operational[NonNegativeFloat] = 30
+    keep_checkpoints: Operational[PositiveInt] = 2
+    milestones: Operational[list[PositiveInt | Literal["stable"]]] = []  # noqa: RUF012 (pydantic copies it)
+    validate_every: Operational[NonNegativeInt] = 250
+    validate_sequences: Operational[PositiveInt] = 64
+    validate_loops: Operational[list[LoopCount] | None] = None
+    max_skipped: Operational[PositiveInt] = 5
+    timeout_minutes: Operational[Annotated[float, Field(gt=0, le=limits.TIMEOUT_MINUTES)]] = 20
+    peak_tflops: Operational[PositiveFloat | None] = None
+    profile: Operational[list[PositiveInt] | None] = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for exclusive in (LENGTHS, ("init_from", "fork_from")):
-            if len(given := [key for key in exclusive if getattr(self, key)]) > 1:
-                raise ValueError(f"train.{given[0]} and train.{given[1]} are both set; keep one")
+        for exclusive in (LENGTHS, PARENTS):
+            if len(given := [key for key in exclusive if getattr(self, key.removeprefix("train."))]) > 1:
+                raise ValueError(f"{given[0]} and {given[1]} are both set; keep one")
         if self.profile is not None and (len(self.profile) != 2 or self.profile[0] > self.profile[1]):
             raise ValueError("train.profile: takes the first and the last step to trace, such as [10, 12]")
         return self
@@ -100,10 +111,6 @@ class TrainSettings(Settings):
     @property
     def parent(self) -> str | None:
         return self.fork_from or self.init_from
-
-
-_TRAIN_KEYS = list(TrainSettings.model_fields)
-RECIPE_TRAIN_KEYS = _TRAIN_KEYS[: _TRAIN_KEYS.index("micro_batch")]
 
 
 class Group(Settings):

@@ -22,7 +22,7 @@ _BATCH_ELEMENTS = 2**25
 
 
 @dataclass(frozen=True)
-class Piece:
+class ParameterSlice:
     """Elements `start` to `start + length` of a flattened parameter, which lie at `offset` in `shard`."""
 
     name: str
@@ -78,10 +78,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
             for part in self._parts:
                 part.step(self.lr, self.updates + 1)
 
-    def weights(self) -> Iterator[tuple[str, Piece, Tensor]]:
+    def weights(self) -> Iterator[tuple[str, ParameterSlice, Tensor]]:
         return ((piece.name, piece, piece.shard) for part in self._parts for piece in part.pieces)
 
-    def moments(self) -> Iterator[tuple[str, Piece, Tensor]]:
+    def moments(self) -> Iterator[tuple[str, ParameterSlice, Tensor]]:
         """The optimizer's state, under names that depend on neither the ranks nor the ZeRO stage."""
         return (moment for part in self._parts for moment in part.moments())
 
@@ -97,7 +97,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 class _Part:
     """The parameters under one rule. Elementwise work runs on their whole stretch of each shard at once."""
 
-    def __init__(self, rule: Rule, pieces: list[Piece], config: RunConfig) -> None:
+    def __init__(self, rule: Rule, pieces: list[ParameterSlice], config: RunConfig) -> None:
         self._rule, self.pieces, self._optimizer = rule, pieces, rule.optimizer(config.optim, config.model)
         self._stretches: dict[Tensor, slice] = {}
         for shard in dict.fromkeys(piece.shard for piece in pieces):
@@ -122,42 +122,42 @@ class _Part:
             weights = shard.view(-1)[stretch].mul_(1 - lr * self._rule.weight_decay)
             weights.sub_(gradients[shard].view(-1)[stretch], alpha=lr)
 
-    def moments(self) -> Iterator[tuple[str, Piece, Tensor]]:
+    def moments(self) -> Iterator[tuple[str, ParameterSlice, Tensor]]:
         for piece in self.pieces:
             within = replace(piece, offset=max(piece.offset - self._stretches[piece.shard].start, 0))
             yield from ((f"{piece.name}/{name}", within, values) for name, values in self._state[piece.shard].items())
 
 
-def _locate(engine: Any, parameters: dict[str, nn.Parameter]) -> list[Piece]:
+def _locate(engine: Any, parameters: dict[str, nn.Parameter]) -> list[ParameterSlice]:
     """A piece, possibly empty, for every parameter."""
     stage = engine.zero_optimization_stage()
     if stage == 0:
-        return [Piece(name, p.shape, p, 0, 0, p.numel(), True) for name, p in parameters.items()]
+        return [ParameterSlice(name, p.shape, p, 0, 0, p.numel(), True) for name, p in parameters.items()]
     find = _stage_3_piece if stage == 3 else _stage_1_and_2_piece
     return [find(engine.optimizer, name, parameter) for name, parameter in parameters.items()]
 
 
-def _stage_1_and_2_piece(zero: Any, name: str, parameter: Any) -> Piece:
+def _stage_1_and_2_piece(zero: Any, name: str, parameter: Any) -> ParameterSlice:
     """All parameters are flattened together and then cut, so most lie on one rank."""
     place = (0, 0, 0)
     if (mapping := parameter._hp_mapping) is not None:
         in_shard, in_parameter = mapping.hp_fragment_address, mapping.lp_fragment_address
         place = (in_shard.start, in_parameter.start, in_parameter.numel)
-    return Piece(name, parameter.shape, zero.single_partition_of_fp32_groups[0], *place)
+    return ParameterSlice(name, parameter.shape, zero.single_partition_of_fp32_groups[0], *place)
 
 
-def _stage_3_piece(zero: Any, name: str, parameter: Any) -> Piece:
+def _stage_3_piece(zero: Any, name: str, parameter: Any) -> ParameterSlice:
     """Every parameter is cut into equal parts, the last ones padded."""
     sub_group, offset, part = zero.grad_position[zero.get_param_id(parameter)]
     start = min(dist.get_rank() * part, parameter.ds_numel)
     shard = zero.fp32_partitioned_groups_flat[sub_group]
-    return Piece(name, parameter.ds_shape, shard, offset, start, min(part, parameter.ds_numel - start))
+    return ParameterSlice(name, parameter.ds_shape, shard, offset, start, min(part, parameter.ds_numel - start))
 
 
 class WholeMatrices:
     """Each matrix that is cut has one owner, which receives its pieces, works on it whole, and sends them back."""
 
-    def __init__(self, pieces: Sequence[Piece], transform: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, pieces: Sequence[ParameterSlice], transform: Callable[[Tensor], Tensor]) -> None:
         self._pieces, self._transform = pieces, transform
         rank, ranks = dist.get_rank(), dist.get_world_size()
         lengths: list[Any] = [None] * ranks

@@ -13,7 +13,7 @@ from looped_common.errors import UserError
 from looped_common.files import NFS_DELAY, is_visible
 from looped_common.processes import collect_garbage_rarely, die_with_parent, exit_at_once
 from looped_common.progress import note
-from looped_common.settings import Tree, find_config, parse_overrides, read_layers
+from looped_common.settings import Tree, find_config, parse_overrides
 
 if TYPE_CHECKING:
     from pipeline.train.config import RunConfig
@@ -35,8 +35,9 @@ def import_deepspeed() -> None:
 
 def _read_config(name: str, overrides: Tree) -> "RunConfig":
     from pipeline.train.config import build_config
+    from pipeline.train.job import read_config_layers
 
-    return build_config([*read_layers(find_config(name)), overrides], name)
+    return build_config([*read_config_layers(find_config(name)), overrides], name)
 
 
 def main(load_config: Callable[[str, Tree], "RunConfig"] = _read_config) -> int:
@@ -49,8 +50,8 @@ def main(load_config: Callable[[str, Tree], "RunConfig"] = _read_config) -> int:
     # Imported only now, so that a signal during these slow imports is not fatal.
     import_deepspeed()
     from pipeline.model import ModelError
-    from pipeline.train.attempt import run_attempt
     from pipeline.train.engine import connect
+    from pipeline.train.loop import run_attempt
 
     def should_stop() -> bool:
         return signalled.is_set() or bool(ranks.is_main and stop_file and is_visible(Path(stop_file)))

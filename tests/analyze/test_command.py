@@ -131,7 +131,9 @@ def test_only_what_is_out_of_date_is_done_again(model, data, tmp_path, capsys, n
 
 
 def test_weights_that_change_while_they_are_read_are_refused(model, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.heldout.load_model", lambda *_, **__: save(byte_model(layout="2x2", seed=1), model))
+    monkeypatch.setattr(
+        "pipeline.inference.loading.load_model", lambda *_, **__: save(byte_model(layout="2x2", seed=1), model)
+    )
     with pytest.raises(UserError, match="changed while it was being read"):
         analyze(AnalysisRequest(model=model, data=data, out=tmp_path / "out"))
 

@@ -9,6 +9,7 @@ from pytest import approx
 
 from pipeline.analyze import Analysis, AnalysisSettings
 from pipeline.analyze.measure import CleanPass, measure_geometry, measure_responses
+from pipeline.inference.batches import MicroBatch
 from pipeline.model import Context
 from tests.analyze import brute_force
 from tests.analyze.helpers import analysed, first_sequences, rows
@@ -85,13 +86,15 @@ def test_restarting_equals_a_whole_pass_for_every_scheme(scheme):
 
     clean = updates(None)
     expected = torch.stack([(updates(i) - clean).norm(dim=-1).mean(-1) for i in range(clean.shape[1])], dim=1)
-    torch.testing.assert_close(measure_responses(CleanPass(model, ids, 4), lambda pairs: None), expected.triu(1))
+    torch.testing.assert_close(
+        measure_responses(CleanPass(model, MicroBatch.of_text(ids), 4), lambda pairs: None), expected.triu(1)
+    )
 
 
 @torch.no_grad()
 def test_interventions_run_one_block_a_pair_and_no_logits():
     model, calls = tiny_model(), Counter()
-    clean = CleanPass(model, random_ids(), 5)
+    clean = CleanPass(model, MicroBatch.of_text(random_ids()), 5)
     for module in (*model.blocks, model.lm_head):
         module.register_forward_hook(lambda module, *_: calls.update([module is model.lm_head]))
     measure_responses(clean, lambda pairs: None)
@@ -140,7 +143,9 @@ def test_the_assumptions_are_settings(data, tmp_path):
 
 def test_a_tiny_angle_is_not_lost_to_rounding():
     before, after = torch.tensor([[[1.0, 0.0]]]), torch.tensor([[[1.0, 1e-9]]])
-    assert measure_geometry([before, after], after)["angle"].item() == approx(1e-9)
+    assert measure_geometry(MicroBatch.of_text(random_ids(1, 1)), [before, after], after)["angle"].item() == approx(
+        1e-9
+    )
 
 
 def test_intervals_cover_the_truth_at_their_stated_rate():

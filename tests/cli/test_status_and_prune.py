@@ -10,8 +10,8 @@ from looped_common.files import sha256_file, write_json, write_text
 from looped_common.lock import WriterLock
 from pipeline.execute.jobs import Submission, submit_on_ranks
 from pipeline.execute.profile import Profile
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.study_folder import Member, StudyFolder, Trial
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.study_folder import Member, StudyFolder, Trial
 from tests.commands import looped, refusal
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from looped_common.lock import WriterLock
-from pipeline.devices import free_port
 from pipeline.execute import launch
-from pipeline.runs.run_folder import RunFolder
+from pipeline.runtime.devices import free_port
+from pipeline.runtime.run_folder import RunFolder
 from tests.commands import LOOPED, looped, refusal
 from tests.shards import make_data, tiny_run
 

@@ -19,8 +19,8 @@ from safetensors.torch import load_file
 from data_prep import read_manifest
 from looped_common.settings import LAUNCH, flatten, parse_overrides
 from pipeline.evaluate import read_scores
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.study_folder import StudyFolder
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.lookup import load_config
 from pipeline.train.reference import read_split, train_plainly
 from tests.cluster.private_slurm import ADDRESSES, INTERFACE, PROGRAMS, private_slurm, wait_until

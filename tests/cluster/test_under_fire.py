@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pipeline.runs.provenance import SOURCE
+from pipeline.runtime.provenance import SOURCE
 
 
 @pytest.mark.slow

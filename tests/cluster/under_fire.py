@@ -30,10 +30,10 @@ import torch  # noqa: E402
 
 from data_prep import Recipe, prepare  # noqa: E402
 from looped_common.processes import exit_at_once  # noqa: E402
-from pipeline.devices import free_port, one_node_environment  # noqa: E402
 from pipeline.model import ModelFolder  # noqa: E402
-from pipeline.runs.provenance import code_state, package_versions  # noqa: E402
-from pipeline.runs.run_folder import RunFolder  # noqa: E402
+from pipeline.runtime.devices import free_port, one_node_environment  # noqa: E402
+from pipeline.runtime.provenance import code_state, package_versions  # noqa: E402
+from pipeline.runtime.run_folder import RunFolder  # noqa: E402
 from tests.shards import make_data, tiny_run  # noqa: E402
 
 PLUGIN = """
@@ -152,7 +152,7 @@ def weights(folder):
 
 
 def main(folder, kills, seed):
-    for late in ("pipeline.train.attempt", "torch._dynamo", "transformers.integrations.deepspeed"):
+    for late in ("pipeline.train.loop", "torch._dynamo", "transformers.integrations.deepspeed"):
         import_module(late)
     code_state(), package_versions()
     steps, draw = 2 * kills + 4, random.Random(seed)

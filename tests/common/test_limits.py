@@ -7,7 +7,7 @@ from looped_common.errors import UserError
 from looped_common.settings import parse_numbers
 from looped_common.yaml_files import parse_yaml
 from pipeline.model.config import _LARGEST
-from pipeline.runs.provenance import SOURCE
+from pipeline.runtime.provenance import SOURCE
 from tests.commands import refusal
 
 

@@ -18,7 +18,7 @@ from pipeline.convert.exporting import export_model
 from pipeline.convert.folders import new_folder
 from pipeline.convert.unrolling import stock_weights
 from pipeline.evaluate import EvalRequest, evaluate
-from pipeline.runs.scores import Score, write_scores
+from pipeline.runtime.scores import Score, write_scores
 from tests.convert.samples import EOS, byte_model, exported, load, looped, plugin_model, save
 from tests.generate.test_decoding import uncached_greedy
 from tests.shards import make_data
@@ -114,7 +114,7 @@ def test_the_wrapper_keeps_its_loop_count_ties_and_gates_through_transformers(tm
 
 
 def test_the_export_carries_the_models_own_files(export):
-    for name in ("looped_lm.py", "block.py", "timing.py"):
+    for name in ("looped_lm.py", "block.py", "conditioning.py"):
         assert (export / name).read_bytes() == Path(pipeline.model.__file__).with_name(name).read_bytes()
 
 
@@ -174,7 +174,7 @@ def test_the_card_gives_lineage_and_only_this_models_scores(tmp_path):
         card("refused", "--scores", tmp_path / "eval")
     save(byte_model(seed=1), model)
     assert "sciq" not in card("stale")
-    with pytest.raises(UserError, match="scores other weights"):
+    with pytest.raises(UserError, match="of other weights"):
         card("refused", "--scores", tmp_path / "eval")
 
 

@@ -18,7 +18,7 @@ from pipeline.evaluate import EvalRequest, evaluate
 from pipeline.model import ModelError, ModelFolder
 from pipeline.train.config import build_config
 from pipeline.train.job import preflight
-from pipeline.train.origin import first_model
+from pipeline.train.loop import first_model
 from tests.convert.samples import VOCAB_SIZE, load, looped, write_byte_tokenizer
 from tests.convert.test_import import edit_config, pretrained
 from tests.tiny import random_ids
@@ -56,7 +56,7 @@ def test_a_released_format_gives_the_makers_logits_in_every_command(name, real_d
     assert len({score.value for score in scores}) == 2
     analyze(AnalysisRequest(model=folder, data=data, out=tmp_path / "analysis", sequences=2, resamples=100, loops=4))
     assert (tmp_path / "analysis/analysis.json").is_file()
-    train = {"steps": 1, "global_batch": 2, "init_from": str(folder)}
+    train = {"steps": 1, "global_batch": 2, "init_from": str(folder), "allow_untrained": ["variant.exit_gate.*"]}
     job = preflight(build_config([{"data": {"path": str(data)}, "train": train, "run.root": str(tmp_path)}], "test"), 1)
     assert_close(first_model(job.config, None).eval()(ids, deepest).logits, by_loops[deepest])
     assert job.config.model.context_length == 64

@@ -308,6 +308,10 @@ def test_folders_saved_by_datasets(tmp_path):
 def test_a_folder_made_when_every_file_was_taken_is_still_the_recipes(recipe, bpe, tmp_path, texts, begin):
     files = [write_jsonl(tmp_path / "web" / name, texts) for name in ("test.jsonl", "train.jsonl")]
     begin(recipe(input=files))
+    for path in (*recipe().out.glob("manifest.json"), *recipe().out.glob("*/plan.json")):
+        content = json.loads(path.read_text())
+        del content["source"]["passed_over"]  # as 0.1.0 wrote it
+        path.write_text(json.dumps(content))
     prepare(recipe(input=[tmp_path / "web"]))
     assert_holds(recipe().out, bpe, texts * 2)
     assert prepare(recipe("new", input=[tmp_path / "web"])) == prepare(recipe("new", input=[tmp_path / "web"]))

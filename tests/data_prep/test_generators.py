@@ -26,7 +26,7 @@ from data_prep.generators import Chain
 from looped_common.errors import UserError
 from looped_common.yaml_files import dump_yaml
 from pipeline.execute.jobs import data_recipe
-from pipeline.runs.provenance import SOURCE
+from pipeline.runtime.provenance import SOURCE
 from pipeline.train.config import build_config
 from tests.commands import looped
 from tests.data_prep.file_server import FileServer

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline import load_model
 from pipeline.evaluate import EvalRequest, evaluate, read_record
-from pipeline.runs.scores import read_headline_items
+from pipeline.runtime.scores import read_headline_items
 from tests.evaluate.samples import EOS, read_rows, sample_rows, sentence, short_gsm8k, write_rows
 
 

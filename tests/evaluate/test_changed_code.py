@@ -11,8 +11,8 @@ from data_prep import ShardReader
 from pipeline import analyze, evaluate, load_model
 from pipeline.model import ModelError
 from pipeline.model.registry import load_plugin
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.scores import read_checkpoint_scores
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.scores import read_checkpoint_scores
 from tests.analyze.helpers import rows
 from tests.convert.samples import looped
 

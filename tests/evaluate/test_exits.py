@@ -11,8 +11,8 @@ from data_prep import ShardReader, load_tokenizer
 from pipeline import load_model
 from pipeline.evaluate import EvalRequest, evaluate, is_up_to_date, read_exit_scores, read_scores
 from pipeline.evaluate.answers import Stopping, answer
-from pipeline.evaluate.depths import Exit
 from pipeline.evaluate.scorer import Scorer
+from pipeline.inference.depths import Exit
 from tests.convert.samples import looped
 from tests.evaluate.samples import read_rows
 from tests.evaluate.test_scorer import letters

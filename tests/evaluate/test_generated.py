@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from data_prep import IGNORE, Recipe, ShardReader, prepare, read_manifest, read_task
 from pipeline.analyze import AnalysisRequest, analyze
 from pipeline.evaluate import EvalRequest, evaluate, is_up_to_date, read_record
-from pipeline.runs.scores import read_headline_items
+from pipeline.runtime.scores import read_headline_items
 from tests.tiny import tiny_model
 
 GENERATORS = {
@@ -62,7 +62,7 @@ def test_accuracy_and_loss_equal_a_plain_forward_pass(generated, tmp_path):
         assert scores["validation", loops].value == expected
         assert items["validation"][:, column].mean() == expected
     assert 0 < scores[task, 2].value < 1
-    assert read_record(tmp_path)["hardest_trained"] == {task: {"chain": 5, "addition": 2}[task]}
+    assert read_record(tmp_path)["hardest_trained"] == {task: None}, "its lineage names no training data"
     assert (tmp_path / "difficulty.png").read_bytes().startswith(b"\x89PNG")
     assert is_up_to_date(request)
 

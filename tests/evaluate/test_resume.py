@@ -11,8 +11,8 @@ from pipeline.evaluate import EvalRequest, evaluate, is_up_to_date, read_record
 from pipeline.evaluate.answers import answer
 from pipeline.evaluate.figures import draw_checkpoints
 from pipeline.evaluate.scorer import Scorer
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.scores import read_checkpoint_scores
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.scores import read_checkpoint_scores
 from tests.convert.samples import looped
 from tests.evaluate.samples import read_rows, write_rows
 
@@ -84,7 +84,7 @@ def test_a_second_writer_is_refused(options, monkeypatch):
 def test_so_is_a_second_launch_before_the_first_one_has_its_ranks(options, monkeypatch):
     arguments = [*EvalRequest(**options).arguments(), "--nproc=2"]
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
-    monkeypatch.setattr("pipeline.devices.run_on_ranks", lambda *_: looped(*arguments))
+    monkeypatch.setattr("pipeline.runtime.devices.run_on_ranks", lambda *_: looped(*arguments))
     with pytest.raises(UserError, match="out: is in use by process"):
         looped(*arguments)
 
@@ -161,7 +161,7 @@ def test_a_record_from_before_shots_holds_only_for_a_zero_shot_task(options, tmp
     task |= {"doc_to_text": "goal", "doc_to_choice": ["red", "blue"], "doc_to_target": "label"}
     (tmp_path / "mine.yaml").write_text(json.dumps(task))
     run(options := options | {"tasks": str(tmp_path / "mine.yaml")})
-    edit_json(options["out"] / "evaluation.json", lambda record: record.pop("shots"))
+    edit_json(options["out"] / "evaluation.json", lambda record: [record.pop(key) for key in ("shots", "code")])
     assert is_up_to_date(EvalRequest(**options)) == (shots is None)
 
 
@@ -172,7 +172,9 @@ def test_generated_answers_are_stored_by_loop_count(options, tmp_path, monkeypat
     )
     run(options := options | {"tasks": str(tmp_path / "say.yaml")})
     fresh, asked = run(options, loops="1-3", out=tmp_path / "fresh"), []
-    monkeypatch.setattr("pipeline.evaluate.exams.answer", lambda *given: asked.append(given[-1]) or answer(*given))
+    monkeypatch.setattr(
+        "pipeline.evaluate.task_requests.answer", lambda *given: asked.append(given[-1]) or answer(*given)
+    )
     assert run(options, loops="1-3") == fresh
     assert asked == [[2]]
 

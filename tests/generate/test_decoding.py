@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pytest import approx
 
 from looped_common.errors import UserError
-from pipeline.generate.decoder import Decoder, cast_for_decoding
+from pipeline.generate.decoder import Cache, Decoder, cast_for_decoding
 from pipeline.generate.decoding import Decoding, GenerationSettings, choose
 from pipeline.model import Context
 from tests.tiny import FIELD, SCHEMES, random_ids, tiny_model
@@ -52,8 +52,8 @@ def test_a_cached_padded_batch_has_the_logits_of_its_rows_alone_and_uncached(sch
     model, ids = lively(scheme), random_ids(batch=3, length=9)
     alone = [model(row[None], loops).logits[0] for row in ids]
     for lengths in ([5, 1, 3], [2, 2, 2]):
-        decoder = Decoder(model, loops, capacity=9)
-        logits = decoder.prefill([row[:length].tolist() for row, length in zip(ids, lengths, strict=True)])
+        decoder = Decoder(model, loops, Cache(len(ids), 9))
+        logits, _ = decoder.advance([row[:length].tolist() for row, length in zip(ids, lengths, strict=True)])
         assert_close(logits, torch.stack([row[length - 1] for row, length in zip(alone, lengths, strict=True)]))
         for offset, count in ((0, 1), (1, 3)):
             spans = [slice(length + offset, length + offset + count) for length in lengths]
@@ -164,8 +164,8 @@ def logits_with_exits(model, ids, exits):
 
 def test_early_exit_matches_its_definition_written_out():
     model, loops, threshold, used = lively("history-channel"), 8, 0.004, set()
-    decoder, ids = Decoder(model, loops, capacity=12), [list(prompt) for prompt in PROMPTS]
-    decoder.prefill(PROMPTS)
+    decoder, ids = Decoder(model, loops, Cache(len(PROMPTS), 12)), [list(prompt) for prompt in PROMPTS]
+    decoder.advance(PROMPTS)
     exits = [[loops] * len(prompt) for prompt in PROMPTS]
     for new in random_ids(batch=4, length=3).tolist():
         logits, counts = decoder.feed_until_settled(new, [len(row) for row in ids], threshold, 2)
@@ -219,7 +219,7 @@ def test_bf16_decoding_is_what_autocast_computes(scheme):
     model, ids = tiny_model(**SCHEMES[scheme]), random_ids()
     with torch.autocast("cpu", torch.bfloat16):
         expected = model(ids).logits.float()
-    decoder = Decoder(cast_for_decoding(model, "bf16"), 4, capacity=12)
+    decoder = Decoder(cast_for_decoding(model, "bf16"), 4, Cache(len(ids), 12))
     assert_close(decoder.feed(ids.tolist(), [0, 0]), expected, atol=0.02)
     assert decoder.cache.bytes == 10 * 2 * (2 * 2 * 12 * 8) * 2
     assert model.embed_tokens.weight.dtype == model.initial.hidden_matrices()[0].dtype == torch.float32

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from pipeline.evaluate import EvalRequest, evaluate
 from pipeline.evaluate.queries import Query
 from pipeline.execute.doctor import make_up_data
-from pipeline.generate.decoder import Decoder
-from pipeline.runs.run_folder import RunFolder
+from pipeline.generate.decoder import Cache, Decoder
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.config import build_config
 from pipeline.train.reference import read_split, train_plainly
 from tests.commands import LOOPED
@@ -102,8 +102,8 @@ def test_evaluation_against_the_cpu(name, precision, tolerance, tmp_path):
 def test_cached_generation_against_the_cpu(name):
     ids, lengths = random_ids(3, 9), (5, 1, 3)
     expected = tiny_model(**CASES[name])(ids, 6).logits
-    decoder = Decoder(tiny_model(**CASES[name]).to(GPU), 6, capacity=9)
-    found = [decoder.prefill([row[:length].tolist() for row, length in zip(ids, lengths, strict=True)])]
+    decoder = Decoder(tiny_model(**CASES[name]).to(GPU), 6, Cache(len(ids), 9))
+    found = [decoder.advance([row[:length].tolist() for row, length in zip(ids, lengths, strict=True)])[0]]
     for offset in range(3):
         places = [length + offset for length in lengths]
         found.append(decoder.feed(ids[range(3), places][:, None].tolist(), places)[:, 0])

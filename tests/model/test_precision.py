@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.devices import autocast
 from pipeline.model import Context
+from pipeline.runtime.devices import autocast
 from tests.tiny import SCHEMES, random_ids, tiny_model
 
 every_scheme = pytest.mark.parametrize("settings", SCHEMES.values(), ids=SCHEMES)

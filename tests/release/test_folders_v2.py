@@ -8,7 +8,7 @@ import torch
 
 from data_prep import read_manifest
 from pipeline import TextGenerator, load_model
-from pipeline.runs.study_folder import StudyFolder
+from pipeline.runtime.study_folder import StudyFolder
 from tests.commands import looped
 from tests.release import stored
 from tests.release.stored import V2, assert_same_table
@@ -37,14 +37,24 @@ def test_status_knows_the_finished_runs_and_the_killed_one(released_v2, capsys):
     assert sum(" finished " in line for line in lines) == 8
 
 
-def test_the_tuned_study_redoes_nothing_and_reports_the_same_numbers(released_v2):
+def test_the_tuned_study_retrains_nothing_and_now_scores_its_whole_mixture(released_v2):
+    def trained():
+        return stored.modified("data/**/*", *(f"runs/*/{name}" for name in ("*.json*", "model/*", "attempts/*")))
+
     V2.unpack(released_v2, "mlflow")
-    report, before = released_v2 / "runs/studies/tuned/report", stored.modified("data/**/*", "runs/qwen-*/**/*")
+    report, before = released_v2 / "runs/studies/tuned/report", trained()
     expected = shutil.move(report, released_v2 / "expected")
+    assert looped("report", "tuned") == 0
+    assert {row["state"] for row in stored.table(report / "problems.csv")} == {"stale"}
     assert looped("study", "tuned.yaml", "--nproc", 1) == 0
-    assert stored.modified("data/**/*", "runs/qwen-*/**/*") == before
+    assert trained() == before
+
+    # What the release called the validation loss is the loss on the heaviest source.
+    scores = (expected / "all_scores.csv").read_text()
+    (expected / "all_scores.csv").write_text(scores.replace(",validation_loss,", ",validation_loss_web,"))
     for table in expected.iterdir():
-        assert_same_table(report / table.name, table)
+        if table.stem in ("all_scores", "arms") or table.stem.startswith(("task", "knowledge")):
+            assert_same_table(report / table.name, table)
 
 
 def test_evaluation_and_analysis_give_the_released_numbers(released_v2, gated):
@@ -103,13 +113,14 @@ def test_a_sync_of_the_moved_store_keeps_its_runs_and_what_was_typed(released_v2
     runs = V2.unpack(released_v2, "mlflow") / "runs"
     before = stored.mlflow_runs(runs)
     assert looped("sync") == 0
-    after = {each["id"]: each for each in stored.mlflow_runs(runs)}
-    assert after.keys() == {each["id"] for each in before}
+    after = {each["name"]: each for each in stored.mlflow_runs(runs)}
+    assert sorted(after) == sorted(each["name"] for each in before)
     for old in before:
-        new = after[old["id"]]
-        assert (new["name"], new["status"]) == (old["name"], old["status"])
-        for part in ("params", "metrics") if old["tags"].get("looped.eval.precision") != "bf16" else ("params",):
-            assert {key: new[part].get(key) for key in old[part]} == old[part]
+        new = after[old["name"]]
+        assert new["status"] == old["status"] and old["params"].items() <= new["params"].items()
+        is_stale = new["tags"].get("looped.eval.status", "").startswith("out of date")
+        assert new["metrics"] == {key: each for key, each in old["metrics"].items() if not (is_stale and "eval" in key)}
+    assert any("eval" in key for each in after.values() for key in each["metrics"])
     (typed,) = (each["tags"] for each in after.values() if each["name"] == "my favourite")
     assert (typed["verdict"], typed["mlflow.note.content"]) == ("keep", "The one for the paper.")
 
@@ -119,9 +130,9 @@ def test_scores_from_rounded_logits_are_out_of_date_until_they_are_made_again(re
     study = StudyFolder.open(runs / "studies/rounded")
     (member,) = study.members
 
-    def scores_in_mlflow():
+    def scores_in_mlflow(key="validation_loss"):
         found = (run for run in stored.mlflow_runs(runs) if run["tags"].get("looped.eval.precision") == "bf16")
-        return [run["metrics"].get("eval_partial_at_K/validation_loss") for run in found]
+        return [run["metrics"].get(f"eval_partial_at_K/{key}") for run in found]
 
     (before,) = scores_in_mlflow()
     shutil.rmtree(study.report)
@@ -131,6 +142,6 @@ def test_scores_from_rounded_logits_are_out_of_date_until_they_are_made_again(re
     assert looped("export", member.run.path, "refused", "--scores", member.evaluation) == 1
 
     assert looped("study", "rounded.yaml", "--nproc", 1) == 0
-    (((depth, loss),),) = scores_in_mlflow()
+    (((depth, loss),),) = scores_in_mlflow("validation_loss.web")
     assert (depth, loss) != before[0] and loss == pytest.approx(before[0][1], abs=0.01)
     assert len(member.run.attempts()) == 1 and not (study.report / "problems.csv").exists()

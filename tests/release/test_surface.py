@@ -15,6 +15,8 @@ from tests.release.stored import RELEASES, each_release
 RELEASED = {release: release.recorded("surface") for release in RELEASES}
 FOLDERS = {release: release.recorded("run_folders") for release in RELEASES}
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.version)
+# CHANGELOG.md gives the upgrade step.
+MOVED = {f"pipeline.model.{name}": "pipeline.extend" for name in ("initial", "history", "timing")}
 commands = cache(surface.commands)
 
 
@@ -66,7 +68,9 @@ def test_the_launch_script_keeps_its_variables(release):
 
 @pytest.mark.parametrize(("release", "name"), each_release(lambda release: RELEASED[release]["python"]))
 def test_a_python_name_is_there_and_takes_the_same_calls(release, name):
-    thing, expected = pkgutil.resolve_name(name), RELEASED[release]["python"][name]
+    module, _, member = name.partition(":")
+    thing = pkgutil.resolve_name(f"{MOVED.get(module, module)}:{member}")
+    expected = RELEASED[release]["python"][name]
     assert [each for each in expected.get("members", []) if each not in thing] == []
     if "attributes" in expected:
         assert set(expected["attributes"]) <= surface.attributes(thing)

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 from looped_common.files import write_json
 from pipeline.evaluate import TASKS
 from pipeline.evaluate.catalog import DIFFICULTY
-from pipeline.evaluate.results import Item, Metric, Sheet, Task, item_schema, summarize
+from pipeline.evaluate.results import Item, Metric, Task, TaskResults, item_schema, summarize
 from pipeline.generate import latency
-from pipeline.runs.freshness import identify_weights
-from pipeline.runs.run_folder import Attempt, RunFolder
-from pipeline.runs.scores import Score, write_scores
-from pipeline.runs.study_folder import Member, StudyFolder
+from pipeline.runtime.run_folder import Attempt, RunFolder
+from pipeline.runtime.scores import Score, write_scores
+from pipeline.runtime.study_folder import Member, StudyFolder
+from pipeline.runtime.weights import identify_weights
 from pipeline.train.config import build_config
 from tests.tiny import WIDTHS
 
@@ -84,7 +84,10 @@ def config_of(arm, seed):
 
 def write_training(run, arm, seed, outcome="finished", reason="", steps_done=None):
     config = config_of(arm, seed)
-    run.create({"id": run.path.name, "steps": arm.steps}, {"seq_len": arm.seq_len, "fingerprint": arm.data})
+    recipe = replace(config.experiment(), data={arm.data: 1}, steps=arm.steps).stored()
+    info = {"id": run.path.name, "steps": arm.steps, "recipe": recipe}
+    info["sources"] = [{"name": "data", "weight": 1, "fingerprint": arm.data}]
+    run.create(info, {"seq_len": arm.seq_len})
     run.write_config(config.model_dump())
     attempt = Attempt(1, 0.0, "host", None, 1, "cpu", {}, {}, 0, 1.0, outcome, reason)
     write_json(run.path / "attempts" / "0001.json", {"format_version": 1, **vars(attempt)})
@@ -102,7 +105,7 @@ def write_training(run, arm, seed, outcome="finished", reason="", steps_done=Non
 def made_from(run):
     return {
         "format_version": 1,
-        "lineage": {"run_id": run.path.name},
+        "lineage": {"run_id": run.path.name, "step": run.info()["steps"]},
         **identify_weights(run.model / "model.safetensors"),
     }
 
@@ -130,7 +133,8 @@ def write_evaluation(run, arm, seed):
     files = {name: parts for name, parts in (("validation.parquet", sequences), ("items.parquet", items)) if parts}
     for name, parts in files.items():
         pq.write_table(pa.concat_tables(parts), run.evaluation / name)
-    record = {"loops": list(counts), "tasks": list(arm.tasks), "task_hashes": dict.fromkeys(arm.tasks, arm.task_data)}
+    record = {"lineage": made_from(run)["lineage"] | {"data_fingerprint": arm.data}}
+    record |= {"loops": list(counts), "tasks": list(arm.tasks), "task_hashes": dict.fromkeys(arm.tasks, arm.task_data)}
     record |= {"prompt_hashes": dict.fromkeys(arm.tasks, arm.prompts)}
     record |= {"hardest_trained": dict.fromkeys(arm.tasks, 8) if arm.reach else {}}
     record |= {"sequences": arm.sequences, "data_fingerprint": arm.data, "precision": "fp32", "files": list(files)}
@@ -149,12 +153,12 @@ def _answers(task, model, loops, shortfall):
     own = random(task.name, model).random((2, count))
     luck = np.where(own[0] < 0.7, random(task.name).random(count), own[1])
     right = (luck + 0.03 * random(task.name, model, loops).normal(size=count) < chance).astype(np.int8)
-    return Sheet(task, dict.fromkeys(("acc", "acc_norm"), Metric.mean(right)))
+    return TaskResults(task, dict.fromkeys(("acc", "acc_norm"), Metric.mean(right)))
 
 
 def _within_reach(task, hardest):
     right = np.array([item.difficulty <= hardest for item in task.items], np.int8)
-    return Sheet(task, dict.fromkeys(("acc", "acc_norm"), Metric.mean(right)))
+    return TaskResults(task, dict.fromkeys(("acc", "acc_norm"), Metric.mean(right)))
 
 
 def write_latency(run, layout, device="a CPU", pace=1.0):
@@ -163,5 +167,5 @@ def write_latency(run, layout, device="a CPU", pace=1.0):
         depth = layout.executed_depth(loops)
         prefill, decode = pace * (9 + 4 * depth), pace * (1 + depth / 2)
         lines.append(f"{loops},{depth},{prefill},{decode},{1000 / decode},64,1,1,1,1,1,512,32,fp32,{device}")
-    write_json(run.latency / latency.RECORD, made_from(run))
+    write_json(run.latency / "latency.json", made_from(run))
     (run.latency / latency.TABLE).write_text("\n".join(lines) + "\n")

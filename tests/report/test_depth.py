@@ -1,6 +1,6 @@
-from pipeline.report import read_answers
 from pipeline.report.arms import read_arms
-from pipeline.report.depth import draw_ladder, ladders
+from pipeline.report.depth import draw_task, generated_tasks
+from pipeline.study.report import read_answers
 from tests.report.simulated import Simulated, write_study
 
 # CLUTRR's difficulties are 2 to 10, and these arms were trained up to 8.
@@ -14,8 +14,8 @@ def test_the_loops_needed_and_the_gain_follow_from_each_arms_reach(tmp_path, rep
     assert needed == [[2, 3, 4, 5, 6, None, None, None, None], [1, 1, 2, 2, 2, 3, 3, 3, 4]]
     assert [row["least_gain"] for row in made.rows("clutrr_gains")] == [0, 100]
 
-    (ladder,) = ladders(read_arms(study))
-    at_eight = draw_ladder(ladder).axes[0].lines
+    (generated,) = generated_tasks(read_arms(study))
+    at_eight = draw_task(generated).axes[0].lines
     assert [list(line.get_ydata()) for line in at_eight[:2]] == [[0] * 6, [0, 0, 100, 100, 100, 100]]
 
 

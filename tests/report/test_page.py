@@ -12,13 +12,13 @@ from matplotlib.text import Text
 from pipeline.analyze import AnalysisRequest, analyze
 from pipeline.evaluate import EvalRequest, evaluate
 from pipeline.generate.latency import LatencyRequest, measure_latency
-from pipeline.report import write_report
 from pipeline.report.arms import read_arms
 from pipeline.report.contents import chapters, leaves
 from pipeline.report.figures import Picture
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.scores import read_scores, write_scores
-from pipeline.runs.study_folder import Member, StudyFolder
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.scores import read_scores, write_scores
+from pipeline.runtime.study_folder import Member, StudyFolder
+from pipeline.study.report import write_report
 from tests.browser import open_tab
 from tests.report.simulated import (
     ALL_TASKS,

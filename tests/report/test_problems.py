@@ -6,9 +6,9 @@ from rich.console import Console
 
 from looped_common.errors import UserError
 from looped_common.files import read_json, write_json
-from pipeline.report import summary_table, write_report
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.study_folder import Member, StudyFolder
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.study_folder import Member, StudyFolder
+from pipeline.study.report import summary_table, write_report
 from tests.report.simulated import Simulated, write_evaluation, write_study, write_training
 
 
@@ -36,10 +36,11 @@ def test_every_arm_stays_in_the_report_with_its_reason(tmp_path, report):
 
     made = report(study)
     expected = {
-        "recoded": ("stale", "under changed code", "missing"),
+        "recoded": ("stale", "under other code", "missing"),
         "retrained": ("stale", "other weights", "missing"),
         "unscored": ("not evaluated", "no scores yet", "missing"),
         "damaged": ("unreadable", "evaluation cannot be read", "missing"),
+        "pruned": ("weights gone", "have been deleted", "used"),
         "erred": ("error", "the analysis overflowed", "used"),
         "reseeded": ("stale", "a run of seed 42", "missing"),
         "diverged": ("diverged", "at step 5 of 20: the gradient was not finite", "missing"),

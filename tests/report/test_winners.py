@@ -4,16 +4,18 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from pipeline.model.cost import Cost, skeleton
 from pipeline.report.arms import Arm
 from pipeline.report.comparisons import compare
 from pipeline.report.measures import LOSS
 from pipeline.report.runs import Evaluation, Run, Sample, Training
 from pipeline.report.verdicts import count_verdicts, rank
-from pipeline.runs.scores import Score
-from pipeline.runs.study_folder import Member
+from pipeline.runtime.scores import Score
+from pipeline.runtime.study_folder import Member
 from tests.report.simulated import Simulated, config_of, write_study
 
-TRAINING = Training(config_of(Simulated("any"), 42), 1000, 16, "data", frozenset())
+CONFIG = config_of(Simulated("any"), 42)
+TRAINING = Training(CONFIG, CONFIG.experiment(), 1000, 16, Cost.of(skeleton(CONFIG.model), 16), 10**9, frozenset())
 
 
 def made_up_arms(random, arms, seeds, edge=0.0):
@@ -27,7 +29,7 @@ def made_up_arms(random, arms, seeds, edge=0.0):
                 Score("validation", loops, 2 * loops, "loss", loss, 12, None, None, "", "validation", True, False)
                 for loops, loss in zip((2, 6), losses.mean(0), strict=True)
             ]
-            basis = frozenset([Sample("validation", "data", 12, "loss", 0, None)])
+            basis = frozenset([Sample("validation", "data", 12, "loss", 0, None, False, "code")])
             evaluation = Evaluation(
                 {}, [2, 6], {"validation": scores}, {"validation": basis}, {"validation": losses}, []
             )
@@ -120,5 +122,5 @@ def test_a_verdict_says_beside_it_that_training_was_unequal(tmp_path, report):
         assert {row["arm"]: row["unequal_training"] for row in made.rows(table)} == expected
     for table in ("validation_loss", "all_scores"):
         row = made.rows(table, arm="base")[0]
-        assert (row["lr"], row["tokens"], row["run"]) == (1e-3, 20 * 1280 * 16, str(tmp_path / "runs/0-42"))
+        assert (row["lr"], row["tokens"], row["run"]) == (1e-3, 20 * 1280 * 16, "0-42")
         assert row["training_flops"] == 6 * (4 * layer + head) * row["tokens"]

@@ -1,11 +1,8 @@
 import json
-from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 
-from pipeline.model.cost import Cost, skeleton
-from pipeline.train.cost import mean_flops_per_token
 from pipeline.train.reference import train_plainly
 from tests.shards import EOS, make_data, tiny_run
 
@@ -28,7 +25,7 @@ def write_study(tmp_path, monkeypatch):
 @pytest.fixture
 def without_pictures(monkeypatch):
     """Nor MLflow. Together they take most of a tiny study's time, and have tests of their own."""
-    monkeypatch.setattr("pipeline.report.page._save_pictures", lambda *_: [])
+    monkeypatch.setattr("pipeline.study.report._save_pictures", lambda *_: [])
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
     monkeypatch.setattr("pipeline.tracking.try_sync", lambda _: None)
 
@@ -41,10 +38,7 @@ def trained(monkeypatch, without_pictures):
     def launch(job, _):
         config, run, steps = job.config, job.run, job.steps
         configs.append(config)
-        info = {"id": run.path.name, "steps": steps, "recipe": job.recipe, "parent": None}
-        info["cost"] = asdict(Cost.of(skeleton(config.model), job.manifest.seq_len))
-        info["flops_per_token"] = mean_flops_per_token(config, job.manifest.seq_len)
-        run.create(info, json.loads((job.data / "manifest.json").read_text()))
+        run.create({"id": run.path.name, **job.describe()}, json.loads((job.data / "manifest.json").read_text()))
         run.write_config(config.model_dump())
         attempt, result = run.begin_attempt(1, "cpu"), train_plainly(config, [config.optim.lr] * steps)
         outcome = "finished" if result.model.embed_tokens.weight.abs().max() < 1e6 else "diverged"

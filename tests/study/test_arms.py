@@ -7,7 +7,7 @@ from pipeline.execute.jobs import data_recipe
 from pipeline.study.arms import load_study
 from pipeline.study.lookup import load_config
 from pipeline.train.cost import total_steps
-from pipeline.train.naming import run_dir
+from pipeline.train.job import run_dir
 
 
 def study_of(tmp_path, overrides=None, **content):

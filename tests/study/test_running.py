@@ -11,9 +11,9 @@ from looped_common.lock import WriterLock
 from pipeline.cli.main import main
 from pipeline.evaluate import read_scores
 from pipeline.execute.launch import Placement
-from pipeline.runs.study_folder import StudyFolder
-from pipeline.study.agenda import Agenda
+from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.arms import load_study
+from pipeline.study.pending import PendingWork
 from pipeline.study.running import run_study
 from tests.commands import looped, refusal
 from tests.shards import make_data
@@ -115,10 +115,10 @@ def test_studies_that_wait_for_one_run_have_a_folder_each(write_study):
     write_study(arms=[{}])
     folders = []
     for name, loops in (("first", 1), ("alike", 1), ("second", 2)):
-        agenda = Agenda(load_study("mine.yaml", {"name": name, "evaluate.loops": loops}))
-        agenda.enrol()
-        agenda.record().write()
-        folders.append(agenda.members[0].requests[0].out)
+        pending = PendingWork(load_study("mine.yaml", {"name": name, "evaluate.loops": loops}))
+        pending.list_members()
+        pending.record().write()
+        folders.append(pending.members[0].requests[0].out)
     assert folders[0] == folders[1] != folders[2]
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch.nn.functional as F
 
 from pipeline import load_model
-from pipeline.runs.study_folder import StudyFolder
-from pipeline.study.agenda import Agenda
+from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.arms import load_study
+from pipeline.study.pending import PendingWork
 from pipeline.train.reference import read_split
 from tests.commands import looped
 
@@ -92,5 +92,8 @@ def test_the_bill_counts_the_best_trial_once(capsys):
 def test_trials_scored_on_other_data_keep_their_own_scores(write_study):
     write_study(arms=[{}], tune={"optim.lr": [1e-3]})
     changes = [{}, {"evaluate.data": "shards"}, {"evaluate.data": "a"}, {"evaluate.data": "b"}]
-    usual, same, *others = (Agenda(load_study("mine.yaml", each)).trials[0].requests[0].out for each in changes)
+    studies = [PendingWork(load_study("mine.yaml", each)) for each in changes]
+    for pending in studies:
+        pending.list_trials()
+    usual, same, *others = (pending.trials[0].requests[0].out for pending in studies)
     assert usual == same and len({usual, *others}) == 3

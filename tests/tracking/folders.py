@@ -4,11 +4,12 @@ import json
 import math
 import time
 import uuid
+from dataclasses import replace
 
-from looped_common.files import read_json, write_json
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.scores import Score, write_scores
-from pipeline.runs.study_folder import Member, StudyFolder
+from looped_common.files import read_json, sha256_file, write_json
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.scores import Score, write_scores
+from pipeline.runtime.study_folder import Member, StudyFolder
 from pipeline.train.config import build_config
 from tests.shards import tiny_run
 
@@ -17,7 +18,7 @@ def start_run(path, data, steps=6, parent=None, **changes):
     config = build_config([tiny_run(data, path), {"train.steps": steps, **changes}], "test")
     run, manifest = RunFolder(path), read_json(data / "manifest.json")
     manifest["source"] |= {"dataset": "HuggingFaceFW/fineweb-edu", "revision": "87f09149"}
-    recipe = config.recipe() | {"data.fingerprint": manifest["fingerprint"]}
+    recipe = replace(config.experiment(), data={manifest["fingerprint"]: 1}, steps=steps).stored()
     info = {"id": uuid.uuid4().hex, "name": "arm", "created": time.time(), "steps": steps, "recipe": recipe}
     run.write_config(config.model_dump())
     run.create(info | {"parent": parent}, manifest)
@@ -44,6 +45,7 @@ def lineage(run, step=None):
 
 def finish(run):
     write_json(run.model / "config.json", {"lineage": lineage(run)})
+    (run.model / "model.safetensors").write_text(run.info()["id"])
     run.end_attempt(len(run.attempts()), "finished", "done")
     return run
 
@@ -68,8 +70,10 @@ def evaluated(out, model, origin, overall, limit=None):
             Score(task="bbh/a,b=c", kind="subtask", metric="acc", value=0.5, headline=True, **row),
         ]
     write_scores(out, scores)
+    weights = model / "model.safetensors"
     record = {"format_version": 1, "model": str(model), "lineage": origin, "layout": "1+2x4+1", "limit": limit}
-    record |= {"weights_sha256": f"of {model}", "inputs_sha256": json.dumps([list(overall), limit])}
+    record |= {"weights_sha256": sha256_file(weights) if weights.is_file() else f"of {model}"}
+    record |= {"inputs_sha256": json.dumps([list(overall), limit])}
     record |= {"tokenizer_hash": "7" * 64, "task_hashes": {"sciq": "5" * 64}, "data_fingerprint": None}
     record |= {"sequences": None, "headline": "auto", "precision": "fp32", "missing_tasks": ["piqa"]}
     write_json(out / "evaluation.json", record | {"partial": limit is not None})

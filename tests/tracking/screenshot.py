@@ -8,8 +8,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline.devices import free_port
-from pipeline.runs.study_folder import StudyFolder
+from pipeline.runtime.devices import free_port
+from pipeline.runtime.study_folder import StudyFolder
 from tests.browser import open_tab
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -7,9 +8,10 @@ import yaml
 from looped_common.errors import UserError
 from looped_common.files import read_json
 from looped_common.lock import WriterLock
-from pipeline.runs import run_folder
+from pipeline.runtime import run_folder
 from pipeline.tracking import sync
 from pipeline.tracking.store import find_store
+from tests.commands import looped
 from tests.tiny import tiny_model
 from tests.tracking.folders import (
     evaluate_run,
@@ -96,7 +98,7 @@ def test_a_crashed_and_resumed_run_is_one_run_with_one_value_a_step(runs, store,
     take_steps(run, range(4, 1201), offset=1)
     finish(run)
     sync(runs)
-    assert (store.run("arm").info.run_id, store.run("arm").info.status) == (before.info.run_id, "FINISHED")
+    assert store.run("arm").info.status == "FINISHED"
     assert store.history("arm") == losses(range(1, 4)) + losses(range(4, 1201), offset=1)
 
 
@@ -124,8 +126,34 @@ def test_a_host_that_sees_steps_late_takes_nothing_back(runs, store, data):
     take_steps(run, [2])
     sync(runs)
     (run.path / "metrics.jsonl").write_text(seen_late)
-    sync(runs)
+    with WriterLock(run.lock):
+        sync(runs)
     assert store.history("arm") == losses([1, 2])
+
+
+def test_a_run_restored_from_a_backup_loses_its_later_points_and_keeps_what_the_user_added(runs, store, data, tmp_path):
+    run = start_run(runs / "arm", data, steps=300)
+    take_steps(run, range(1, 21), save=True)
+    backup = shutil.copytree(run.path, tmp_path / "backup")
+    take_steps(run, range(21, 301))
+    evaluate_run(finish(run), {4: 0.5})
+    sync(runs)
+    first = store.run("arm").info.run_id
+    store.client.set_tag(first, "verdict", "keep")
+    store.client.log_param(first, "reviewer", "2")
+    store.client.log_metric(first, "human_score", 4, step=7)
+    store.client.log_text(first, "a thought", "notes/one.txt")
+    store.client.delete_tag(first, "mlflow.note.content")
+
+    shutil.rmtree(run.path)
+    shutil.copytree(backup, run.path)
+    sync(runs)
+    now = store.run("arm")
+    assert store.history("arm") == losses(range(1, 21))
+    assert now.data.metrics == {"loss": 1 / 20, "lr": 0.001, "human_score": 4}
+    assert (now.data.tags["verdict"], now.data.params["reviewer"]) == ("keep", "2")
+    assert store.artifact("arm", "notes/one.txt", tmp_path) == "a thought"
+    assert "mlflow.note.content" not in now.data.tags and not store.models()
 
 
 def test_a_long_curve_is_written_in_pieces_and_plugins_may_name_metrics_freely(runs, store, data, monkeypatch):
@@ -224,17 +252,71 @@ def test_a_damaged_run_or_a_copy_is_named_and_holds_up_no_other(runs, store, dat
     assert [run.info.run_name for run in store.runs()] == ["b"]
 
 
-def test_doubles_and_deletions_in_the_ui_are_mended(runs, store, data):
-    finished_run(runs / "arm", data)
+@pytest.mark.parametrize("what", ["run", "experiment"])
+def test_what_a_user_deletes_stays_deleted_until_they_ask_for_it(runs, store, data, what):
+    run = start_run(runs / "arm", data)
+    take_steps(run, [1, 2])
     sync(runs)
-    first = store.run("arm")
-    store.client.delete_experiment(first.info.experiment_id)
+    resume(run, 1)
+    sync(runs)  # so that one retired run lies among the deleted too
+    info = store.run("arm").info
+    store.client.set_tag(info.run_id, "verdict", "bad")
+    getattr(store.client, f"delete_{what}")(getattr(info, f"{what}_id"))
+    take_steps(run, range(2, 7))
+    assert "1 that you deleted there stay so" in sync(runs)
+    assert not store.runs()
+
+    assert looped("sync", "--restore-deleted") == 0
+    assert (store.history("arm"), store.run("arm").data.tags["verdict"]) == (losses(range(1, 7)), "bad")
+
+
+def test_a_retired_run_that_a_user_restores_goes_again(runs, store, data):
+    run = start_run(runs / "arm", data)
+    take_steps(run, [1, 2])
     sync(runs)
-    store.client.delete_run(first.info.run_id)
+    retired = store.run("arm").info.run_id
+    resume(run, 1)
     sync(runs)
-    store.client.restore_run(first.info.run_id)
+    store.client.restore_run(retired)
     sync(runs)
-    assert store.history("arm") == losses(range(1, 7))
+    assert store.history("arm") == losses([1])
+
+
+@pytest.mark.parametrize("write", ["create_run", "delete_logged_model", "delete_run"])
+def test_a_replacement_that_is_cut_short_is_finished_by_the_next_sync(runs, store, data, monkeypatch, write):
+    evaluate_run(run := finished_run(runs / "arm", data), {4: 0.5})
+    sync(runs)
+    store.client.log_metric(store.run("arm").info.run_id, "mine", 1)
+    evaluate_run(run, {4: 0.25})
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="cut"):
+        patch.setattr(type(store.client), write, Mock(side_effect=ConnectionError("cut")))
+        sync(runs)
+    sync(runs)
+    assert (store.history("arm", "eval/overall"), store.history("arm", "mine")) == ([(10, 0.25)], [(0, 1)])
+    assert len(store.models()) == 1
+
+
+def test_a_copied_store_leaves_the_original_alone(runs, store, data, tmp_path):
+    run = finished_run(runs / "arm", data)
+    evaluated(runs / "early", run.checkpoint(6), lineage(run), {4: 0.5})
+    sync(runs)
+    store.client.log_text(store.run("arm").info.run_id, "a thought", "mine.txt")
+    store.client.delete_run(store.run("runs/early").info.run_id)
+    before = store.content()
+    sync(copy := shutil.copytree(runs, tmp_path / "copy"))
+    copied = Reader(copy / "mlflow.db")
+    assert store.content() == before and list(copied.content()) == ["arm"]
+    shutil.rmtree(runs)
+    assert copied.artifact("arm", "mine.txt", tmp_path) == "a thought"
+
+
+def test_a_run_whose_folder_is_gone_stays_and_says_so(runs, store, data):
+    evaluate_run(finished_run(runs / "arm", data), {4: 0.5})
+    sync(runs)
+    shutil.rmtree(runs / "arm")
+    sync(runs)
+    tags = store.run("arm").data.tags
+    assert (tags["looped.state"], tags["looped.eval.status"]) == ("folder gone", "out of date: its folder is gone")
 
 
 def test_a_new_store_may_lie_in_a_folder_of_any_name(data, tmp_path, monkeypatch):

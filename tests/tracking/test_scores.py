@@ -5,7 +5,7 @@ import pytest
 
 from looped_common.files import read_json, write_json
 from looped_common.tables import write_csv
-from pipeline.runs.scores import read_scores, write_scores
+from pipeline.runtime.scores import read_scores, write_scores
 from pipeline.tracking import sync
 from tests.tracking.folders import evaluate_run, evaluated, finished_run, lineage
 from tests.tracking.reading import losses
@@ -116,6 +116,27 @@ def test_scores_of_replaced_weights_leave_the_run(run, store):
     (run.model / "model.safetensors").write_text("other weights")
     sync(run.path)
     assert store.history("arm", "eval/overall") == []
+    assert store.run("arm").data.tags["looped.eval.status"].startswith("out of date: it is of other weights")
+
+
+def test_scores_of_deleted_weights_stay_and_say_so(run, store):
+    shutil.rmtree(run.model)
+    sync(run.path)
+    tags = store.run("arm").data.tags
+    assert store.history("arm", "eval/overall") == [(4, 0.25), (10, 0.5)]
+    assert (tags["looped.state"], tags["looped.eval.status"]) == ("finished, weights gone", "weights gone")
+
+
+def test_a_deleted_evaluation_leaves_mlflow_and_returns_with_what_was_typed(run, runs, store):
+    evaluated(runs / "early", run.checkpoint(3), lineage(run, 3), {4: 0.125})
+    sync(runs)
+    store.client.set_tag(store.run("runs/early").info.run_id, "verdict", "mine")
+    shutil.rmtree(runs / "early")
+    sync(runs)
+    assert [each.info.run_name for each in store.runs()] == ["arm"]
+    evaluated(runs / "early", run.checkpoint(3), lineage(run, 3), {4: 0.125})
+    sync(runs)
+    assert store.run("runs/early").data.tags["verdict"] == "mine"
 
 
 def test_an_imported_models_evaluation_stands_alone(runs, store, tmp_path):

@@ -11,8 +11,8 @@ import pytest
 
 from looped_common.errors import UserError
 from looped_common.yaml_files import dump_yaml
-from pipeline.devices import free_port
-from pipeline.runs.run_folder import RunFolder
+from pipeline.runtime.devices import free_port
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.tracking import mirroring, sync
 from tests.shards import tiny_run
 from tests.tracking.folders import evaluate_run, evaluated, finish, lineage, resume, start_run, take_steps

@@ -1,8 +1,8 @@
 from dataclasses import replace
 
 from looped_common.files import write_text
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.study_folder import Trial
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.study_folder import Trial
 from pipeline.tracking import sync
 from tests.tracking.folders import (
     evaluate_run,

@@ -9,7 +9,7 @@ import requests
 
 from looped_common.errors import UserError
 from looped_common.lock import WriterLock
-from pipeline.devices import free_port
+from pipeline.runtime.devices import free_port
 from pipeline.tracking import serve_ui
 from pipeline.tracking.store import find_store
 from tests.browser import open_tab

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 
 from looped_common.errors import UserError
-from pipeline.runs.run_folder import RunFolder
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.config import build_config
 from tests.cluster.private_slurm import wait_until
 
@@ -30,7 +30,7 @@ def launch_cases(folder, cases, nproc):
 
 def run_case(case, ranks):
     from pipeline.train import checkpoints, engine
-    from pipeline.train.attempt import run_attempt
+    from pipeline.train.loop import run_attempt
 
     config = build_config([case["config"]], "case")
     run = RunFolder(Path(config.run.dir))

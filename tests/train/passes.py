@@ -3,9 +3,9 @@
 import torch
 
 from data_prep import IGNORE
-from pipeline.devices import autocast
+from pipeline.inference.batches import MicroBatch
+from pipeline.runtime.devices import autocast
 from pipeline.train import fused
-from pipeline.train.batches import MicroBatch
 from pipeline.train.draws import Paths
 from pipeline.train.objectives import OBJECTIVES, measure
 from pipeline.train.settings import TrainSettings

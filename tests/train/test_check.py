@@ -32,7 +32,7 @@ SCHEME_FAULTS = {
     "cache": ("", "return hidden + self.w * torch.nn.functional.pad(anchor, (0, 0, 1, -1))"),
     "randomness": ("", "return hidden + self.w * torch.nn.functional.dropout(anchor, 0.5, self.training)"),
     "recomputation": ("self.calls = 0", "self.calls += 1; return hidden + self.w * anchor * (self.calls % 4)"),
-    "gradients: no gradient reaches initial.idle": ("self.idle = torch.nn.Parameter(torch.ones(1))", PLAIN),
+    "gradients: no gradient can reach initial.idle": ("self.idle = torch.nn.Parameter(torch.ones(1))", PLAIN),
     "gradients: only on some data": ("", "return hidden + self.w * anchor if anchor[0, 0, 0] > 0 else hidden"),
     "shapes: initial.s is 0-d": ("self.s = torch.nn.Parameter(torch.tensor(1.0))", PLAIN + " * self.s"),
     "save and load: only parameters": ("self.mask = torch.rand(config.hidden_size)", PLAIN + " * self.mask"),
@@ -110,4 +110,4 @@ def test_each_example_is_short_and_passes_the_command_in_its_docstring(path, mon
 
 def test_a_fault_fails_the_command(capsys):
     assert looped("check", "qwen/4x7", "model.layout=1x2", "model.variant=ouro") == 1
-    assert "no gradient reaches variant.exit_gate.weight" in capsys.readouterr().out
+    assert "no gradient can reach variant.exit_gate.weight" in capsys.readouterr().out

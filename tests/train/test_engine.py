@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from pipeline import LoopedLM, load_model
 from pipeline.model import ModelFolder
 from pipeline.model.cost import Cost
-from pipeline.runs.run_folder import RunFolder
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.config import build_config
 from pipeline.train.reference import read_split, train_plainly
 from tests.data_prep.file_server import FileServer

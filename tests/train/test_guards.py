@@ -3,12 +3,11 @@
 import pytest
 
 from looped_common.errors import UserError
-from pipeline.devices import claim_device
-from pipeline.runs.run_folder import RunFolder
+from pipeline.runtime.devices import claim_device
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.checkpoints import prune
 from pipeline.train.config import build_config
-from pipeline.train.job import OtherRun, preflight
-from pipeline.train.naming import run_dir
+from pipeline.train.job import OtherRun, preflight, run_dir
 from tests.shards import make_data, tiny_run
 from tests.tiny import tiny_model
 
@@ -26,7 +25,7 @@ def check(data, folder, **changes):
 
 
 def begin(job):
-    job.run.create({"recipe": job.recipe, "parent": job.parent}, {})
+    job.run.create(job.describe(), {})
     job.run.checkpoint(1).mkdir(parents=True)
 
 

@@ -9,13 +9,13 @@ import torch
 
 from data_prep import IGNORE
 from looped_common.errors import UserError
-from pipeline.devices import Ranks
 from pipeline.execute.doctor import make_up_data
-from pipeline.train.attempt import _fetch_shards
+from pipeline.runtime.devices import Ranks
 from pipeline.train.batches import BatchShape, Stream
 from pipeline.train.config import build_config
 from pipeline.train.draws import Blend, Paths
 from pipeline.train.job import _continued, preflight
+from pipeline.train.loop import _fetch_shards
 from pipeline.train.objectives import measure
 from pipeline.train.settings import DataSettings
 from tests.data_prep.file_server import FileServer
@@ -50,7 +50,7 @@ def test_shares_are_met_all_along_the_stream(seed):
 
 
 def test_each_source_is_gone_through_before_any_of_it_repeats(data):
-    stream = Stream(config_of(data, {"data": 3, "answers": 1}).data)
+    stream = Stream.open(config_of(data, {"data": 3, "answers": 1}).data)
     size = stream.sources[1].manifest.sequences("train")
     places = [stream.locate(position, 42) for position in range(4 * size)]
     assert sorted(index for source, index in places if source == 1) == list(range(size))
@@ -60,7 +60,7 @@ def test_each_source_is_gone_through_before_any_of_it_repeats(data):
 def test_the_loss_is_transformers_on_each_example_alone(data, micro_batch):
     config, model = config_of(data, {"data": 1, "answers": 1}, data={"mask_documents": True}), tiny_model()
     shape, stock = BatchShape(1, micro_batch, 6 // micro_batch), unrolled(model, 4)[0]
-    (batches,) = Stream(config.data).batches(shape, 42, Ranks(0, 1, torch.device("cpu")), range(1, 2))
+    (batches,) = Stream.open(config.data).batches(shape, 42, Ranks(0, 1, torch.device("cpu")), range(1, 2))
     targets = sum((batch.labels != IGNORE).sum() for batch in batches)
     ours = sum(measure(model, config.objective(), batch, Paths(4), targets)["loss"] for batch in batches)
 
@@ -104,7 +104,7 @@ def test_a_fork_onto_another_folder_remembers_how_far_the_first_was_read(data):
 def remote(data, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with FileServer(data) as server:
-        yield server, Stream(DataSettings(path=server.url, cache=str(tmp_path))).sources
+        yield server, Stream.open(DataSettings(path=server.url, cache=str(tmp_path))).sources
 
 
 def test_a_run_that_has_its_shards_never_asks_the_url_again(remote):
@@ -117,7 +117,7 @@ def test_a_run_that_has_its_shards_never_asks_the_url_again(remote):
 @pytest.mark.parametrize("stops", [False, True])
 def test_ranks_keep_meeting_while_shards_arrive_and_can_stop(remote, stops, monkeypatch):
     (server, sources), met = remote, threading.Event()
-    monkeypatch.setattr("pipeline.train.attempt._MEET_SECONDS", 0.01)
+    monkeypatch.setattr("pipeline.train.loop._MEET_SECONDS", 0.01)
     server.fault = lambda name, attempt: None if met.wait(30) else 403
     assert _fetch_shards(sources, Ranks(0, 1, torch.device("cpu")), lambda: met.set() or stops) is not stops
     sources[0].reader("val")

@@ -12,16 +12,16 @@ from packaging.requirements import Requirement
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from looped_common.errors import UserError
-from pipeline.devices import Ranks
 from pipeline.execute import checkup
-from pipeline.train.batches import BatchShape, MicroBatch
+from pipeline.inference.batches import MicroBatch
+from pipeline.runtime.devices import Ranks
+from pipeline.train.batches import BatchShape
 from pipeline.train.config import build_config
 from pipeline.train.cost import total_steps
 from pipeline.train.draws import sequence_at
 from pipeline.train.fused import find_obstacle
-from pipeline.train.loss import cross_entropy
-from pipeline.train.optimizers import newton_schulz
-from pipeline.train.schedule import WarmupStableDecay
+from pipeline.train.objectives import cross_entropy
+from pipeline.train.optimizers import WarmupStableDecay, newton_schulz
 from pipeline.train.settings import OptimSettings, TrainSettings
 from tests.tiny import random_ids, tiny_model
 

@@ -15,8 +15,7 @@ from pipeline.extend import load_plugin
 from pipeline.model import ModelError
 from pipeline.model.registry import LOADED
 from pipeline.train.config import build_config
-from pipeline.train.job import OtherRun, preflight
-from pipeline.train.naming import run_dir
+from pipeline.train.job import OtherRun, preflight, run_dir
 from tests.commands import refusal
 from tests.shards import make_data, tiny_run
 from tests.tiny import random_ids, tiny_config, tiny_model
@@ -58,10 +57,10 @@ def test_in_a_fixed_folder_changed_code_goes_on_only_when_asked(data, plugin, tm
         return preflight(build_config([tiny_run(data, tmp_path / "run", **changes)], "test"), 1)
 
     job = check(GATED)
-    job.run.create({"recipe": job.recipe, "parent": None}, {})
+    job.run.create(job.describe(), {})
     job.run.checkpoint(1).mkdir(parents=True)
     check(REFORMATTED)
-    with pytest.raises(OtherRun, match=r"other code than idea\.py.*run\.allow_changed_code=true"):
+    with pytest.raises(OtherRun, match=r"other code \(plugins: idea\.py.*run\.allow_changed_code=true"):
         check(EDITED)
     check(EDITED, run={"allow_changed_code": True})
 
@@ -172,7 +171,7 @@ def test_a_run_of_the_earlier_schedule_is_not_quietly_started_again(data, tmp_pa
         return preflight(build_config([tiny_run(data, **{"run.root": str(tmp_path)} | changes)], "test"), 1)
 
     job = check()
-    job.run.create({"recipe": job.recipe, "parent": None}, {})
+    job.run.create({key: value for key, value in job.describe().items() if key != "cost"}, {})  # as 0.1.0
     job.run.checkpoint(1).mkdir(parents=True)
     with pytest.raises(UserError, match=rf"{re.escape(job.run.path.name)}: .*optim\.final_lr=0 to go on"):
         check(**{"optim.final_lr": 0.1})

@@ -146,7 +146,7 @@ class Ranks:
         """What `find` gives on rank 0, or its refusal, on every rank. Nodes may see a shared folder differently."""
         try:
             found = find() if self.is_main else None
-        except UserError as error:
+        except ValueError as error:  # a UserError, or the model's own
             self.gather((None, str(error)))
             raise
         value, refusal = self.gather((found, ""))[0]

@@ -9,27 +9,31 @@ from pathlib import Path
 from typing import Any
 
 import data_prep
+from data_prep.manifest import MANIFEST
 from looped_common.errors import UserError
 from looped_common.files import sha256_json
 from looped_common.settings import SettingsT, Tree, validate
 from pipeline import analyze, evaluate
 from pipeline.execute.jobs import TASK_DATA, data_recipe
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.scores import read_headline_items
-from pipeline.runs.study_folder import RECORD, Member, StudyFolder, Trial
+from pipeline.runtime.requests import count_scored
+from pipeline.runtime.results import Status
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.scores import VALIDATION, read_headline_items, read_record
+from pipeline.runtime.study_folder import RECORD, Member, StudyFolder, Trial
 from pipeline.study.arms import Arm, Study
 from pipeline.train.config import RunConfig
-from pipeline.train.job import with_absolute_paths
+from pipeline.train.job import check_gradients, check_settings, run_dir, with_absolute_paths
 from pipeline.train.settings import DataSettings
 
 Request = evaluate.EvalRequest | analyze.AnalysisRequest
 _TUNING = "eval-tuning"
 _VALIDATION_DATA = "validation-data"  # among the runs
-_KEPT_FOR_TUNING = 0.25  # of the validation sequences
+_REPORTED_SHARE = 0.75  # of each source's validation sequences in a tuned study; the rest choose among its trials
+_HELD_OUT_KEYS = ("data", "mix")
 
 
 @dataclass
-class Stages:
+class RunWork:
     """One run: its training, and what follows."""
 
     member: Member
@@ -45,28 +49,29 @@ class Stages:
         return [request for request in self.requests if not self.is_answered(request)]
 
     def is_answered(self, request: Request) -> bool:
-        if not self.run.is_finished():
-            return False
-        if isinstance(request, evaluate.EvalRequest):
-            return evaluate.is_up_to_date(request)
-        return analyze.is_up_to_date(request)
+        return self.run.is_finished() and request.status().holds
+
+    def mark_results(self, status: Status | None = None) -> None:
+        """Leave each result's status beside it, where the report and MLflow find it."""
+        for request in self.requests:
+            request.result.mark(status or request.status())
 
 
-class Agenda:
+class PendingWork:
     def __init__(self, study: Study) -> None:
         self.study = study
-        self.trials = [_trial(study, *each) for each in study.trials()]
         is_new = not (study.folder / RECORD).is_file()
         self.earlier = StudyFolder(study.folder, study.name, []) if is_new else StudyFolder.open(study.folder)
-        self.members: list[Stages] = []
+        self.trials: list[RunWork] = []
+        self.members: list[RunWork] = []
         self._measured_with = {
             "eval": sha256_json([study.settings.evaluate, study.is_tuned])[:8],
             "analysis": sha256_json(study.settings.analyze)[:8],
         }
 
     def record(self) -> StudyFolder:
-        members = [stages.member for stages in self.members]
-        trials = [stages.member for stages in self.trials if isinstance(stages.member, Trial)]
+        members = [run_work.member for run_work in self.members]
+        trials = [run_work.member for run_work in self.trials if isinstance(run_work.member, Trial)]
         study = self.study
         kept = {member.run.path.resolve() for member in (*members, *trials)}
         before = dict.fromkeys([*self.earlier.dropped, *(member.run for member in self.earlier.everyone)])
@@ -76,7 +81,11 @@ class Agenda:
             study.folder, study.name, members, trials, study.questions, self._measured_with, dropped, parents
         )
 
-    def enrol(self) -> None:
+    def list_trials(self) -> None:
+        """Call it once the data is made, if it can be, since a run is found by its data's fingerprint."""
+        self.trials = [_trial(self.study, *each) for each in self.study.trials()]
+
+    def list_members(self) -> None:
         """Make a member of each seed of each arm, but for arms that are still to be tuned."""
         chosen, held = self._choose(), self._held_folders()
         self.members = []
@@ -84,33 +93,34 @@ class Agenda:
             config = with_absolute_paths(given)
             if self.study.is_tuned and not (arm.name in chosen if arm.tune else _has_data(self.study, config)):
                 continue
-            requests = requests_of(self.study, config, self._scored(config) if self.study.is_tuned else None)
-            stages = Stages(_member(Member, arm, config), config, requests)
-            self._place(stages, held.get(stages.run.path.resolve(), []))
-            self.members.append(stages)
+            if self.study.is_tuned:
+                _check_enough_sequences(_tuning_request(self.study, config))
+            run_work = RunWork(_member(Member, arm, config), config, requests_of(self.study, config))
+            self._place(run_work, held.get(run_work.run.path.resolve(), []))
+            self.members.append(run_work)
 
     def _choose(self) -> dict[str, Tree]:
         """Each arm's best settings, once every trial of it has a loss or has diverged."""
-        by_arm: dict[str, list[Stages]] = {}
-        for stages in self.trials:
-            by_arm.setdefault(stages.member.arm, []).append(stages)
+        by_arm: dict[str, list[RunWork]] = {}
+        for run_work in self.trials:
+            by_arm.setdefault(run_work.member.arm, []).append(run_work)
         chosen = {}
         for arm, trials in by_arm.items():
-            losses = [self._loss(stages) for stages in trials]
+            losses = [self._loss(run_work) for run_work in trials]
             finite: dict[float, Tree] = {}
-            for stages, loss in zip(trials, losses, strict=True):
-                assert isinstance(stages.member, Trial)
+            for run_work, loss in zip(trials, losses, strict=True):
+                assert isinstance(run_work.member, Trial)
                 if loss is not None and math.isfinite(loss):
-                    finite.setdefault(loss, stages.member.settings)
-                    stages.member = replace(stages.member, loss=loss)
+                    finite.setdefault(loss, run_work.member.settings)
+                    run_work.member = replace(run_work.member, loss=loss)
                 elif loss is not None:  # a sweep is meant to go too far, so this is no failure if another works
                     error = "every trial of this arm diverged" if set(losses) == {math.inf} else None
-                    stages.member = replace(stages.member, error=error)
+                    run_work.member = replace(run_work.member, error=error)
             if finite and None not in losses:
                 chosen[arm] = finite[min(finite)]
         return chosen
 
-    def _loss(self, trial: Stages) -> float | None:
+    def _loss(self, trial: RunWork) -> float | None:
         """On the sequences that the report leaves alone. Infinite if it diverged, and None if it is not known yet."""
         if trial.member.is_other_run:
             return None
@@ -118,22 +128,11 @@ class Agenda:
             return math.inf
         if trial.member.error or trial.pending():
             return None
-        loss = float(
-            read_headline_items(trial.member.evaluation)["validation"][self._first_kept(trial.config) :].mean()
-        )
+        items, sources = read_headline_items(trial.member.evaluation), read_record(trial.member.evaluation)["sources"]
+        shares = {f"{VALIDATION}/{name}": source["share"] for name, source in sources.items()} or {VALIDATION: 1}
+        kept = {task: items[task][count_scored(len(items[task]), None, _REPORTED_SHARE) :] for task in shares}
+        loss = sum(share * float(kept[task].mean()) for task, share in shares.items())
         return loss if math.isfinite(loss) else math.inf
-
-    def _scored(self, config: RunConfig) -> int:
-        """How many validation sequences the report of a tuned study scores."""
-        asked, most = self.study.settings.evaluate or {}, self._first_kept(config)
-        return min(int(asked.get("sequences") or asked.get("limit") or most), most)
-
-    def _first_kept(self, config: RunConfig) -> int:
-        """The validation sequences from this one on choose among the trials."""
-        data = _scored_data(self.study, config)
-        if (total := data_prep.read_manifest(data).sequences("val")) < 2:
-            raise UserError(f"tune: {data} has too few validation sequences; raise val_fraction")
-        return int(total * (1 - _KEPT_FOR_TUNING))
 
     def _held_folders(self) -> dict[Path, list[tuple[StudyFolder, Member]]]:
         """By run, the studies that have it as a member, this one as it was last launched among them."""
@@ -143,13 +142,13 @@ class Agenda:
                 held.setdefault(member.run.path, []).append((study, member))
         return held
 
-    def _place(self, stages: Stages, holders: list[tuple[StudyFolder, Member]]) -> None:
+    def _place(self, run_work: RunWork, holders: list[tuple[StudyFolder, Member]]) -> None:
         """Give each request a folder in which it overwrites no other study's results.
 
-        That is any which already answers it. Else it is the usual one if that is ours, and else one named after our
-        settings.
+        Reuse a folder whose results are up to date. Otherwise take the usual folder if it is this study's, or else one
+        that is named after this study's settings.
         """
-        for at, request in enumerate(stages.requests):
+        for at, request in enumerate(run_work.requests):
             usual = request.out.name
             field = "evaluation_name" if isinstance(request, evaluate.EvalRequest) else "analysis_name"
             key, ours, is_taken = self._measured_with[usual], None, False
@@ -160,11 +159,11 @@ class Agenda:
                     is_taken = True
             is_free = not is_taken and (ours == usual or not any(request.out.glob("*.json")))
             names = dict.fromkeys(filter(None, (ours, usual, f"{usual}-{key}")))
-            moved = {name: request.model_copy(update={"out": stages.run.path / name}) for name in names}
-            answered = (name for name in names if stages.is_answered(moved[name]))
+            moved = {name: request.model_copy(update={"out": run_work.run.path / name}) for name in names}
+            answered = (name for name in names if run_work.is_answered(moved[name]))
             name = next(answered, usual if is_free else f"{usual}-{key}")
             change: Tree = {field: name}
-            stages.requests[at], stages.member = moved[name], replace(stages.member, **change)
+            run_work.requests[at], run_work.member = moved[name], replace(run_work.member, **change)
 
 
 def _studies_in(folder: Path) -> Iterator[StudyFolder]:
@@ -177,25 +176,41 @@ def _member(kind: type[Member], arm: Arm, config: RunConfig, **more: Any) -> Mem
     return kind(arm.name, arm.baseline, config.train.seed, RunFolder(Path(str(config.run.dir))), **more)
 
 
-def _trial(study: Study, arm: Arm, point: Tree, given: RunConfig) -> Stages:
-    """It is scored at K on every validation sequence, so that studies with the same data ask the same of it."""
-    config = with_absolute_paths(given)
-    data = _scored_data(study, config).absolute()
-    name = _TUNING if data == _validation_data(config) else f"{_TUNING}-{sha256_json(str(data))[:8]}"
-    trial = _member(Trial, arm, config, evaluation_name=name, settings=point)
-    settings = {"model": trial.run.model, "out": trial.evaluation, "data": data}
-    request = validate(evaluate.EvalRequest, settings | _consent(config) | {"loops": config.model.shape.loops}, "tune")
-    return Stages(trial, config, [request])
+def _trial(study: Study, arm: Arm, point: Tree, given: RunConfig) -> RunWork:
+    request = _tuning_request(study, config := with_absolute_paths(given))
+    return RunWork(_member(Trial, arm, config, evaluation_name=request.out.name, settings=point), config, [request])
+
+
+def _tuning_request(study: Study, config: RunConfig) -> evaluate.EvalRequest:
+    """A trial is scored at K on every validation sequence, so that studies with the same data ask the same of it."""
+    run, settings = RunFolder(Path(str(config.run.dir))), study.settings.evaluate or {}
+    given = {key: settings[key] for key in _HELD_OUT_KEYS if settings.get(key)}
+    if data := given.get("data"):
+        given["data"] = str(Path(data).expanduser().absolute())
+    heldout = given or _own_data(config)
+    if settings.get("mask_documents") is not None:
+        heldout = heldout | {"mask_documents": settings["mask_documents"]}
+    label = heldout["data"] if list(heldout) == ["data"] else heldout
+    name = _TUNING if heldout == _own_data(config) else f"{_TUNING}-{sha256_json(label)[:8]}"
+    ours = {"model": run.model, "out": run.path / name, "loops": config.model.shape.loops}
+    return validate(evaluate.EvalRequest, ours | heldout | _consent(config), "tune")
+
+
+def _check_enough_sequences(request: evaluate.EvalRequest) -> None:
+    sizes = {data: data_prep.read_manifest(data).sequences("val") for data in request.sources}
+    if too_small := [data for data, size in sizes.items() if size == 1 or not any(sizes.values())]:
+        raise UserError(f"tune: {too_small[0]} has too few validation sequences; raise val_fraction")
 
 
 def _consent(config: RunConfig) -> Tree:
-    """To name a plugin is to trust it in one's own runs."""
+    """A user who names a plugin trusts it in their own runs."""
     return {"trust_code": bool(config.plugins)}
 
 
-def _validation_data(config: RunConfig) -> Path:
-    """That of a mixture's heaviest source."""
-    return _on_shared_disk(config.data.main or "", Path(config.run.root))
+def _own_data(config: RunConfig) -> Tree:
+    """The data that the run trains on, as a request names it."""
+    mix = {str(_on_shared_disk(place, Path(config.run.root))): weight for place, weight in config.data.weights.items()}
+    return {"mix": mix} if len(mix) > 1 else {"data": next(iter(mix), "")}
 
 
 @cache
@@ -205,33 +220,33 @@ def _on_shared_disk(location: str, root: Path) -> Path:
 
 
 def fetch_validation_data(study: Study) -> None:
-    for location in dict.fromkeys(str(arm.config.data.main) for arm in study.arms):
+    _on_shared_disk.cache_clear()
+    for location in dict.fromkeys(location for arm in study.arms for location in arm.config.data.weights):
         data_prep.local_folder(location, study.root / _VALIDATION_DATA, shards="val")
 
 
-def _scored_data(study: Study, config: RunConfig) -> Path:
-    given = (study.settings.evaluate or {}).get("data")
-    return Path(given).expanduser() if given else _validation_data(config)
-
-
 def _has_data(study: Study, config: RunConfig) -> bool:
-    return (_scored_data(study, config) / "manifest.json").is_file()
+    return all((data / MANIFEST).is_file() for data in _tuning_request(study, config).sources)
 
 
-def requests_of(study: Study, config: RunConfig, sequences: int | None = None) -> list[Request]:
+def requests_of(study: Study, config: RunConfig) -> list[Request]:
     """The evaluation and the analysis that follow a member's training, aimed at the usual folders."""
     run, is_looped = RunFolder(Path(str(config.run.dir))), config.model.shape.loops > 1
-    ours = {"model": run.model, "data": _validation_data(config)} | _consent(config)
+
+    def ours(settings: Tree, out: Path) -> Tree:
+        data = {} if settings.keys() & _HELD_OUT_KEYS else _own_data(config)
+        return {"model": run.model, "out": out} | data | _consent(config)
+
     requests: list[Request] = []
     if (settings := study.settings.evaluate) is not False:
         chosen = {"task_data": Path(config.run.root) / TASK_DATA} | settings
         if chosen.get("tasks") in ("none", []):
             chosen |= {"tasks": None, "task_data": None}
         chosen |= {} if is_looped else {"loops": 1}
-        chosen |= {"sequences": sequences} if sequences else {}
-        requests.append(_request(evaluate.EvalRequest, "evaluate", chosen, ours | {"out": run.evaluation}, study))
+        chosen |= {"share": _REPORTED_SHARE} if study.is_tuned else {}
+        requests.append(_request(evaluate.EvalRequest, "evaluate", chosen, ours(settings, run.evaluation), study))
     if (settings := study.settings.analyze) is not False and is_looped:
-        requests.append(_request(analyze.AnalysisRequest, "analyze", settings, ours | {"out": run.analysis}, study))
+        requests.append(_request(analyze.AnalysisRequest, "analyze", settings, ours(settings, run.analysis), study))
     return requests
 
 
@@ -256,3 +271,14 @@ def check_study(study: Study) -> None:
     for arm in study.arms:
         requests_of(study, arm.config.model_copy(update={"data": DataSettings()}))  # nothing is fetched for a check
     data_recipes(study)
+
+
+def check_training(study: Study, ranks: int) -> None:
+    """The same for training, on each arm's first seed and its trials."""
+    first_seeds = [*study.runs()][: len(study.arms)]
+    for arm, config in [*first_seeds, *((arm, config) for arm, _, config in study.trials())]:
+        check_settings(config, ranks)
+        try:
+            check_gradients(config, RunFolder(run_dir(config)))
+        except UserError as error:
+            raise UserError(f"{arm.name}: {error}") from error

@@ -1,4 +1,4 @@
-"""What a model is scored on. An exam turns into pieces of work, and their results into a sheet for each depth."""
+"""What each task asks of a model. Its requests become units of work, whose results are graded at each depth."""
 
 import json
 import math
@@ -16,11 +16,11 @@ from looped_common.errors import UserError
 from looped_common.files import sha256_json
 from pipeline.evaluate.answers import Prompt, Stopping, answer
 from pipeline.evaluate.catalog import TEXT
-from pipeline.evaluate.depths import Depth, Exit
 from pipeline.evaluate.queries import Encoder, Query, Tree, grow_trees, in_batches
-from pipeline.evaluate.results import Item, Metric, Sheet, Task
+from pipeline.evaluate.results import Item, Metric, Task, TaskResults
 from pipeline.evaluate.scorer import Scorer
-from pipeline.evaluate.work import PIECE_TOKENS, ByDepth, Piece
+from pipeline.evaluate.work import UNIT_TOKENS, ByDepth, WorkUnit
+from pipeline.inference.depths import Depth, Exit
 
 if TYPE_CHECKING:  # lm_eval takes seconds to import, and the validation loss does not need it
     from pipeline.evaluate.tasks import HarnessTask
@@ -28,16 +28,16 @@ if TYPE_CHECKING:  # lm_eval takes seconds to import, and the validation loss do
 Results = Mapping[str, ByDepth]
 
 # Decoding feeds one token a row, so it needs many more rows to keep a GPU busy.
-_ANSWER_PIECE_TOKENS = 4 * PIECE_TOKENS
+_ANSWER_UNIT_TOKENS = 4 * UNIT_TOKENS
 
 
-class Exam(Protocol):
+class TaskRequests(Protocol):
     @property
     def task(self) -> Task: ...
 
-    def pieces(self, scorer: Scorer) -> list[Piece]: ...
+    def work(self, scorer: Scorer) -> list[WorkUnit]: ...
 
-    def mark(self, results: Results, depth: Depth) -> Sheet: ...
+    def grade(self, results: Results, depth: Depth) -> TaskResults: ...
 
     def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
         """Each item's mean over the tokens that it scores or generates."""
@@ -49,8 +49,8 @@ class _Likelihoods:
     def __init__(self, requests: Sequence[Sequence[Query]], greedy: bool = False) -> None:
         queries = [query for request in requests for query in request]
         trees = grow_trees(query for query in queries if query.scored)
-        batches = in_batches(trees, PIECE_TOKENS, padding=sys.maxsize)
-        self._trees, self._greedy = {_hash(batch) + "greedy" * greedy: batch for batch in batches}, greedy
+        batches = in_batches(trees, UNIT_TOKENS, padding=sys.maxsize)
+        self._trees, self._greedy = {_hash(batch) + ("greedy" if greedy else ""): batch for batch in batches}, greedy
         slots = {query: slot for slot, query in enumerate(query for tree in trees for query in tree.queries)}
         self._slots = np.array([slots.get(query, -1) for query in queries], int)  # -1 if it has no tokens to score
         self._owners = np.repeat(np.arange(len(requests)), [len(request) for request in requests])
@@ -58,16 +58,16 @@ class _Likelihoods:
         self.is_empty = self._sum(self._slots < 0) > 0
         self.tokens = self._sum(np.array([query.scored for query in queries]))
 
-    def pieces(self, scorer: Scorer) -> list[Piece]:
+    def work(self, scorer: Scorer) -> list[WorkUnit]:
         score = partial(scorer.logprobs, greedy=True) if self._greedy else scorer.logprobs
-        return [Piece(key, sum(map(len, trees)), partial(score, trees)) for key, trees in self._trees.items()]
+        return [WorkUnit(key, sum(map(len, trees)), partial(score, trees)) for key, trees in self._trees.items()]
 
     def collect(self, results: Results, depth: Depth) -> tuple[np.ndarray, np.ndarray]:
         """Each request's log-probability, and whether greedy decoding is known to give its tokens."""
         logprobs = self._column(results, depth, 0, unscored=-np.inf)
-        return logprobs, self._column(results, depth, 1, unscored=1) == 0 if self._greedy else np.zeros(
-            self._count, bool
-        )
+        if not self._greedy:
+            return logprobs, np.zeros(self._count, bool)
+        return logprobs, self._column(results, depth, 1, unscored=1) == 0
 
     def loops(self, results: Results, depth: Exit) -> np.ndarray:
         """The sum over each request's tokens."""
@@ -96,14 +96,14 @@ class _Answers:
             distinct = {prompt for prompt, own in requests if own == stopping}
             prompts = sorted(distinct, key=lambda prompt: (-len(prompt), prompt))
             while prompts:
-                size = max(_ANSWER_PIECE_TOKENS // (len(prompts[0]) + stopping.most_tokens), 1)
+                size = max(_ANSWER_UNIT_TOKENS // (len(prompts[0]) + stopping.most_tokens), 1)
                 batch, prompts = prompts[:size], prompts[size:]
                 key = sha256_json([batch, stopping.texts, stopping.most_tokens])
                 self._batches[key] = batch, stopping
 
-    def pieces(self, scorer: Scorer) -> list[Piece]:
+    def work(self, scorer: Scorer) -> list[WorkUnit]:
         return [
-            Piece(key, sum(len(each) + stop.most_tokens for each in prompts), partial(answer, scorer, prompts, stop))
+            WorkUnit(key, sum(len(each) + stop.most_tokens for each in prompts), partial(answer, scorer, prompts, stop))
             for key, (prompts, stop) in self._batches.items()
         ]
 
@@ -126,7 +126,7 @@ class _Answers:
         return [(stopping, found[prompt, stopping]) for prompt, stopping in self._requests]
 
 
-class HarnessExam:
+class HarnessRequests:
     """Answers the requests of one of lm-evaluation-harness's tasks."""
 
     def __init__(self, task: "HarnessTask", encoder: Encoder) -> None:
@@ -165,10 +165,10 @@ class HarnessExam:
                 queries.append(self._encoder.windows(*request.args))
         return _Likelihoods(queries, self.task.needs_greedy)
 
-    def pieces(self, scorer: Scorer) -> list[Piece]:
-        return self._likelihoods.pieces(scorer) + self._answers.pieces(scorer)
+    def work(self, scorer: Scorer) -> list[WorkUnit]:
+        return self._likelihoods.work(scorer) + self._answers.work(scorer)
 
-    def mark(self, results: Results, depth: Depth) -> Sheet:
+    def grade(self, results: Results, depth: Depth) -> TaskResults:
         task, scored = self.task, ~self._generates
         logprobs, is_greedy = self._likelihoods.collect(results, depth)
         answers = self._answers.collect(results, depth)
@@ -191,7 +191,7 @@ class HarnessExam:
             columns["text"] = [by_item.get(item) for item in range(len(task.items))]
         if grades.keys() - {"acc", "acc_norm"}:
             columns["metrics"] = _as_json(grades, len(task.items))
-        return Sheet(task, metrics, columns)
+        return TaskResults(task, metrics, columns)
 
     def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
         counts = np.zeros((len(self._requests), 2))
@@ -205,7 +205,7 @@ class HarnessExam:
         return np.bincount(self._items, requests, len(self.task.items)) > 0
 
 
-class TextExam:
+class TextRequests:
     """The loss on documents. Bits per byte do not depend on how a tokenizer cuts them."""
 
     def __init__(self, documents: Sequence[str], is_cut: bool, encoder: Encoder) -> None:
@@ -216,10 +216,10 @@ class TextExam:
     def _likelihoods(self) -> _Likelihoods:
         return _Likelihoods([self._encoder.windows(text) for text in self._documents])
 
-    def pieces(self, scorer: Scorer) -> list[Piece]:
-        return self._likelihoods.pieces(scorer)
+    def work(self, scorer: Scorer) -> list[WorkUnit]:
+        return self._likelihoods.work(scorer)
 
-    def mark(self, results: Results, depth: Depth) -> Sheet:
+    def grade(self, results: Results, depth: Depth) -> TaskResults:
         logprobs, _ = self._likelihoods.collect(results, depth)
         tokens = self._likelihoods.tokens.astype(int)
         sizes = np.array([len(text.encode()) for text in self._documents])
@@ -229,16 +229,16 @@ class TextExam:
         }
         counts = {"tokens": dict(enumerate(tokens.tolist())), "bytes": dict(enumerate(sizes.tolist()))}
         columns = {"logprobs": logprobs[:, None].tolist(), "metrics": _as_json(counts, len(sizes))}
-        return Sheet(self.task, metrics, columns | {"non_finite": ~np.isfinite(logprobs)})
+        return TaskResults(self.task, metrics, columns | {"non_finite": ~np.isfinite(logprobs)})
 
     def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
         return self._likelihoods.loops(results, depth) / self._likelihoods.tokens.clip(min=1)
 
 
-class GeneratedExam:
+class GeneratedRequests:
     """A generated folder's held-out task. An item is solved if each of its labels is the likeliest token."""
 
-    def __init__(self, levels: Sequence[Level], record: TaskRecord, limit: int | None) -> None:
+    def __init__(self, name: str, levels: Sequence[Level], record: TaskRecord, limit: int | None) -> None:
         items, requests = [], []
         for level in levels:
             for inputs, labels in zip(level.inputs[:limit].tolist(), level.labels[:limit].tolist(), strict=True):
@@ -248,19 +248,17 @@ class GeneratedExam:
                 items.append(Item([inputs, labels], golds=golds, difficulty=level.difficulty, chance=level.chance))
         is_cut = len(items) < sum(len(level.inputs) for level in levels)
         unit = levels[0].name.removeprefix(f"{record.name}/").rpartition("_")[0]
-        hardest = max((level.difficulty for level in levels if level.is_trained), default=None)
-        self.task = Task(
-            record.name, items, is_cut, "acc", record.sha256, difficulty_unit=unit, hardest_trained=hardest
-        )
+        self.task = Task(name, items, is_cut, "acc", record.sha256, difficulty_unit=unit)
+        self.generator = record.name
         self._likelihoods = _Likelihoods(requests, greedy=True)
 
-    def pieces(self, scorer: Scorer) -> list[Piece]:
-        return self._likelihoods.pieces(scorer)
+    def work(self, scorer: Scorer) -> list[WorkUnit]:
+        return self._likelihoods.work(scorer)
 
-    def mark(self, results: Results, depth: Depth) -> Sheet:
+    def grade(self, results: Results, depth: Depth) -> TaskResults:
         logprobs, is_solved = self._likelihoods.collect(results, depth)
         columns = {"logprobs": logprobs[:, None].tolist(), "non_finite": ~np.isfinite(logprobs)}
-        return Sheet(self.task, {"acc": Metric.mean((is_solved & np.isfinite(logprobs)).astype(float))}, columns)
+        return TaskResults(self.task, {"acc": Metric.mean((is_solved & np.isfinite(logprobs)).astype(float))}, columns)
 
     def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
         return self._likelihoods.loops(results, depth) / self._likelihoods.tokens

@@ -7,18 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pipeline.model import Context, LoopedLM, ModelConfig
-from pipeline.model.variants import Variant, exit_loop
+from pipeline.model import MAX_LOOPS, Context, Layout, LoopedLM
+from pipeline.model.looped_lm import Watch
+from pipeline.model.variants import exit_loop
 
 
 @dataclass(frozen=True)
 class Exit:
-    """A token is read out at the first loop by which its exit probabilities add up to `threshold`, or else at K.
+    """A token is read out at the first loop by which its exit probabilities add up to `threshold`, or else at the last.
 
-    As in Ouro, every token still runs all K loops, so each loop has its own keys and values.
+    As in Ouro, every token still runs all the loops, so each loop has its own keys and values.
     """
 
     threshold: float
+    loops: int | None = None  # by default K
 
 
 Depth = int | Exit
@@ -31,24 +33,29 @@ class ReadOut(NamedTuple):
     loops: Tensor | None = None  # under an `Exit`: where each token left, [batch, length]
 
 
-def has_exit_gate(config: ModelConfig) -> bool:
-    return config.shape.loops > 1 and config.part("variant").exit_logit is not Variant.exit_logit
+def default_loop_counts(layout: Layout) -> range:
+    """1 to 3K, as in the paper. A NonLoop model runs once."""
+    return range(1, 2 if layout.loops == 1 else min(3 * layout.loops, MAX_LOOPS) + 1)
 
 
 def read_outs(
-    model: LoopedLM, input_ids: Tensor, depths: Sequence[Depth], context: Context | None = None
+    model: LoopedLM,
+    input_ids: Tensor,
+    depths: Sequence[Depth],
+    context: Context | None = None,
+    watch: Watch | None = None,
 ) -> Iterator[ReadOut]:
-    for state in model.sweep(input_ids, [depth for depth in depths if isinstance(depth, int)], context):
+    """The loop counts in rising order, and then the exits, which must all have the same `loops`."""
+    for state in model.sweep(input_ids, [depth for depth in depths if isinstance(depth, int)], context, watch):
         yield ReadOut(state.loop, model.read_out(state), state.hidden)
     if exits := [depth for depth in depths if isinstance(depth, Exit)]:
         yield from _at_exits(model, input_ids, exits, context)
 
 
 def _at_exits(model: LoopedLM, input_ids: Tensor, exits: Sequence[Exit], context: Context | None) -> Iterator[ReadOut]:
-    state, by_loop = model.embed(input_ids, context=context), []
-    for _ in state.path:
-        state = model.step(state)
-        by_loop.append(model.read_out(state))
+    by_loop: list[Tensor] = []
+    start = model.embed(input_ids, exits[0].loops, context)
+    state = model.unroll(start, watch=lambda each: by_loop.append(model.read_out(each)))
     hidden = torch.stack(by_loop)
     with torch.autocast(hidden.device.type, enabled=False):
         logits = model.variant.exit_logit(hidden)

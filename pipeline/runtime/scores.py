@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from looped_common.errors import UserError
-from looped_common.files import read_json
 from looped_common.tables import read_csv, write_csv
+from pipeline.runtime.results import Result
 
-FORMAT_VERSION = 1
 RECORD, SCORES, CURVES = "evaluation.json", "scores.csv", "curves.png"
 ITEMS, SEQUENCES = "items.parquet", "validation.parquet"
 CHECKPOINT_SCORES, CHECKPOINT_CURVES = "checkpoints.csv", "checkpoints.png"
 EXIT_SCORES, EXIT_ITEMS, EXIT_CURVES = "exits.csv", "exits.parquet", "exits.png"
 DIFFICULTY_CURVES = "difficulty.png"
 VALIDATION = "validation"
+SOURCE = "source"  # the kind of a score on one source of a mixture, whose task is validation/NAME
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Score:
     ci_low: float | None
     ci_high: float | None
     regime: str
-    kind: str  # validation, group, task, subtask or difficulty
+    kind: str  # validation, source, group, task, subtask or difficulty
     headline: bool  # the one metric that stands for this task
     partial: bool  # some of its items were left out
     chance: float | None = None
@@ -46,7 +46,7 @@ class Score:
     lower_is_better: bool = False
 
     def __post_init__(self) -> None:
-        if self.kind == VALIDATION:  # older files lack the column
+        if self.kind in (VALIDATION, SOURCE):
             object.__setattr__(self, "lower_is_better", True)
 
     @property
@@ -77,7 +77,7 @@ def is_share(metric: str) -> bool:
 
 def read_record(folder: str | Path) -> dict[str, Any]:
     """evaluation.json: what the scores were made from. It is written last, so it vouches for the other files."""
-    return read_json(Path(folder, RECORD), FORMAT_VERSION)
+    return Result(Path(folder), "evaluation").record
 
 
 def write_scores(folder: Path, scores: Iterable[Score], name: str = SCORES) -> None:
@@ -119,7 +119,7 @@ def read_item_scores(folder: str | Path, loops: int, metric: str = "score") -> d
 
 
 def read_headline_items(folder: Path) -> dict[str, np.ndarray]:
-    """[items, loop counts] for every task and for the validation loss. A column's mean is the task's headline score.
+    """[items, loop counts] for every task, the validation loss and its sources. A column's mean is the headline score.
 
     For a score that is no plain mean, such as bits per byte, these are the items' first-order parts in it. So the
     intervals and paired tests for means serve every metric.
@@ -132,7 +132,10 @@ def read_headline_items(folder: Path) -> dict[str, np.ndarray]:
         columns = [read_item_scores(folder, count) for count in counts]
         items = {task: np.stack([column[task] for column in columns], 1) for task in record["tasks"]}
     if SEQUENCES in record["files"]:
-        table = pq.read_table(folder / SEQUENCES).sort_by([("sequence", "ascending"), ("loops", "ascending")])
+        table = pq.read_table(folder / SEQUENCES)  # every sequence at the first loop count, then at the next
         values = table["score" if "score" in table.column_names else "loss"]
-        items[VALIDATION] = values.to_numpy().reshape(-1, len(counts))
+        items[VALIDATION] = values.to_numpy().reshape(len(counts), -1).T
+        for name in record["sources"]:
+            own = table["source_score"].to_numpy()[table["source"].to_numpy() == name]
+            items[f"{VALIDATION}/{name}"] = own.reshape(len(counts), -1).T
     return items

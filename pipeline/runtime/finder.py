@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from pipeline.runs.provenance import FROZEN_STATE
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.study_folder import RECORD as STUDY_RECORD
-from pipeline.runs.study_folder import StudyFolder
+from pipeline.runtime.provenance import FROZEN_STATE
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.study_folder import RECORD as STUDY_RECORD
+from pipeline.runtime.study_folder import StudyFolder
 
 Kind = Literal["run", "evaluation", "study"]
 # The file that makes a folder one of these. Evaluations and studies refer to runs, so runs come first.

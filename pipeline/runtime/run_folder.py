@@ -3,6 +3,7 @@
 Another node may have just written any of them, so each is looked for with `is_visible`, which NFS's cache cannot fool.
 """
 
+import itertools
 import json
 import math
 import os
@@ -17,9 +18,14 @@ from typing import Any, Literal
 
 from looped_common.errors import UserError
 from looped_common.files import is_visible, read_json, sync_to_disk, write_json, write_text
-from looped_common.lock import is_held
+from looped_common.lock import WriterLock, is_held
+from looped_common.progress import note, warn
 from looped_common.yaml_files import dump_yaml, read_yaml
-from pipeline.runs.provenance import code_state, only_code, package_versions
+from pipeline.runtime import migrations
+from pipeline.runtime.checkpoint import Checkpoint
+from pipeline.runtime.experiment import Experiment
+from pipeline.runtime.provenance import code_state, package_versions
+from pipeline.runtime.weights import CHECKS, CONFIG, WEIGHTS, content_hash
 
 FORMAT_VERSION = 1
 Outcome = Literal["finished", "stopped", "diverged", "failed"]
@@ -88,10 +94,21 @@ class RunFolder:
         return is_visible(self.path / "run.json")
 
     def is_finished(self) -> bool:
-        return is_visible(self.model / "config.json")
+        """A run stays finished if its weights are deleted."""
+        return self.has_weights() or [attempt.outcome for attempt in self.attempts()[-1:]] == ["finished"]
+
+    def has_weights(self) -> bool:
+        return is_visible(self.model / CONFIG) and is_visible(self.model / WEIGHTS)
+
+    def has_lost_weights(self) -> bool:
+        return self.is_finished() and not self.has_weights()
 
     def has_progress(self) -> bool:
         return self.is_finished() or bool(self.checkpoint_steps()) or next(self.metrics(), None) is not None
+
+    def has_begun(self) -> bool:
+        """Whether it is a run that has taken a step. Until then, its folder may be given to another experiment."""
+        return self.exists() and self.has_progress()
 
     def is_in_use(self) -> bool:
         """Whether it is being trained, evaluated or analysed."""
@@ -114,8 +131,31 @@ class RunFolder:
         write_json(self.path / "data_manifest.json", manifest)
         write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **info})
 
+    def why_weights_are_gone(self) -> str:
+        if self.checkpoint_steps():
+            return f"its weights are gone; `looped train {self.path / 'config.yaml'}` gets them back from a checkpoint"
+        return "its weights are gone, and it has no checkpoint; to train it again, move its folder away"
+
     def info(self) -> dict[str, Any]:
-        return read_json(self.path / "run.json", FORMAT_VERSION)
+        return migrations.upgrade_run(read_json(self.path / "run.json", FORMAT_VERSION))
+
+    def update(self, changes: dict[str, Any]) -> None:
+        write_json(self.path / "run.json", read_json(self.path / "run.json", FORMAT_VERSION) | changes)
+
+    def sources(self) -> list[dict[str, Any]]:
+        """Its data folders, in the order in which they are blended."""
+        return migrations.sources_of(self.info(), self.path)
+
+    def experiment(self) -> Experiment:
+        info = self.info()
+        sources, parent = migrations.sources_of(info, self.path), info["parent"]
+        settings = migrations.length_of(info, self.path) | (
+            {f"train.{parent['kind']}": parent["path"]} if parent else {}
+        )
+        settings["data.path"] = "" if info["recipe"]["data.mix"] else sources[0]["name"]
+        data = {source["fingerprint"]: source["weight"] for source in sources}
+        weights = parent and parent["weights_sha256"]
+        return Experiment.from_stored(info["recipe"], settings=settings, data=data, parent=weights, code=info["code"])
 
     def config(self) -> dict[str, Any]:
         return read_yaml(self.path / "config.yaml")
@@ -135,6 +175,54 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d{7,})", name) for name in _names_in(self.checkpoints))
         return sorted(int(name[1]) for name in names if name)
+
+    @property
+    def final_checkpoint(self) -> Path:
+        return self.checkpoint(self.info()["steps"])
+
+    def trained_weights(self) -> str | None:
+        """The hash of the weights that training ended with, if any file still records it."""
+        with suppress(UserError):
+            return Checkpoint.open(self.final_checkpoint).sha256[WEIGHTS]
+        with suppress(UserError):
+            return self.info().get("weights_sha256") or read_json(self.model / CHECKS).get("weights_sha256")
+        return None
+
+    def has_changed_weights(self) -> bool:
+        """Whether model/ holds other weights than training ended with, through damage or on purpose."""
+        trained = self.has_weights() and self.trained_weights()
+        return bool(trained) and trained != content_hash(self.model / WEIGHTS)
+
+    def install_model(self, checkpoint: Checkpoint) -> None:
+        """Make `checkpoint` the final model. Other weights that stand there are set aside, never overwritten."""
+        weights, trained = self.model / WEIGHTS, checkpoint.sha256[WEIGHTS]
+        if weights.is_file() and content_hash(weights) != trained:
+            places = (self.path / f"model-set-aside-{number}" for number in itertools.count(1))
+            aside = self.model.rename(next(place for place in places if not place.exists()))
+            warn(f"{self.model}: held other weights than training ended with; they are kept in {aside}")
+        self.update({"weights_sha256": trained})
+        checkpoint.copy_model(self.model)
+
+    def restore_changed_model(self) -> None:
+        if self.has_changed_weights() and not self._restore():
+            raise UserError(
+                f"{self.model}: holds other weights than training ended with, and no checkpoint has those; put them "
+                f"back, or move {self.model} away and run this again. `looped eval` scores them as they are"
+            )
+
+    def restore_deleted_model(self) -> None:
+        """If the last checkpoint can. Otherwise the weights stay gone."""
+        if self.has_lost_weights():
+            self._restore()
+
+    def _restore(self) -> bool:
+        # Every rank of an evaluation may find the weights gone.
+        with suppress(UserError), WriterLock(self.path / ".restoring.lock", wait=True):
+            if not self.has_weights() or self.has_changed_weights():
+                self.install_model(checkpoint := Checkpoint.verified(self.final_checkpoint))
+                note(f"{self.model}: is restored from {checkpoint.path.name}")
+            return True
+        return False
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         """One record per step. A line that a crash cut short is left out."""
@@ -172,9 +260,8 @@ class RunFolder:
     def attempts(self) -> list[Attempt]:
         names = sorted(name for name in _names_in(self.path / "attempts") if re.fullmatch(r"\d+\.json", name))
         contents = (read_json(self.path / "attempts" / name, FORMAT_VERSION) for name in names)
-        attempts = (Attempt(**{key: each[key] for key in each if key != "format_version"}) for each in contents)
-        # Releases before 0.3.0 recorded the changes to every file of the checkout.
-        return [replace(each, code=each.code | {"diff": only_code(each.code.get("diff"))}) for each in attempts]
+        upgraded = map(migrations.upgrade_attempt, contents)
+        return [Attempt(**{key: each[key] for key in each if key != "format_version"}) for each in upgraded]
 
     def hosts(self) -> set[str]:
         """Those that led its attempts, as far as their records can be read."""
@@ -210,3 +297,18 @@ def _records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
             yield json.loads(line)
         except ValueError:
             continue
+
+
+def weights_at(path: Path) -> str | None:
+    """The hash of the weights in a model folder, a checkpoint or a finished run, even if the run's were deleted."""
+    for folder in (path, path / "model"):
+        if (folder / WEIGHTS).is_file():
+            return content_hash(folder / WEIGHTS)
+    run = run_of(path)
+    return run.trained_weights() if run and run.is_finished() else None
+
+
+def run_of(model: Path) -> RunFolder | None:
+    """The run that `model` is, or whose final model it is."""
+    run = RunFolder(model.parent if model.name == "model" else model)
+    return run if run.exists() else None

@@ -8,9 +8,9 @@ from statistics import median
 
 from looped_common.errors import UserError
 from looped_common.progress import format_count, format_duration
-from pipeline.runs.finder import find_folders
-from pipeline.runs.run_folder import RunFolder
-from pipeline.runs.study_folder import Member, StudyFolder, Trial
+from pipeline.runtime.finder import find_folders
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.study_folder import Member, StudyFolder
 
 _RECENT_STEPS = 25
 _COLUMNS = ("run", "arm", "seed", "state", "step", "loss", "tokens/s", "left", "checkpoint")
@@ -46,6 +46,9 @@ def _status(label: str, run: RunFolder, members: list[Member]) -> RunStatus:
         status.row["state"] = state = run.state()
         status.row |= _progress(run, state)
         status.history += _describe_attempts(run, state)
+        if run.has_lost_weights():
+            status.row["state"] = "finished, weights gone"
+            status.history.append(run.why_weights_are_gone())
     except (UserError, OSError) as error:  # one damaged run must not hide the others
         status.row["state"] = "unreadable"
         status.history.append(str(error))
@@ -55,14 +58,9 @@ def _status(label: str, run: RunFolder, members: list[Member]) -> RunStatus:
 def _identity(run: RunFolder, members: list[Member]) -> dict[str, str]:
     """A run that studies share may have a name in each."""
     if members:
-        return {"arm": ", ".join(dict.fromkeys(map(_arm, members))), "seed": str(members[0].seed)}
+        return {"arm": ", ".join(dict.fromkeys(member.title for member in members)), "seed": str(members[0].seed)}
     info = run.info()
     return {"arm": info["name"], "seed": str(info["recipe"].get("train.seed", ""))}
-
-
-def _arm(member: Member) -> str:
-    tuned = member.settings if isinstance(member, Trial) else {}
-    return " ".join([member.arm, *(f"{key.rpartition('.')[2]}={value}" for key, value in tuned.items())])
 
 
 def _progress(run: RunFolder, state: str) -> dict[str, str]:

@@ -1,0 +1,23 @@
+"""Reading what 0.1.0 began or made, so that its folders still belong to their recipes."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from data_prep.inputs import list_files
+from looped_common.files import sha256_json
+
+_READABLE = re.compile(r"(?i).*\.(parquet|pq|jsonl?|ndjson|te?xt|md)(\.(gz|gzip|zstd?))?")
+_PAPERWORK = re.compile(r"(?i).*/(readme|licen[cs]e)\.\w+")
+
+
+def with_every_format(chosen: list[str], patterns: Iterable[str], out: Path) -> list[str]:
+    """The files that are `chosen` today, and those that 0.1.0 took too, which knew no splits and mixed all formats."""
+    taken = set(chosen)
+    files = list_files(patterns, out)
+    return [name for name in files if name in taken or (_READABLE.fullmatch(name) and not _PAPERWORK.fullmatch(name))]
+
+
+def one_column_downloads(whole: Path, text_column: str) -> Path:
+    """Where 0.1.0 kept a data set's files, with holes for every other column."""
+    return whole.with_name(f"{whole.name}-{sha256_json(text_column)[:8]}")

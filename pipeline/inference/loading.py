@@ -1,0 +1,80 @@
+"""Opening a trained model for any stage, and the held-out data that suits it."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from data_prep import read_manifest, tokenizer_hash
+from looped_common.errors import UserError
+from looped_common.files import is_visible
+from looped_common.progress import warn
+from pipeline.inference.heldout import HeldOut
+from pipeline.inference.migrations import upgrade_lineage
+from pipeline.inference.training_data import find_overlap
+from pipeline.model import LoopedLM, ModelFolder, looped_lm
+from pipeline.runtime.requests import ModelRequest
+from pipeline.runtime.run_folder import run_of
+from pipeline.runtime.weights import CHECKS, CONFIG, TOKENIZER, WEIGHTS, check_unchanged
+
+
+def open_model(model: str | PathLike[str]) -> ModelFolder:
+    """A model folder, a checkpoint or a finished run. A run's deleted weights come back from its last checkpoint."""
+    path = Path(model).expanduser()
+    if run := run_of(path):
+        run.restore_deleted_model()
+        if run.has_lost_weights():
+            raise UserError(f"{run.path}: {run.why_weights_are_gone()}")
+    folder = path if is_visible(path / CONFIG) else path / "model"
+    for name in (CONFIG, WEIGHTS, TOKENIZER, CHECKS):
+        is_visible(folder / name)  # another node may have just written them
+    return ModelFolder.open(path)
+
+
+def load_model(
+    folder: str | PathLike[str],
+    device: str | torch.device = "cpu",
+    trust_code: bool = False,
+    allow_changed_code: bool = False,
+) -> LoopedLM:
+    """The model in `folder`, in fp32 and in evaluation mode. `trust_code` lets the plugins that it carries run."""
+    return looped_lm.load_model(open_model(folder).path, device, trust_code, allow_changed_code)
+
+
+def load_measured(folder: ModelFolder, record: Mapping[str, Any], request: ModelRequest, quiet: bool) -> LoopedLM:
+    """The model whose weights `record` names, on the CPU."""
+    model = load_model(folder.path, "cpu", request.trust_code, request.allow_changed_code)
+    check_unchanged(folder.weights, record)
+    if model.changed_code and not quiet:
+        warn(f"{folder.path}: no longer computes what it did when it was saved; these results are marked changed_code")
+    return model
+
+
+def why_no_exits(model: ModelFolder) -> str | None:
+    """None if the model has an exit gate that was trained. Its plugins must be loaded."""
+    if not model.config.has_exit_gate:
+        return f"model.variant {model.config.variant} has no exit gate, as ouro has"
+    if upgrade_lineage(model.lineage, model.path)["has_untrained_exit_gate"]:
+        return "its exit gate was never trained, as train.objective=exit_gate would train it"
+    return None
+
+
+def open_heldout(request: ModelRequest, model: ModelFolder, most: int | None, share: float = 1) -> HeldOut:
+    """The validation sequences that `request` names, once they are known to suit `model` and to be new to it."""
+    ours, manifests = tokenizer_hash(model.tokenizer), {data: read_manifest(data) for data in request.sources}
+    for data, manifest in manifests.items():
+        if manifest.tokenizer_hash != ours:
+            advice = f"prepare it with --tokenizer {model.tokenizer}"
+            raise UserError(f"{data}: packed with another tokenizer than {model.path}'s; {advice}")
+    if len({manifest.seq_len for manifest in manifests.values()}) > 1:
+        raise UserError("--mix: the folders differ in their seq_len; score them one at a time")
+    heldout = HeldOut.open(request.sources, request.masks_documents(model.lineage), most, share)
+    if not len(heldout):
+        raise UserError(f"{data}: has no validation sequences; prepare it with a larger --val-fraction")
+    trained_on = upgrade_lineage(model.lineage, model.path, list(request.sources))["trained_on"]
+    for source in heldout.sources:
+        if overlap := find_overlap(trained_on, source.reader):
+            raise UserError(f"{source.reader.folder}: {overlap}")
+    return heldout

@@ -1,0 +1,52 @@
+"""Reading the lineage of a model from before 0.3.0, which did not say what the model was trained on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from data_prep import Manifest, ShardReader, is_url, read_manifest
+from data_prep.generators import build_generator
+from looped_common.errors import UserError
+from looped_common.files import read_json
+from pipeline.inference.training_data import TrainedOn, describe_training_data, short_hash
+from pipeline.runtime.migrations import never_trained_exit_gate, runs_behind, sources_of
+
+
+def upgrade_lineage(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[Path] = ()) -> dict[str, Any]:
+    """With `trained_on` and `has_untrained_exit_gate`. `at_hand` has folders that may be the training data, moved."""
+    if "trained_on" in lineage or "recipe" not in lineage:
+        return {"trained_on": [], "has_untrained_exit_gate": False} | dict(lineage)
+    found = {each["fingerprint"]: each for each in _trained_on(lineage, model, at_hand)}
+    gate = never_trained_exit_gate(lineage, model)
+    return dict(lineage) | {"trained_on": list(found.values()), "has_untrained_exit_gate": gate}
+
+
+def _trained_on(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[Path]) -> Iterator[TrainedOn]:
+    """Each source, from the least that is known of it to the most."""
+    sources, copies = dict(lineage.get("sources", {})), {}
+    for run, info in runs_behind(lineage, model):
+        with suppress(UserError, ValueError, KeyError):
+            sources |= {source["fingerprint"]: source["location"] for source in sources_of(info, run)}
+            copy = Manifest.model_validate(read_json(run / "data_manifest.json"))
+            copies[copy.fingerprint] = copy
+    for fingerprint, location in sources.items():
+        name, place = Path(location).name, short_hash(str(Path(location).resolve()))
+        # With nothing else known, other data at the same path is suspect.
+        yield {"name": name, "fingerprint": fingerprint, "val_fraction": 0, "unit": None, "hashes": place}
+        if manifest := copies.get(fingerprint):
+            yield describe_training_data(name, manifest, None) | _task_of(manifest)
+        for folder in [*at_hand, *([] if is_url(location) else [Path(location)])]:
+            with suppress(UserError):
+                if (manifest := read_manifest(folder)).fingerprint == fingerprint:
+                    yield describe_training_data(name, manifest, ShardReader(folder, "train"))
+                    break
+
+
+def _task_of(manifest: Manifest) -> dict[str, Any]:
+    """From the generator's settings, since the task's own file has gone with the data."""
+    with suppress(UserError, ValueError):  # a plugin's generator may not be loaded
+        if manifest.task:
+            keys = {key: value for key, value in manifest.settings["generator"].items() if key != "plugin_code"}
+            return {"task": manifest.task.name, "hardest": max(build_generator(keys, 0).trained())}
+    return {}

@@ -1,1 +1,0 @@
-"""What is on disk: runs, studies and their results. No torch."""

@@ -1,0 +1,108 @@
+"""Is this the same experiment? Naming a run, resuming it, forking it, and a study's arms and seeds all ask here."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from looped_common.files import sha256_json
+
+LENGTHS = ("train.tokens", "train.steps", "train.flops")
+PARENTS = ("train.init_from", "train.fork_from")
+_SOURCES = ("data.path", "data.mix")
+_CONTEXT = "model.max_position_embeddings"  # None until the data or the parent decides it
+_TIME_NAMES = {"loop_gate": "lg", "branch_gate": "bg"}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """All that decides a run's weights.
+
+    `settings` has the keys that count, as a config writes them, with each data folder by its last name. The other
+    fields are what those settings turned out to mean. Where both sides know a meaning, it outranks the spelling.
+    """
+
+    settings: dict[str, Any]
+    data: dict[str, float] | None = None  # each source's weight, by its fingerprint
+    parent: str | None = None  # the hash of the parent's weights
+    steps: int | None = None
+    code: dict[str, str] = field(default_factory=dict)  # what each of Looped's parts computes on fixed inputs
+    defaults: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def name(self) -> str:
+        """Such as `qwen-4x7-h-channel2-lg`."""
+        model = {key.removeprefix("model."): value for key, value in self.settings.items()}
+        objective, optimizer = self.settings["train.objective"], self.settings["optim.name"]
+        parts = [
+            model["family"],
+            re.sub(r"^0\+(.*)\+0$", r"\1", model["layout"]),
+            model["variant"] != "standard" and model["variant"],
+            model["initial"] != "none" and f"i-{model['initial']}",
+            model["state_noise"] > 0 and f"noise{model['state_noise']:g}",
+            model["history"] != "none" and f"h-{model['history']}{model['history_window']}",
+            model["time"] != "none" and _TIME_NAMES.get(model["time"], model["time"]),
+            model["loop_norm"] and "loopnorm",
+            model["residual_scale"] != 1 and "scaled",
+            objective != "final" and objective,
+            optimizer != "muon" and optimizer,
+        ]
+        return "-".join(filter(None, parts))
+
+    @property
+    def folder_name(self) -> str:
+        """The name, any unusual seed, and a hash. The hash leaves out defaults, so a new key moves no run."""
+        changes = {key: value for key, value in self.settings.items() if value != self.defaults[key]}
+        for key in changes.keys() & PARENTS:
+            changes[key] = self.parent or os.path.normpath(changes[key])
+        changes.pop(_CONTEXT, None)
+        digest = sha256_json([self.settings["model.family"], changes.pop("data.path", ""), changes])[:8]
+        seed = f"-seed{changes['train.seed']}" if "train.seed" in changes else ""
+        return f"{self.name}{seed}-{digest}"
+
+    @property
+    def data_fingerprint(self) -> str:
+        """One hash for all the sources, in the order in which they are blended."""
+        fingerprints = list(self.data or ())
+        return sha256_json(fingerprints) if self.settings["data.mix"] else fingerprints[0]
+
+    def differences(self, other: "Experiment") -> dict[str, str]:
+        """How `other` differs, by key, such as `{"optim.lr": "0.003 -> 0.001"}`. Empty for the same experiment."""
+        pairs = {key: (self.settings.get(key), other.settings.get(key)) for key in self.settings | other.settings}
+        settled = [_CONTEXT] if None in pairs.get(_CONTEXT, ()) else []
+        if self.steps and self.steps == other.steps:
+            settled += LENGTHS
+        if self.data and other.data:
+            settled += _SOURCES
+            pairs["data.fingerprint"] = _blend(self.data), _blend(other.data)
+        for key in (key for key in PARENTS if all(pairs.get(key, [None]))):
+            ours, theirs = (Path(str(path)).expanduser().resolve() for path in pairs[key])
+            if not (self.parent and other.parent):
+                pairs[key] = ours, theirs
+            elif self.parent == other.parent:
+                settled.append(key)
+            else:
+                pairs[key] = ours, f"{theirs}, which now holds other weights"
+        found = {key: f"{old} -> {new}" for key, (old, new) in pairs.items() if old != new and key not in settled}
+        if edited := [part for part, digest in self.code.items() if other.code.get(part, digest) != digest]:
+            found["code"] = f"Looped's code for {', '.join(edited)} computes something else"
+        return found
+
+    def stored(self) -> dict[str, Any]:
+        """As run.json and a model's lineage hold it, under the key `recipe`."""
+        settings = {key: value for key, value in self.settings.items() if key not in (*LENGTHS, "data.path")}
+        return settings | {"train.steps": self.steps, "data.fingerprint": self.data_fingerprint}
+
+    @classmethod
+    def from_stored(cls, recipe: Mapping[str, Any], **more: Any) -> "Experiment":
+        settings = {key: value for key, value in recipe.items() if key != "data.fingerprint"}
+        return cls(settings | more.pop("settings", {}), steps=recipe.get("train.steps"), **more)
+
+
+def _blend(data: Mapping[str, float]) -> str:
+    """Equal for the same sources in the same proportions."""
+    total = sum(data.values())
+    shares = [f"{data[each] / total:.9g} of " if len(data) > 1 else "" for each in sorted(data)]
+    return " + ".join(share + fingerprint[:16] for share, fingerprint in zip(shares, sorted(data), strict=True))

@@ -31,7 +31,7 @@ def made_up_arms(random, arms, seeds, edge=0.0):
             ]
             basis = frozenset([Sample("validation", "data", 12, "loss", 0, None, False, "code")])
             evaluation = Evaluation(
-                {}, [2, 6], {"validation": scores}, {"validation": basis}, {"validation": losses}, []
+                {"groups": {}}, [2, 6], {"validation": scores}, {"validation": basis}, {"validation": losses}, []
             )
             runs.append(Run(Member(str(index), None, seed, None), TRAINING, evaluation))
         found.append(Arm(str(index), "0" if index else None, index, runs))

@@ -36,8 +36,8 @@ __all__ = [
     "verify",
 ]
 
-# These bring in NumPy, Arrow or tokenizers, so they load on first use.
-_HOMES = {
+# These names bring in NumPy, Arrow or tokenizers, so they load on first use.
+_LAZY_MODULES = {
     "Level": "generated",
     "Samples": "reader",
     "ShardReader": "reader",
@@ -59,6 +59,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         from importlib import import_module
 
-        if name not in _HOMES:
+        if name not in _LAZY_MODULES:
             raise AttributeError(f"module 'data_prep' has no attribute '{name}'")
-        return getattr(import_module(f"data_prep.{_HOMES[name]}"), name)
+        return getattr(import_module(f"data_prep.{_LAZY_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Deciding whether a folder is this recipe's. One that belongs to another is never written to."""
+"""Deciding whether a folder belongs to this recipe. Another recipe's folder is never written to."""
 
 import os
 from functools import cached_property
@@ -29,7 +29,7 @@ from looped_common.settings import flatten
 
 
 class Claim:
-    """A recipe held against its `out` folder. What the folder has pinned is never asked of the Hub again."""
+    """Checks a recipe against its `out` folder. Revisions that the folder has pinned are not looked up again."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.folder, self.workspace = recipe, recipe.out, Workspace(recipe.out)
@@ -56,14 +56,14 @@ class Claim:
             return plan
         if plan.candidates == self._local_files and all(map(is_untouched, plan.source.files)):
             return plan
-        # Under the same patterns, a change is somebody mending the input. Other patterns must find the same text.
+        # With the same patterns, a change means that the input was fixed. Other patterns must find the same text.
         read_all = not plan.has_more_files
         if plan.patterns != self._patterns and (difference := self._input_difference(plan.source, read_all)):
             self._refuse(difference)
         return None
 
     def new_plan(self) -> Plan:
-        """A plan with no files taken yet. Tasks whose input is unchanged keep their receipts from an earlier one."""
+        """A plan with no files yet. Tasks whose input is unchanged keep their receipts from an earlier plan."""
         recipe, damaged = self.recipe, self._manifest()
         if damaged:
             note(f"{self.folder}: a file is missing or cut short, so the data is made again")
@@ -192,7 +192,7 @@ class Claim:
         return names
 
     def _earlier_names(self) -> list[str]:
-        """Of the files that the folder was begun or made from, if an earlier release did that."""
+        """The names of the folder's input files, if an earlier release began or made the folder."""
         made = read_manifest(self.folder) if (self.folder / MANIFEST).exists() else self.workspace.plan()
         if made is None or made.source.passed_over is not None:
             return []
@@ -201,7 +201,7 @@ class Claim:
 
     @cached_property
     def _passed_over(self) -> list[str]:
-        """Notes in plain text are left out, since people keep those beside a corpus."""
+        """The data files that are not read. Plain text is left out, since people keep notes beside a corpus."""
         taken, files = set(self._local_files), list_files(self.recipe.input, self.folder)
         return [
             name

@@ -51,7 +51,7 @@ class Batch:
 
     @classmethod
     def from_arrow(cls, texts: pa.StringArray | pa.LargeStringArray) -> "Batch":
-        """Without copying the text."""
+        """Wrap an Arrow array without copying its text."""
         _, offset_buffer, content = texts.buffers()
         width = np.int64 if pa.types.is_large_string(texts.type) else np.int32
         offsets = np.frombuffer(offset_buffer, width, texts.offset + len(texts) + 1)[texts.offset :].astype(np.int64)
@@ -80,7 +80,7 @@ class Batch:
         return [content[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
 
     def rows_to_sample(self) -> list[int]:
-        """Those with text, from an arbitrary start that is the same in every run."""
+        """The rows that have text, from an arbitrary start that is the same in every run."""
         return np.roll(np.flatnonzero(self.sizes), len(self.content)).tolist()
 
 
@@ -182,11 +182,11 @@ def _read_parquet(path: Path, piece: FilePiece, reading: Reading) -> Iterator[tu
 
 
 def _arrow_batches(path: Path, reading: Reading) -> list[pa.RecordBatch]:
-    """Mapped from the disk, and not read into memory."""
+    """The file's batches, memory-mapped instead of read into memory."""
     from datasets import Dataset
 
     source = pa.memory_map(str(path))
-    is_stream = source.read(6) != b"ARROW1"  # `datasets` writes Arrow's streams, and other programs its files
+    is_stream = source.read(6) != b"ARROW1"  # `datasets` writes Arrow's stream format; others write its file format
     table = Dataset.from_file(str(path)).data.table if is_stream else pa.ipc.open_file(source).read_all()
     return table.select(_table_columns(table.schema, reading, path)).to_batches(_TABLE_ROWS)
 
@@ -208,7 +208,7 @@ def _by_rows(table: pa.RecordBatch, reading: Reading, path: Path, first_row: int
 
 
 def _checked(column: pa.Array, path: Path, first_row: int) -> Batch:
-    """Parquet's readers take a string column's bytes on trust."""
+    """Validate a column's UTF-8, which Parquet's readers do not check."""
     try:
         texts = column if column.type in (pa.string(), pa.large_string()) else column.cast(pa.large_string())
         texts.validate(full=True)

@@ -1,4 +1,4 @@
-"""Batches of documents to ids: with gigatoken for as long as it agrees with `tokenizers`, else with `tokenizers`."""
+"""Batches of documents to ids: with gigatoken while it agrees with `tokenizers`, and otherwise with `tokenizers`."""
 
 import functools
 import itertools
@@ -14,12 +14,12 @@ from tokenizers import Tokenizer
 
 from data_prep.documents import Batch
 
-_CHECKED_SHARE = 1 / 512  # of the bytes; `tokenizers` is so much slower that even this is a tenth of the time
+_CHECKED_SHARE = 1 / 512  # of the bytes; `tokenizers` is so slow that even this share takes a tenth of the time
 _EXCERPT_CHARACTERS = 1 << 16
 _CACHE_LIFE_BYTES = 1 << 29
-_CACHED_WORDS = 200_000  # `tokenizers` keeps only the first 10,000 that it meets, which costs it a tenth of its speed
+_CACHED_WORDS = 200_000  # `tokenizers` caches only its first 10,000 words, which costs a tenth of its speed
 
-_STRETCH = 1 << 18  # characters
+_CHUNK_CHARACTERS = 1 << 18  # characters
 _CONTEXT = 1024
 _WORD_END = re.compile(r"(?<=\w)(?=[^\w'’])|(?<=\n)(?=\S)|(?<=\S)(?= \S)")
 _TRIES = 32
@@ -63,7 +63,7 @@ class ReferenceEncoder:
 
 
 class FastEncoder:
-    """gigatoken. Raises FastPathError on refusing the tokenizer, or on differing in a probe or a sampled document."""
+    """Encodes with gigatoken. Raises FastPathError if gigatoken refuses the tokenizer or differs on a checked text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -83,9 +83,9 @@ class FastEncoder:
 
     def encode(self, batch: Batch) -> Encoded:
         if self._cached_bytes > _CACHE_LIFE_BYTES:
-            self._load()  # it remembers every word that it meets, and never forgets one
+            self._load()  # gigatoken's word cache grows without bound
         self._cached_bytes += int(batch.sizes.sum())
-        # One by one, as encode_batch answers in awkward arrays, which cost more to import and build than they save.
+        # Encode one by one: encode_batch returns Awkward arrays, which cost more to import and build than they save.
         documents = self._call(list, map(self._backend.encode, map(bytes, batch.views())))
         unsettled = _rows_with_recent_characters(batch)
         for row in unsettled:
@@ -127,7 +127,7 @@ class FastEncoder:
 
 def _rows_with_recent_characters(batch: Batch) -> set[int]:
     """The two libraries carry different editions of Unicode, and so split and normalize its newest characters
-    differently. That is too rare for a sample to find, so `tokenizers` gets every document that has one.
+    differently. Those are too rare for a sample to find, so `tokenizers` gets every document that has one.
     """
     codes = np.frombuffer(str(batch.content[batch.content >= 0x80].data, "utf-8").encode("utf-32-le"), "<u4")
     recent = [code for code in np.flatnonzero(np.bincount(codes)).tolist() if _is_recent(chr(code))]
@@ -146,22 +146,22 @@ def _is_recent(character: str) -> bool:
 def reference_ids(tokenizer: Tokenizer, text: str) -> np.ndarray:
     """`tokenizer.encode(text).ids`, which are the right ids by definition, in bounded memory.
 
-    The library needs about 150 bytes for each byte of a text, so a long document goes through it in stretches.
+    The library needs about 150 bytes for each byte of a text, so a long document is encoded in chunks.
     """
-    if len(text) <= _STRETCH:
+    if len(text) <= _CHUNK_CHARACTERS:
         return _encode(tokenizer, text)
-    stretches = []
+    chunks = []
     for start, stop in itertools.pairwise([0, *_cuts(tokenizer, text), len(text)]):
-        # Led in by what precedes it, so that whatever a tokenizer does at the start of a text happens only once.
+        # Prepend the preceding text, so that whatever a tokenizer does at the start of a text happens only once.
         lead = text[max(start - _CONTEXT, 0) : start]
-        stretches.append(_encode(tokenizer, lead + text[start:stop])[len(_encode(tokenizer, lead)) :])
-    return np.concatenate(stretches)
+        chunks.append(_encode(tokenizer, lead + text[start:stop])[len(_encode(tokenizer, lead)) :])
+    return np.concatenate(chunks)
 
 
 def _cuts(tokenizer: Tokenizer, text: str) -> Iterator[int]:
-    """Ends of words, a stretch apart, at which this tokenizer is seen to break whatever comes after."""
-    for mark in range(_STRETCH, len(text), _STRETCH):
-        for found in itertools.islice(_WORD_END.finditer(text, mark, mark + _STRETCH - _CONTEXT), _TRIES):
+    """Word ends, about `_CHUNK_CHARACTERS` apart, at which the following text does not change the earlier tokens."""
+    for mark in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
+        for found in itertools.islice(_WORD_END.finditer(text, mark, mark + _CHUNK_CHARACTERS - _CONTEXT), _TRIES):
             cut = found.start()
             before = _encode(tokenizer, text[cut - _CONTEXT : cut])
             around = _encode(tokenizer, text[cut - _CONTEXT : cut + _CONTEXT])

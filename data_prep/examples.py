@@ -17,7 +17,7 @@ from data_prep.recipe import Reading
 from data_prep.tokenizer import special_tokens
 from looped_common.errors import UserError
 
-# Unicode keeps these for programs' own use. They bracket an answer, and keep a special token's spelling from matching.
+# Unicode noncharacters. They bracket an answer, and keep a special token's spelling from matching.
 _OPEN, _CLOSE, _BREAK = "\ufdd0", "\ufdd1", "\ufdd2"
 _MARKS = re.compile(f"[{_OPEN}{_CLOSE}{_BREAK}]")
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
@@ -50,7 +50,7 @@ class DocumentEncoder:
             return self._with_separators(Encoded.of([self._checked(ids) for ids in values]), batch)
         if self._chat:
             return Encoded.of([self._labelled(*self._chat.encode(messages)) for messages in values])
-        # Each by itself, so that the prompt has the ids that it will have when the model is asked.
+        # Encode prompt and answer separately, so that the prompt has the ids that it will have at inference.
         encoded = encoder.encode(Batch.of(text for pair in values for text in pair or ("", "")))
         halves = np.split(encoded.ids, np.cumsum(encoded.lengths)[:-1])
         return Encoded.of([self._answered(*halves[at : at + 2]) for at in range(0, len(halves), 2)])
@@ -84,7 +84,7 @@ class DocumentEncoder:
 
 
 class Chat:
-    """A chat template, rendered as transformers does it: in Jinja's sandbox, as it is a stranger's program."""
+    """A chat template, rendered as transformers does it: in Jinja's sandbox, since it is untrusted code."""
 
     def __init__(self, chat: ChatTemplate, tokenizer: Tokenizer, name: str) -> None:
         from jinja2 import TemplateSyntaxError
@@ -135,12 +135,12 @@ class Chat:
         return list(map(self._as_text, value)) if isinstance(value, list) else value
 
     def _answers(self, messages: list[Message], text: str) -> list[tuple[int, int]]:
-        """What the template tags as `generation`, or else each assistant's message with what ends its turn."""
+        """The spans that the template tags as `generation`, or else each assistant's message with its end of turn."""
         if self._tags:
             return [found.span() for found in re.finditer(f"{_OPEN}.*?{_CLOSE}", text, re.DOTALL)]
         spans, blank = [], {"role": "assistant", "content": _OPEN}
         for at in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
-            # Found by what changes without it, since a template may rewrite earlier turns as later ones are added.
+            # Compare with a rendering that blanks this message, since a template may rewrite earlier turns.
             before, mark, after = self._render([*messages[:at], blank, *messages[at + 1 :]]).partition(_OPEN)
             if mark:
                 stop = len(text) - _in_common(text[::-1], after[::-1])

@@ -32,7 +32,7 @@ from looped_common.files import read_json, sha256_file, write_text
 from looped_common.progress import Progress
 
 _TEST_SHARE = 0.1  # of all possible items, by their hash
-_PATIENCE = 1000  # draws in a row that may be of no use
+_MOST_MISSES = 1000  # consecutive useless draws before giving up
 
 Ids = tuple[list[int], list[int]]  # an item's inputs and labels
 
@@ -89,7 +89,7 @@ def generate(recipe: Recipe, tokenizer: TokenizerRecord) -> Manifest:
 
 
 class _Items:
-    """A hash of an item's input sends it to the test, validation or training, so none can be on two sides."""
+    """A hash of an item's input assigns it to test, validation or training, so no item is in two splits."""
 
     def __init__(self, recipe: Recipe, padding: int) -> None:
         self._recipe, self._padding = recipe, padding
@@ -97,28 +97,28 @@ class _Items:
         self._ids: dict[str | None, int] = {word: id_ for id_, word in enumerate(self.generator.vocabulary())}
 
     def for_training(self, held_out: list[Ids]) -> Iterator[Ids]:
-        """Without end. Those that fall to validation are put in `held_out`."""
+        """An endless stream of training items. Items that hash to validation are appended to `held_out`."""
         rng, misses = Random(f"{self.generator.seed} training"), 0
-        while misses < _PATIENCE:
+        while misses < _MOST_MISSES:
             item = self._as_ids(self.generator.training_item(rng))
             if len(item[0]) > self._recipe.seq_len:
                 raise self._error(f"made an item of {len(item[0])} words; raise seq_len from {self._recipe.seq_len}")
-            side = self._side(item)
-            misses = 0 if side == "train" else misses + 1
-            if side == "train":
+            split = self._split_of(item)
+            misses = 0 if split == "train" else misses + 1
+            if split == "train":
                 yield item
-            elif side == "val":
+            elif split == "val":
                 held_out.append(item)
         raise self._error("makes too few different items to hold some out")
 
     def level(self, difficulty: int) -> dict[str, Any]:
-        """With `test_items` different items, or as many as there are."""
+        """One level of the held-out task, with `test_items` different items, or as many as there are."""
         rng, misses = Random(f"{self.generator.seed} test {difficulty}"), 0
         found: dict[str, Ids] = {}
-        while len(found) < self.generator.test_items and misses < _PATIENCE:
+        while len(found) < self.generator.test_items and misses < _MOST_MISSES:
             item = self._as_ids(self.generator.item(rng, difficulty))
             misses += 1
-            if self._side(item) == "test" and str(item) not in found:
+            if self._split_of(item) == "test" and str(item) not in found:
                 found[str(item)], misses = item, 0
         if not found:
             raise self._error(f"makes too few different items of difficulty {difficulty} to hold any out")
@@ -132,7 +132,7 @@ class _Items:
             "labels": [labels + [IGNORE] * (length - len(labels)) for _, labels in found.values()],
         }
 
-    def _side(self, item: Ids) -> str:
+    def _split_of(self, item: Ids) -> str:
         # Only what fits a sequence counts, so a harder test item does not begin with a training item either.
         place = xxhash.xxh3_64_intdigest(str(item[0][: self._recipe.seq_len]).encode()) / 2**64
         if place < _TEST_SHARE:

@@ -21,7 +21,7 @@ class DataGenerator(Settings):
     """A task, whose fields are the keys of a recipe's `generator`. It may draw only from `rng` and `seed`."""
 
     unit: ClassVar[str] = "steps"  # of difficulty
-    plugin_code: ClassVar[str | None] = None  # the hash of the plugin that it comes from
+    plugin_code: ClassVar[str | None] = None  # the hash of the plugin that defines the generator
 
     seed: int = 0  # the recipe's
     items: int = Field(default=100_000, gt=0, le=limits.GENERATED_ITEMS)
@@ -36,11 +36,11 @@ class DataGenerator(Settings):
 
     @abstractmethod
     def tested(self) -> range:
-        """The difficulties of the held-out task, which should go beyond those."""
+        """The difficulties of the held-out task, which should go beyond the trained ones."""
 
     @abstractmethod
     def item(self, rng: Random, difficulty: int) -> Item:
-        """It counts as solved if every label is predicted."""
+        """Draw one item. An item counts as solved if every label is predicted."""
 
     @abstractmethod
     def chance(self, difficulty: int) -> float:
@@ -73,7 +73,7 @@ class _Walk(DataGenerator):
         return self.walk(rng, self.steps)
 
     def item(self, rng: Random, difficulty: int) -> Item:
-        # At least as long as in training: there are too few short walks to hold any out.
+        # Walks are at least as long as in training: there are too few short walks to hold any out.
         steps = max(difficulty, self.steps)
         words, labels = self.walk(rng, steps)
         asked = len(words) - 1 - (steps - difficulty)
@@ -134,7 +134,7 @@ class Hops(_Walk):
     test_steps: int = Field(default=8, gt=0)
 
     @model_validator(mode="after")
-    def _no_way_round(self) -> Self:
+    def _check_enough_nodes(self) -> Self:
         if self.nodes < 2 * max(self.steps, self.test_steps):
             raise ValueError("nodes must be at least twice steps and test_steps, or walking backwards is shorter")
         return self
@@ -179,12 +179,12 @@ class Addition(DataGenerator):
         return 10.0**-difficulty
 
 
-# A plugin adds to these through `pipeline.extend.GENERATORS`.
+# A plugin adds generators through `pipeline.extend.GENERATORS`.
 GENERATORS: dict[str, type[DataGenerator]] = {"chain": Chain, "hops": Hops, "addition": Addition}
 
 
 def build_generator(keys: Mapping[str, Any], seed: Any) -> DataGenerator:
-    """From a recipe's `generator` and `seed`."""
+    """The generator that a recipe's `generator` and `seed` describe."""
     options = dict(keys)
     name = str(options.pop("name", ""))
     if name not in GENERATORS:

@@ -1,4 +1,4 @@
-"""The Hugging Face Hub: tokenizers, the files of a data set, and what to do when it says no."""
+"""The Hugging Face Hub: tokenizers, the files of a data set, retries and errors."""
 
 import itertools
 import time
@@ -93,7 +93,7 @@ def download_tokenizer(name: str, revision: str, extras: list[str]) -> tuple[Pat
         try:
             hf_hub_download(name, extra, revision=commit)
         except errors.EntryNotFoundError as error:
-            # Passing over a file that exists but failed to arrive could change the separator.
+            # Skipping a file that exists but failed to download could change the separator.
             response = getattr(error.__cause__, "response", None)  # a mirror's 404 does not say what is missing
             is_absent = isinstance(error, errors.RemoteEntryNotFoundError) or getattr(response, "status_code", 0) == 404
             if not is_absent and not constants.HF_HUB_OFFLINE:
@@ -109,7 +109,7 @@ def list_dataset(recipe: Recipe, revision: str) -> tuple[str, list[str]]:
     name, api, timeout = str(recipe.dataset), HfApi(), constants.HF_HUB_DOWNLOAD_TIMEOUT
     info = with_retries(name, lambda: api.dataset_info(name, revision=revision, timeout=timeout), is_dataset=True)
 
-    # Not through fsspec's glob, as `datasets` does it: that passes over a folder whose listing fails.
+    # `datasets` uses fsspec's glob, which silently skips a folder whose listing fails.
     def list_files() -> list[str]:
         tree = api.list_repo_tree(name, recursive=True, revision=info.sha, repo_type="dataset")
         return sorted(entry.path for entry in tree if isinstance(entry, RepoFile))

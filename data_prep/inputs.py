@@ -16,7 +16,7 @@ from looped_common.files import sha256_file, sha256_json
 from looped_common.progress import warn
 
 Format = Literal["parquet", "arrow", "json", "csv", "text"]
-_FORMATS: dict[str, Format] = {  # in the order that settles a draw
+_FORMATS: dict[str, Format] = {  # in the order that breaks a tie
     ".parquet": "parquet",
     ".pq": "parquet",
     ".arrow": "arrow",
@@ -91,7 +91,7 @@ def warn_of_passed_over(origin: str | Path, names: set[str]) -> None:
 
 
 def _data_in_folder(folder: Path, files: list[str], subset: str | None, split: str) -> list[str]:
-    """The files that `datasets` would take. It is slow to import, so it is asked only if there may be splits."""
+    """The files that `datasets` would take. That library is slow to import, so it is used only if splits may exist."""
     by_name = {os.path.relpath(file, folder): file for file in files}
     names, card = list(by_name), _read_card(folder / "README.md")
     if format_of(names[0]) == "arrow" and any((folder / mark).exists() for mark in ("state.json", "dataset_dict.json")):
@@ -102,7 +102,7 @@ def _data_in_folder(folder: Path, files: list[str], subset: str | None, split: s
     is_asked = has_configs or split != "train"
     if is_asked or (len(names) > 1 and any(map(_MAY_NAME_A_SPLIT.search, names))):
         splits = dataset_splits(folder, names, card, subset if has_configs else None)
-        # Among somebody's own texts, "train journey.txt" is no split.
+        # In a folder of plain texts, a name such as "train journey.txt" does not mean a split.
         is_chance = {*map(format_of, names)} == {"text"} and 2 * sum(map(len, splits.values())) < len(names)
         if is_asked or (splits.get(split, names) != names and not is_chance):
             return [by_name[name] for name in of_commonest_format(choose_split(folder, splits, split))]
@@ -119,7 +119,7 @@ def _read_card(path: Path) -> dict[str, Any]:
     try:
         return metadata_load(path) or {}
     except (ValueError, yaml.YAMLError):
-        return {}  # an ordinary README that begins with a rule
+        return {}  # an ordinary README that begins with a horizontal rule
 
 
 def _saved_to_disk(folder: Path, split: str) -> list[str]:
@@ -166,7 +166,7 @@ def choose_split(origin: str | Path, splits: dict[str, list[Any]], split: str) -
 
 
 def of_commonest_format(names: list[str]) -> list[str]:
-    """As in `datasets`: the rest are notes, or the same text again."""
+    """The files of the commonest format, as in `datasets`. The rest are notes, or the same text again."""
     not_notes = [name for name in names if not (name.endswith(".md") and Path(name).stem.isupper())]
     counts = Counter(map(_extension, not_notes or names))
     commonest = _FORMATS[max(_FORMATS, key=counts.__getitem__)]
@@ -192,7 +192,7 @@ def _matches(path: Path) -> list[str]:
     def find(part: str) -> list[Path]:
         return [root / match for match in glob.glob(part, root_dir=root, recursive=True)]  # noqa: PTH207
 
-    # glob passes over a folder that it may not list, without a word.
+    # glob silently skips a folder that it may not list.
     for folder in (folder for parent in Path(pattern).parents for folder in find(f"{parent}/")):
         if not os.access(folder, os.R_OK | os.X_OK):
             raise UserError(f"{folder}: may not be read; get access to it, or name inputs that leave it out")
@@ -210,7 +210,7 @@ def _is_within(name: str, places: list[str]) -> bool:
 def seeded_order(names: list[str], seed: int) -> list[str]:
     """A shuffle in which every prefix draws on the folders in proportion to their number of files.
 
-    It is built on hashes of relative names, so it depends on no random generator and not on where the files lie.
+    The order comes from hashes of relative names, so it depends on no random generator and not on where the files lie.
     """
     root = os.path.commonpath([Path(name).parent for name in names])
     folders = defaultdict(list)

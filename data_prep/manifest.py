@@ -26,7 +26,7 @@ def _if_set(default: Any) -> Any:
 class SourceFile(BaseModel):
     name: str  # an absolute path, or a path inside the Hub repository
     bytes: int
-    sha256: str | None = None  # local files only: a revision pins those of the Hub
+    sha256: str | None = None  # local files only: a revision pins the Hub's files
     modified_ns: int | None = None
 
 
@@ -35,7 +35,7 @@ class Source(BaseModel):
     requested_revision: str | None = None
     revision: str | None = None  # the commit that it resolved to
     files: list[SourceFile] = []
-    passed_over: list[str] | None = _if_set(None)  # the last names of data files in the input that were not read
+    passed_over: list[str] | None = _if_set(None)  # the base names of the input's data files that were not read
 
 
 def id_type(vocab_size: int) -> Literal["<u2", "<u4"]:
@@ -44,7 +44,7 @@ def id_type(vocab_size: int) -> Literal["<u2", "<u4"]:
 
 class ChatTemplate(BaseModel):
     template: str
-    tokens: dict[str, str]  # bos_token and its like
+    tokens: dict[str, str]  # such as bos_token
 
 
 class TokenizerRecord(BaseModel):

@@ -12,7 +12,7 @@ _PAPERWORK = re.compile(r"(?i).*/(readme|licen[cs]e)\.\w+")
 
 
 def with_every_format(chosen: list[str], patterns: Iterable[str], out: Path) -> list[str]:
-    """The files that are `chosen` today, and those that 0.1.0 took too, which knew no splits and mixed all formats."""
+    """The files that are `chosen` today, and the others that 0.1.0 took, as it knew no splits and mixed all formats."""
     taken = set(chosen)
     files = list_files(patterns, out)
     return [name for name in files if name in taken or (_READABLE.fullmatch(name) and not _PAPERWORK.fullmatch(name))]

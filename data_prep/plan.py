@@ -1,7 +1,7 @@
 """A data folder while it is being made: the plan, and a receipt for each piece of finished work.
 
-The plan is the files to read, in order, cut into tasks. It decides who does what, and never what the shards hold. A
-receipt is written after the files that it stands for, so a run that dies at any point leaves nothing half trusted.
+The plan is the files to read, in order, cut into tasks. It divides the work, and never changes the shards' content. A
+receipt is written after the files that it records, so a run that dies at any point leaves no partial file trusted.
 """
 
 import shutil
@@ -31,7 +31,7 @@ _OURS = ("lock", "plan.lock", "plan.json", "fallback.txt", "tasks", "shards")
 
 
 class Task(BaseModel):
-    pieces: list[tuple[int, FilePiece]] = []  # with each one's index in the plan's files
+    pieces: list[tuple[int, FilePiece]] = []  # each piece with its file's index in the plan
     weight: int = 0
     expected_tokens: float = 0  # a cautious estimate of its training tokens, made only under a budget
 
@@ -51,7 +51,7 @@ class Plan(BaseModel):
         return len(self.source.files) < len(self.candidates)
 
     def key(self, task: Task) -> str:
-        """A name for the task's output that changes with all that decides it, so no stale output is ever taken."""
+        """A name for the task's output that changes with every input to it, so stale output is never reused."""
         files, tokenizer = self.source.files, self.tokenizer
         pieces = [(index, files[index].sha256 or files[index].name, piece) for index, piece in task.pieces]
         content = [self.settings, tokenizer.hash, tokenizer.eos_id, self.source.revision, pieces]
@@ -73,9 +73,9 @@ class Plan(BaseModel):
 
 
 def choose_task_bytes(recipe: Recipe, source_bytes: int | None) -> int:
-    """Some dozens of tasks, to keep workers evenly busy, and none so large that losing it would hurt."""
+    """A size that gives some dozens of tasks, to keep workers evenly busy, and is small enough to redo cheaply."""
     text_bytes = min(size for size in (source_bytes, recipe.tokens and 4 * recipe.tokens, 1 << 40) if size is not None)
-    # A power of two, so that mending one line of the input does not recut every task.
+    # Round to a power of two, so that fixing one line of the input does not recut every task.
     return recipe.task_bytes or min(max(1 << (text_bytes // 32).bit_length(), 1 << 20), 1 << 27)
 
 
@@ -119,7 +119,7 @@ class _Estimator:
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer, record: TokenizerRecord) -> None:
         self._recipe, self._encoder = recipe, ReferenceEncoder(tokenizer)
         self._documents = DocumentEncoder(recipe, tokenizer, record)
-        self._allowance = 200_000.0  # bytes that may be tokenized; it grows by a little of what is read
+        self._allowance = 200_000.0  # bytes that may be tokenized; grows with the text read
         self._sampled_bytes = self._sampled_tokens = 0
 
     def tokens_per_weight(self, path: Path, piece: FilePiece, enough: int) -> float:
@@ -178,7 +178,7 @@ class Workspace:
         return WriterLock(self.root / "lock", wait=True)
 
     def part_lock(self, part: int, parts: int) -> WriterLock:
-        """Parts run side by side. Each takes its own lock while it has the folder's, and then lets that one go."""
+        """Parts run in parallel. Each takes its own lock while it holds the folder lock, and then releases that."""
         return WriterLock(self.root / "tasks" / f"part-{part}-of-{parts}.lock", wait=True)
 
     def wait_for_parts(self) -> None:
@@ -187,11 +187,11 @@ class Workspace:
                 pass
 
     def is_foreign(self) -> bool:
-        """Whether somebody else's files have the workspace's name. It gets deleted, so this is asked first."""
+        """Whether somebody else's files have the workspace's name. Check this first, as the workspace gets deleted."""
         return self.root.is_file() or any(path.name not in _OURS for path in self.root.glob("[!.]*"))
 
     def remove_temporary_files(self) -> None:
-        """What killed writers left. Only for the holder of the lock, once no part runs."""
+        """Delete what killed writers left. Call it only with the lock held, and once no part runs."""
         for pattern in (".*.json.*.tmp", *(f"{split}/.*.tmp" for split in SPLITS), f"{WORK}/**/.*.tmp"):
             for path in self.folder.glob(pattern):
                 path.unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from looped_common.progress import Progress, format_bytes
 
 REMEDY = "restore it, or delete it and run the same `looped data prepare` again"
 _SAMPLE_TOKENS = 128
-_READS_AT_ONCE = 64  # a busy parallel file system takes tens of milliseconds over each, however small
+_READS_AT_ONCE = 64  # a busy parallel file system takes tens of milliseconds for each read, however small
 
 
 class Samples(NamedTuple):
@@ -57,7 +57,7 @@ class ShardReader:
         return stored[:, 0] if self.manifest.has_labels else stored
 
     def samples(self, indices: Sequence[int] | np.ndarray) -> Samples:
-        """The same sequences with their labels and documents, for every kind of folder."""
+        """The sequences at `indices` with their labels and documents, for every kind of folder."""
         stored = self._stored(indices)
         if self.manifest.has_labels:
             return Samples(*np.ascontiguousarray(stored.swapaxes(0, 1)))
@@ -105,10 +105,10 @@ class Verified(NamedTuple):
 
 
 def verify(folder: str | Path, workers: int | None = None) -> Verified:
-    """Raises UserError naming what is wrong."""
+    """Check every byte of a data folder. Raises UserError naming what is wrong."""
     folder = Path(folder).expanduser()
     manifest = read_manifest(folder)
-    _check_accounts(folder, manifest)
+    _check_counts(folder, manifest)
     if not (folder / TOKENIZER).exists() or tokenizer_hash(folder / TOKENIZER) != manifest.tokenizer_hash:
         raise UserError(f"{folder / TOKENIZER}: missing, or not the tokenizer that made the shards; {REMEDY}")
     if not manifest.has_its_task(folder):
@@ -150,7 +150,7 @@ def verify(folder: str | Path, workers: int | None = None) -> Verified:
     return Verified(manifest, tokenizer.decode(ids, skip_special_tokens=False))
 
 
-def _check_accounts(folder: Path, manifest: Manifest) -> None:
+def _check_counts(folder: Path, manifest: Manifest) -> None:
     documents = manifest.documents
     sums = {
         "documents read": documents.read == documents.kept + documents.empty + documents.too_long,

@@ -12,7 +12,7 @@ from data_prep.generators import DataGenerator, build_generator
 from looped_common import limits
 from looped_common.settings import Settings
 
-# Recorded only if set, as the first release's folders have none of them.
+# These keys are recorded only if set, as the first release's folders have none of them.
 LATER_SETTINGS = ("encoding", "prompt_column", "messages_column", "ids_column", "generator")
 _GENERATED = "generated"  # the name of a generator's own tokenizer
 
@@ -131,7 +131,7 @@ class Recipe(Reading):
         return self
 
     def build_generator(self) -> DataGenerator:
-        """Of the class that its name had when the recipe was read, whatever plugins were loaded since."""
+        """A generator of the class that was registered when the recipe was read, whatever plugins were loaded since."""
         assert self._generator
         return self._generator.model_copy()
 
@@ -154,7 +154,7 @@ class Recipe(Reading):
         settings = self.model_dump(include=keys)
         if self.generator:
             generator = self.build_generator()
-            # With its defaults, and the hash of a user's file, so that edited code never passes for the old.
+            # Include the defaults and the plugin's hash, so that edited code never passes for the old.
             identity = {"name": self.generator["name"], "plugin_code": generator.plugin_code}
             settings["generator"] = identity | generator.model_dump(mode="json")
         return settings

@@ -30,7 +30,7 @@ class _OutOfReachError(UserError):
 
 
 def is_url(location: object) -> bool:
-    """A URL that may hold a secret is refused here, before anything can print or save it."""
+    """Whether `location` is a URL. A URL that may hold a secret is refused, before anything can print or save it."""
     if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", str(location)):
         return False
     if re.search(r"[?#]|^[^/]*//([^/]*|[^/]*:(?!\d+/).*)@", str(location)):
@@ -44,7 +44,7 @@ def local_folder(
 ) -> Path:
     """A local folder as it is, and for a URL this node's copy: the small files, and all shards, none or one split's.
 
-    With `manifest` it is that data, whatever the URL holds by now, and a whole copy needs no network.
+    A given `manifest` pins the data, whatever the URL holds by now, and a complete copy then needs no network.
     """
     if not is_url(location):
         return Path(location).expanduser()
@@ -54,7 +54,8 @@ def local_folder(
     home = (Path(cache).expanduser() if cache else _default_cache()) / sha256_json(url)[:16]
     try:
         manifest = manifest or _fetch_manifest(url, home)
-        # New data at the URL never changes under a running job. Scores know a source by its last name.
+        # One folder for each fingerprint, so that new data at the URL cannot change a running job's files.
+        # The folder keeps the URL's base name, by which scores know a source.
         folder = home / manifest.fingerprint[:16] / Path(url).name
         if not (folder / MANIFEST).exists():
             _fetch(url, folder, TOKENIZER, partial(_is_tokenizer, manifest))
@@ -143,7 +144,7 @@ def _fetch(url: str, folder: Path, name: str, is_right: Callable[[Path], bool]) 
 
 
 def _copy(source: str, path: Path) -> str | None:
-    """What went wrong on the way, if anything."""
+    """Download `source` to `path`. Returns the error, or None on success."""
     from webdataset.gopen import Pipe
 
     command = [source if word == "URL" else word for word in _COMMANDS[urlsplit(source).scheme].split()]
@@ -153,5 +154,5 @@ def _copy(source: str, path: Path) -> str | None:
         with Pipe(command, mode="rb", stderr=log, ignore_errors=True) as pipe:
             shutil.copyfileobj(pipe, file, 1 << 20)
         log.seek(0)
-        last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2][:200]
-    return (last_words or f"exit status {pipe.status}") if pipe.status else None
+        last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2][:200]
+    return (last_line or f"exit status {pipe.status}") if pipe.status else None

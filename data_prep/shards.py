@@ -1,8 +1,8 @@
 """The shard format: a tar file whose members all have one size, so that any sample is one read away.
 
 A record is a tar header, a `.npy` file and tar's padding. The last 8 bytes of the padding, which tar readers skip,
-hold a checksum of the rest. It is keyed by the shard's seal and the record's position, so a record that is whole but
-belongs elsewhere fails too.
+hold a checksum of the rest. The checksum is keyed by the shard's seal and the record's position, so an intact record in
+the wrong place fails too.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ _HEADER_SUM = slice(148, 154)  # six octal digits: the sum of a tar header's byt
 
 
 class Slot(NamedTuple):
-    """A shard to be: sequences `start` to `stop` of a split."""
+    """A planned shard: sequences `start` to `stop` of a split."""
 
     name: str
     split: str
@@ -36,7 +36,7 @@ class Slot(NamedTuple):
 
 
 class RecordFormat:
-    """A plain sample is `seq_len` ids. One with labels is three such rows: inputs, labels and documents."""
+    """A plain sample is `seq_len` ids. A sample with labels is three such rows: inputs, labels and documents."""
 
     def __init__(self, seq_len: int, dtype: str, has_labels: bool = False) -> None:
         self.has_labels = has_labels
@@ -81,7 +81,7 @@ def lay_out_shards(split: str, sequences: int, record: RecordFormat, shard_bytes
 
 
 def pad_examples(tokens: np.ndarray, lengths: np.ndarray, seq_len: int, padding: int) -> np.ndarray:
-    """Samples with labels, from rows of (input, label, is an example's first) of which each takes `lengths`."""
+    """Padded samples from `tokens`, whose rows are (input, label, starts an example). Sample i takes `lengths[i]`."""
     positions = np.arange(seq_len)
     samples = np.empty((len(lengths), seq_len, 3), "<i4")
     samples[..., 0], samples[..., 1], samples[..., 2] = padding, IGNORE, positions == lengths[:, None]
@@ -93,7 +93,7 @@ def pad_examples(tokens: np.ndarray, lengths: np.ndarray, seq_len: int, padding:
 def write_shard(
     folder: Path, name: str, record: RecordFormat, first_key: int, blocks: Callable[[], Iterator[np.ndarray]]
 ) -> Shard:
-    """Write the sequences that `blocks()` yields. It is called twice, as the seal must be known first."""
+    """Write the sequences that `blocks()` yields. `blocks` is called twice, as the seal must be known first."""
     content, targets = xxhash.xxh3_64(name.encode()), 0
     for block in blocks():
         content.update(block.data)
@@ -131,6 +131,6 @@ def _digits(numbers: np.ndarray, base: int, width: int) -> np.ndarray:
 
 
 def _npy_header(shape: tuple[int, ...], dtype: str, size: int) -> bytes:
-    """Spelled out, so that a NumPy release which pads differently cannot change the shards."""
+    """Written by hand, so that a NumPy release which pads differently cannot change the shards."""
     description = f"{{'descr': '{dtype}', 'fortran_order': False, 'shape': {shape}, }}"
     return (b"\x93NUMPY\x01\x00" + struct.pack("<H", size - 10) + description.encode()).ljust(size - 1) + b"\n"

@@ -60,7 +60,7 @@ def prepare_part(recipe: Recipe, part: int, parts: int, workers: int | None = No
     claim, workers = Claim(recipe), _count_workers(workers)
     if claim.complete():
         return
-    with _minding_the_disk(claim), ExitStack() as stack:
+    with _reporting_full_disk(claim), ExitStack() as stack:
         with claim.workspace.lock():
             if claim.complete():
                 claim.workspace.remove()
@@ -89,9 +89,9 @@ def _count_workers(workers: int | None) -> int:
 
 @contextmanager
 def _working(claim: Claim) -> Iterator[None]:
-    """Be the only one in the folder."""
+    """Hold the folder's lock, once every part has ended."""
     workspace, tokenizer = claim.workspace, claim.folder / TOKENIZER
-    with _minding_the_disk(claim), workspace.lock():
+    with _reporting_full_disk(claim), workspace.lock():
         workspace.wait_for_parts()
         workspace.remove_temporary_files()
         had_tokenizer = is_visible(tokenizer)
@@ -112,7 +112,7 @@ def _working(claim: Claim) -> Iterator[None]:
 
 
 @contextmanager
-def _minding_the_disk(claim: Claim) -> Iterator[None]:
+def _reporting_full_disk(claim: Claim) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -144,7 +144,7 @@ def _take_files(runner: TaskRunner, tokens: int | None) -> None:
 
 
 def _restore_downloads(recipe: Recipe, plan: Plan, may_download: bool) -> None:
-    """Scratch space gets purged, and copies get cut short."""
+    """Download any missing or truncated file again, as scratch space gets purged and copies get cut short."""
     for file in plan.source.files:
         if is_visible(path := plan.local_path(recipe, file.name)) and path.stat().st_size == file.bytes:
             continue
@@ -176,7 +176,7 @@ def _shortfall(runner: TaskRunner) -> int:
 def _fetch_shortfall(runner: TaskRunner) -> None:
     if tokens := _shortfall(runner):
         for task in runner.plan.tasks:
-            if receipt := runner.receipt(task):  # the parts go by these, and would otherwise stop as short again
+            if receipt := runner.receipt(task):  # parts use the estimates, and would otherwise fall short again
                 task.expected_tokens = receipt.tokens["train"]
         _take_files(runner, tokens)
 

@@ -1,8 +1,8 @@
 """The two stages of the work.
 
-First each task turns its documents into two runs of tokens, one for each split. Then these are laid end to end, cut
-into sequences and written as shards. Cutting only then makes the shards depend on the documents alone, and leaves one
-dropped tail a split.
+First each task turns its documents into two runs of tokens, one for each split. Then the runs are concatenated, cut
+into sequences and written as shards. Cutting so late makes the shards depend on the documents alone, and drops only one
+tail in each split.
 """
 
 import bisect
@@ -32,7 +32,7 @@ from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_json
 from looped_common.progress import Progress, format_count, note
 
-# One row a document, so that a budget can stop at the same one however the tasks were cut. An empty one has 0 tokens.
+# One row a document, so that a budget ends at the same document however tasks were cut. An empty one has 0 tokens.
 _LEDGER = np.dtype([("file", "<u4"), ("tokens", "<u4"), ("is_val", "?"), ("is_repaired", "?")])
 _BLOCK_BYTES = 4 << 20
 
@@ -129,7 +129,7 @@ class TaskRunner:
                 train_tokens += len(train)
                 if train_tokens >= (self.recipe.train_tokens_wanted or np.inf):
                     break  # a compressed file is one task, however far past the budget it goes
-            if not self.recipe.dataset:  # the key names the files' content, which may come back after this was read
+            if not self.recipe.dataset:  # the key hashes the files' content, which may be changed and then restored
                 refuse_changed(self.plan.source.files[index] for index, _ in task.pieces)
         name: Literal["gigatoken", "tokenizers"] = "gigatoken" if isinstance(encoder, FastEncoder) else "tokenizers"
         receipt = self._summarize(np.concatenate(ledgers), key, name)
@@ -146,7 +146,7 @@ class TaskRunner:
         return train, val, ledger
 
     def _is_in(self, ledger: np.ndarray, split: str) -> np.ndarray:
-        """An example with labels is packed whole, or not at all."""
+        """Which documents go into `split`. An example with labels is packed whole, or not at all."""
         longest = self.recipe.seq_len if self.recipe.has_labels else np.inf
         return (ledger["tokens"] > 0) & (ledger["tokens"] <= longest) & (ledger["is_val"] == (split == "val"))
 
@@ -174,7 +174,7 @@ class TaskRunner:
 
 
 def _is_held_out(batch: Batch, fraction: float) -> np.ndarray:
-    """By a hash of the text alone, so that copies of a document all land on one side."""
+    """Which documents go to validation. Only the text is hashed, so copies of a document land in one split."""
     threshold = int(fraction * 2**64)
     return np.array([value < threshold for value in map(xxhash.xxh3_64_intdigest, batch.views())], bool)
 
@@ -199,7 +199,7 @@ class Packer:
         ]
 
     def tasks_to_redo(self) -> list[int]:
-        """Those whose tokens are gone, although a shard still needs them."""
+        """The tasks whose tokens are gone, although a shard still needs them."""
         needed = {(task, slot.split) for slot in self._unwritten() for task in self._tasks_in(slot)}
         return sorted({task for task, split in needed if not self._has_tokens(task, split)})
 

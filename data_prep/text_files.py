@@ -51,7 +51,7 @@ def too_long(reading: Reading) -> str:
 
 
 def choose_columns(columns: Iterable[str], reading: Reading) -> list[str]:
-    """For each column that is wanted: itself, or the one that differs only in case or spacing. Raises LookupError."""
+    """The column for each wanted name: an exact match, or one that differs in case or spacing. Raises LookupError."""
     names, chosen = list(columns), []
     for key, wanted in reading.columns.items():
         near = [name for name in names if name == wanted]
@@ -66,24 +66,24 @@ def choose_columns(columns: Iterable[str], reading: Reading) -> list[str]:
 
 
 def as_document(values: list[Any], reading: Reading) -> str | None:
-    """A record's wanted values as one text: itself if that is all, or else JSON. Raises ValueError."""
+    """A record's wanted values as one text: plain text as it is, and anything else as JSON. Raises ValueError."""
     content = values[-1]
     if reading.kind in ("text", "answers"):
         for column, value in zip(reading.columns.values(), values, strict=True):
             if not isinstance(value, str | None):
-                raise _misfit(column, value, "a string")
+                raise _type_error(column, value, "a string")
         return content and (json.dumps(values, ensure_ascii=False) if reading.prompt_column else content)
-    if isinstance(content, str):  # as a CSV cell has it
+    if isinstance(content, str):  # a CSV cell holds the list as JSON
         with suppress(ValueError, RecursionError):
             content = json.loads(content or "null")
     if content is None or content == []:
         return None
     if reading.ids_column:
         if not isinstance(content, list) or set(map(type, content)) != {int}:
-            raise _misfit(reading.ids_column, content, "a list of token ids")
+            raise _type_error(reading.ids_column, content, "a list of token ids")
         return json.dumps(content)
     if not isinstance(content, list) or not all(map(_is_message, content)):
-        raise _misfit(reading.messages_column, content, 'a list of {"role": "...", "content": "..."}')
+        raise _type_error(reading.messages_column, content, 'a list of {"role": "...", "content": "..."}')
     # Parquet gives each message the keys of all the others.
     messages = [{"content": ""} | {key: item for key, item in each.items() if item is not None} for each in content]
     return json.dumps(messages, ensure_ascii=False, default=str)
@@ -94,7 +94,7 @@ def _is_message(value: Any) -> bool:
     return has_role and isinstance(value.get("content", None if "tool_calls" in value else 0), str | None)
 
 
-def _misfit(column: str | None, value: Any, expected: str) -> ValueError:
+def _type_error(column: str | None, value: Any, expected: str) -> ValueError:
     return ValueError(f"'{column}' holds {json.dumps(value, default=str)[:40]}, which is not {expected}")
 
 
@@ -135,9 +135,9 @@ def read_text_file(path: Path, reading: Reading, start: int, stop: int | None) -
             elif start or _is_json_lines(head):
                 documents = _documents(_json_lines(_lines(stream, reading)), reading)
             else:
-                documents = _documents(_json_values(_stretches(stream, reading, _CHUNK), head, reading), reading)
+                documents = _documents(_json_values(_line_chunks(stream, reading, _CHUNK), head, reading), reading)
             for line, text in documents:
-                # A character takes at most four bytes, which spares nearly every document the encoding.
+                # A character takes at most four bytes, so nearly every document is known to fit without encoding it.
                 may_be_long = text is not None and 4 * len(text) > reading.max_document_bytes
                 if text and may_be_long and len(text.encode(errors="surrogatepass")) > reading.max_document_bytes:
                     raise BadLineError(line, too_long(reading))
@@ -162,7 +162,7 @@ def _open(path: Path, reading: Reading, start: int, stop: int | None) -> Iterato
 
 
 def _encoding(head: bytes, path: Path, reading: Reading) -> str:
-    """That of the byte-order mark, or else the recipe's. JSON shows its own."""
+    """The encoding of the byte-order mark, or else the recipe's. JSON's is detected from its first bytes."""
     if format_of(path) == "json" and not reading.encoding:
         return json.detect_encoding(head).removesuffix("-sig")
     codec = codecs.lookup(reading.encoding or "utf-8")
@@ -196,8 +196,8 @@ def _lines_before(path: Path, offset: int) -> int:
         return sum(file.read(min(_CHUNK, offset - done)).count(b"\n") for done in range(0, offset, _CHUNK))
 
 
-def _stretches(stream: io.TextIOWrapper, reading: Reading, limit: int) -> Lines:
-    """Numbered lines, of which a long one comes in stretches of `limit` characters."""
+def _line_chunks(stream: io.TextIOWrapper, reading: Reading, limit: int) -> Lines:
+    """Numbered lines. A long line comes in chunks of `limit` characters."""
     number, is_first = 1, True
     try:
         while line := stream.readline(limit):
@@ -213,7 +213,7 @@ def _stretches(stream: io.TextIOWrapper, reading: Reading, limit: int) -> Lines:
 
 
 def _lines(stream: io.TextIOWrapper, reading: Reading) -> Lines:
-    for number, line in _stretches(stream, reading, reading.max_document_bytes + 2):  # with a mark and a line end
+    for number, line in _line_chunks(stream, reading, reading.max_document_bytes + 2):  # with a BOM and a newline
         if len(line) > reading.max_document_bytes and not line.endswith("\n"):
             raise BadLineError(number, too_long(reading))
         yield number, line
@@ -248,7 +248,7 @@ def _documents(records: Records, reading: Reading) -> Iterator[tuple[int, str | 
 
 
 def _is_json_lines(head: str) -> bool:
-    """Not an array, and not objects indented over several lines."""
+    """Whether the text is JSON Lines: not an array, and not objects indented over several lines."""
     return not re.match(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])", head)
 
 
@@ -262,18 +262,18 @@ def _json_lines(lines: Lines) -> Records:
                 raise _invalid_json(number, getattr(error, "msg", "nested too deeply, or a number too long")) from error
 
 
-def _json_values(stretches: Lines, head: str, reading: Reading) -> Records:
+def _json_values(chunks: Lines, head: str, reading: Reading) -> Records:
     """The items of an array, or objects laid end to end, without holding the whole file."""
     import ijson
 
     values, number, unfinished = ijson.sendable_list(), 1, 0
     prefix = "item" if re.match(r"[\s\ufeff]*\[", head) else ""
-    # The C backend turns a lone surrogate into a question mark, without a word.
+    # The C backend silently turns a lone surrogate into a question mark.
     parser = ijson.get_backend("python").items_coro(values, prefix, multiple_values=True, use_float=True)
     try:
-        for number, stretch in stretches:
-            parser.send(stretch.encode())
-            unfinished = 0 if values else unfinished + len(stretch)
+        for number, chunk in chunks:
+            parser.send(chunk.encode())
+            unfinished = 0 if values else unfinished + len(chunk)
             if unfinished > reading.max_document_bytes:
                 raise BadLineError(number, too_long(reading))
             yield from ((number, value) for value in values)
@@ -288,7 +288,7 @@ def _invalid_json(line: int, detail: str) -> BadLineError:
 
 
 def _table_rows(lines: Lines, reading: Reading, path: Path) -> Records:
-    """Not through `datasets`, whose reader takes "NA" and "007" for numbers, names no line and streams with torch."""
+    """A CSV file's rows. `datasets`' reader takes "NA" and "007" for numbers, names no line and streams with torch."""
     csv.field_size_limit(max(csv.field_size_limit(), reading.max_document_bytes))
     top = [line for _, line in itertools.islice(lines, _TITLE_LINES)]
     if not any(map(str.strip, top)):
@@ -319,7 +319,7 @@ def _find_header(top: list[str], reading: Reading) -> tuple[int, str]:
     """The index of the first line that names the wanted columns, and its separator."""
     problems = []
     for index, line in enumerate(top):
-        # A table of one column has no separator, and its cells may hold any of them. NUL stands for that.
+        # A table of one column has no separator, and its cells may hold any. NUL stands for "no separator".
         readings = {separator: next(csv.reader([line], delimiter=separator)) for separator in "\0,;\t|"}
         for separator, cells in sorted(readings.items(), key=lambda each: -len(each[1])):
             try:

@@ -1,4 +1,4 @@
-"""Finding a tokenizer, making it safe for packing, and naming it by its meaning."""
+"""Finding a tokenizer, making it safe for packing, and hashing its content."""
 
 import hashlib
 import re
@@ -37,14 +37,14 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     tokenizer.no_padding()
     tokenizer.post_processor = None
     if isinstance(tokenizer.model, BPE):
-        tokenizer.model.dropout = None  # it would make the ids random
+        tokenizer.model.dropout = None  # dropout would make the ids random
     tokenizer.encode_special_tokens = True
     return tokenizer
 
 
 def tokenizer_hash(path: str | Path) -> str:
-    """A hash of what a tokenizer.json means: formatting, truncation, padding and the post-processor do not count."""
-    return _meaning(load_tokenizer(path))
+    """A hash of a tokenizer.json's content: formatting, truncation, padding and the post-processor do not count."""
+    return _content_hash(load_tokenizer(path))
 
 
 def is_hub_name(name: str) -> bool:
@@ -72,14 +72,14 @@ def resolve_tokenizer(recipe: Recipe) -> tuple[Tokenizer, TokenizerRecord]:
     if eos_id is None:
         raise UserError(f"{name}: has no token '{eos_token}'; {_eos_advice(tokenizer)}")
     if eos_id in added and not added[eos_id].special:
-        tokenizer.add_special_tokens([eos_token])  # or its spelling would end a document early
+        tokenizer.add_special_tokens([eos_token])  # otherwise its spelling would end a document early
     if eos_id in tokenizer.encode(eos_token).ids:
         warn(f"{name}: '{eos_token}' is also a word of its vocabulary, so that text in a document reads as a separator")
     record = TokenizerRecord(
         name=name,
         requested_revision=requested,
         revision=revision,
-        hash=_meaning(tokenizer),
+        hash=_content_hash(tokenizer),
         vocab_size=max(tokenizer.get_vocab().values()) + 1,
         eos_token=eos_token,
         eos_id=eos_id,
@@ -97,7 +97,7 @@ def _word_tokenizer(name: str, words: list[str]) -> tuple[Tokenizer, TokenizerRe
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens([_SEPARATOR])
     record = TokenizerRecord(
-        name=name, hash=_meaning(tokenizer), vocab_size=len(ids), eos_token=_SEPARATOR, eos_id=len(words)
+        name=name, hash=_content_hash(tokenizer), vocab_size=len(ids), eos_token=_SEPARATOR, eos_id=len(words)
     )
     return tokenizer, record
 
@@ -110,8 +110,8 @@ def _file(name: str | Path) -> Path:
     return path
 
 
-def _meaning(tokenizer: Tokenizer) -> str:
-    # Through the library's own writer, which orders the vocabulary, spells merges one way and fills in defaults.
+def _content_hash(tokenizer: Tokenizer) -> str:
+    # The library's own writer normalises the file: it orders the vocabulary, spells merges one way and adds defaults.
     return hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
 
 
@@ -154,7 +154,7 @@ def _eos_advice(tokenizer: Tokenizer) -> str:
 
 
 def train_tokenizer(inputs: Iterable[str | Path], vocab_size: int, out: Path) -> None:
-    """A byte-level BPE, learnt from the start of the input, for models whose compute a real head would swallow."""
+    """Train a byte-level BPE on the start of the input, for models so small that a full-size head would dominate."""
     from data_prep.documents import read_texts
 
     alphabet = pre_tokenizers.ByteLevel.alphabet()

@@ -1,4 +1,4 @@
-"""`looped`, as a job's task runs it inside any wrapper: from the code as it was submitted, whatever is installed there.
+"""Runs `looped` for a job's task, inside any wrapper, from the submitted code instead of whatever is installed there.
 
 python task.py CODE ARGUMENTS... --environment NAME=VALUE...
 """

@@ -1,7 +1,7 @@
 """Confidence intervals, 95% unless another level is given.
 
 scipy.stats takes a second to import, so the functions import it when they are called. The bootstraps take their
-resamples from the caller, which scipy's own cannot: several statistics, tasks or models must share the same ones.
+resamples from the caller, unlike scipy's, since several statistics, tasks or models must share the same resamples.
 """
 
 import math
@@ -21,12 +21,12 @@ class Interval(NamedTuple):
 
     @property
     def sign(self) -> int:
-        """0 if it holds zero."""
+        """0 if the interval contains zero."""
         return (self.low > 0) - (self.high < 0)
 
 
 class Estimate(NamedTuple):
-    """A value, with its interval where there is enough to give one."""
+    """A value, with its interval if there is enough data for one."""
 
     value: float
     low: float | None
@@ -34,7 +34,7 @@ class Estimate(NamedTuple):
 
 
 def proportion(correct: np.ndarray) -> Estimate:
-    """With Wilson's interval, which stays sound for few items and for scores near 0 or 1."""
+    """The share of correct items, with Wilson's interval, which stays sound for few items and scores near 0 or 1."""
     from scipy import stats
 
     low, high = stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(CONFIDENCE, "wilson")
@@ -42,7 +42,7 @@ def proportion(correct: np.ndarray) -> Estimate:
 
 
 def sample_mean(values: np.ndarray) -> Estimate:
-    """With the normal interval, where there is more than one value."""
+    """The mean, with the normal interval if there is more than one value."""
     mean = float(values.mean())
     if len(values) < 2 or not math.isfinite(mean):
         return Estimate(mean, None, None)
@@ -51,7 +51,7 @@ def sample_mean(values: np.ndarray) -> Estimate:
 
 
 def mean_of_estimates(parts: Sequence[Estimate]) -> Estimate:
-    """For independent parts: their margins add in quadrature, on each side."""
+    """The mean of independent estimates. Their margins add in quadrature, on each side."""
     mean = fmean(part.value for part in parts)
     below = math.hypot(*(part.value - part.low for part in parts if part.low is not None))
     above = math.hypot(*(part.high - part.value for part in parts if part.high is not None))
@@ -67,7 +67,7 @@ def standard_errors(freedom: float = math.inf, confidence: float = CONFIDENCE) -
 
 
 def t_interval(*samples: np.ndarray, confidence: float = CONFIDENCE) -> Interval:
-    """For the sum of the means of independent samples: Student's for one, and Welch's for more."""
+    """An interval for the sum of independent samples' means: Student's for one sample, and Welch's for more."""
     mean = float(sum(sample.mean() for sample in samples))
     variances = [float(sample.var(ddof=1)) / len(sample) for sample in samples]
     if not (total := sum(variances)):

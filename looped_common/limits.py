@@ -1,6 +1,6 @@
 """Bounds far above real use, so that absurd input is refused at once. docs/limits.md lists them.
 
-A model's own are in pipeline/model, which exports carry without this package.
+The model's limits are in pipeline/model, which exports carry without this package.
 """
 
 from looped_common.errors import UserError

@@ -1,7 +1,7 @@
 """One writer per folder, across nodes.
 
 `flock` ends with its process, but some shared file systems honour it only within a node, and some not at all. So the
-holder also signs the file and beats: it touches the file, and counts as alive for as long as the file keeps changing.
+holder also writes its name into the file and keeps a heartbeat: it counts as alive while it keeps touching the file.
 """
 
 import json
@@ -40,20 +40,20 @@ class WriterLock:
         tries = 0
         while (holder := self._try()) is not None:
             tries += 1
-            if tries == 2:  # not at once, as `is_held` takes the lock for an instant
+            if tries == 2:  # not on the first try, as `is_held` takes the lock for an instant
                 who = f"process {holder.get('pid')} on {holder.get('host')}" if holder else "another process"
                 if not self._wait:
                     raise LockHeld(f"{self._path.parent}: is in use by {who}; wait for it to end, or stop it")
                 note(f"{self._path.parent}: is in use by {who}; waiting for it")
             time.sleep(_RETRY_SECONDS)
         self._released = Event()
-        self._heart = Thread(target=self._beat, daemon=True)
-        self._heart.start()
+        self._heartbeat = Thread(target=self._beat, daemon=True)
+        self._heartbeat.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._released.set()
-        self._heart.join()
+        self._heartbeat.join()
         with suppress(OSError), self._file:
             self._file.truncate(0)
             filelock.unlock_descriptor(self._file.fileno())  # a forked child may still have the file open
@@ -61,11 +61,11 @@ class WriterLock:
     def _try(self) -> Holder | None:
         """Take the lock, or else say who has it."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        # A holder may delete the lock's folder as its last act, at any point of this.
+        # A holder may delete the lock's folder as its last act, at any point in this block.
         with suppress(FileNotFoundError), ExitStack() as stack:
             self._file = stack.enter_context(self._path.open("a+", encoding="utf-8"))
             locked, holder = _try_flock(self._file), _read_holder(self._path)
-            if locked is False or (_is_out_of_sight(holder, locked) and self._keeps_beating()):
+            if locked is False or (_is_unknown_to_flock(holder, locked) and self._keeps_beating()):
                 return holder
             if self._sign(replacing=holder):
                 stack.pop_all()
@@ -73,7 +73,7 @@ class WriterLock:
         return _read_holder(self._path)
 
     def _sign(self, replacing: Holder) -> bool:
-        """Of two nodes that find the lock free at once, one signs: creating a file is exclusive everywhere."""
+        """Write this process into the file. Of two racing nodes only one does, as creating a file is exclusive."""
         turn = self._path.with_name(f".{self._path.name}.signing")
         with filelock.SoftFileLease(turn, lease_duration=30):
             is_current = os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
@@ -82,7 +82,7 @@ class WriterLock:
             self._file.truncate(0)
             self._file.write(json.dumps({"host": socket.gethostname(), "pid": os.getpid()}))
             self._file.flush()
-            os.fsync(self._file.fileno())  # or NFS keeps the signature on this node
+            os.fsync(self._file.fileno())  # otherwise NFS keeps the signature on this node
         return True
 
     def _keeps_beating(self) -> bool:
@@ -107,7 +107,7 @@ def is_held(path: Path) -> bool:
     with path.open(encoding="utf-8") as file:
         locked = _try_flock(file)
     is_fresh = time.time() - _last_beat(path) < _SILENT_BEATS * BEAT_SECONDS
-    return locked is False or (_is_out_of_sight(holder, locked) and is_fresh)
+    return locked is False or (_is_unknown_to_flock(holder, locked) and is_fresh)
 
 
 def _try_flock(file: IO[str]) -> bool | None:
@@ -118,8 +118,8 @@ def _try_flock(file: IO[str]) -> bool | None:
         return None
 
 
-def _is_out_of_sight(holder: Holder, locked: bool | None) -> bool:
-    """Whether someone claims the lock whom `flock` may not know about."""
+def _is_unknown_to_flock(holder: Holder, locked: bool | None) -> bool:
+    """Whether the lock has a holder that `flock` may not know about."""
     return bool(holder) and (locked is None or holder.get("host") != socket.gethostname())
 
 

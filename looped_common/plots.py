@@ -34,13 +34,13 @@ def new_figure(columns: int = 1, rows: int = 1, size: tuple[float, float] = (5.6
 
 
 def line_style(index: int) -> dict[str, object]:
-    """Keyword arguments that tell the `index`th line from 34 others."""
+    """Keyword arguments for the `index`th line, from 35 distinct styles."""
     colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
     return {"color": colour, "marker": marker, "markersize": 3.5, "linewidth": 1.5}
 
 
 def as_text(name: str) -> str:
-    """A user's name for something, safe from matplotlib's maths and its hiding of labels that start with `_`."""
+    """A user's name for something, escaped so that matplotlib neither reads maths in it nor hides it for a `_`."""
     return ("\N{ZERO WIDTH SPACE}" if name.startswith("_") else "") + name.replace("$", r"\$")
 
 
@@ -66,14 +66,14 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 @contextmanager
 def quiet_about_glyphs() -> Iterator[None]:
-    """matplotlib warns of each missing character, each time that it measures one. `font_warning` says it once."""
+    """Silence matplotlib's repeated warnings of missing characters. `font_warning` says the same once."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
         yield
 
 
 def font_warning(text: str) -> str:
-    """Empty if figures can show all of `text`."""
+    """A warning of the characters that no font has. Empty if figures can show all of `text`."""
     if not (missing := "".join(dict.fromkeys(char for char in text if char.isprintable() and not _font_with(char)))):
         return ""
     return f"No font here has '{missing}', so figures show boxes instead; install one, such as fonts-noto-cjk."
@@ -86,7 +86,7 @@ def _font_with(char: str) -> str | None:
         return _FONT
     # matplotlib's own list is cached, and misses a font that was installed later.
     for path in sorted(font_manager.findSystemFonts(), key=lambda path: ("Regular" not in path, path)):
-        with suppress(OSError, RuntimeError):  # it cannot read every kind, such as bitmap emoji
+        with suppress(OSError, RuntimeError):  # matplotlib cannot read every kind of font, such as bitmap emoji
             if (font := font_manager.get_font(path)).get_char_index(ord(char)):
                 _register(path)
                 return font.family_name

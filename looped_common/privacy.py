@@ -22,7 +22,7 @@ def user_name() -> str:
 
 
 def is_location(text: str) -> bool:
-    """Whether it is a URL, or a path that does not start in the working directory."""
+    """Whether `text` is a URL, or a path that does not start in the working directory."""
     return text.startswith(("/", "~", "../")) or bool(re.match(_URL, text))
 
 
@@ -46,8 +46,8 @@ def without_locations(value: Any) -> Any:
 
 
 def anonymous(message: str, hosts: Iterable[str] = ()) -> str:
-    """An error message for strangers. `hosts` are those that it may name, besides this one."""
-    message = re.sub(r"\b(\w*(?:Error|Exception))\(.*", r"\1", message, flags=re.DOTALL)  # it may quote anything
+    """An error message that is safe to share. `hosts` are the hosts that it may name, besides this one."""
+    message = re.sub(r"\b(\w*(?:Error|Exception))\(.*", r"\1", message, flags=re.DOTALL)  # a repr may quote anything
     message = re.sub(_URL, lambda url: last_name(url[0]), message)
     message = re.sub(r"(process \d+) on [^\s;]+", r"\1", re.sub(_FOLDERS, "", message))
     return _without_names(re.sub(r"\b\d{1,3}(\.\d{1,3}){3}\b", "HOST", message), hosts)

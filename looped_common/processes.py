@@ -19,13 +19,13 @@ def die_with_parent() -> None:
 
 
 def collect_garbage_rarely() -> None:
-    """Importing torch makes a million lasting objects. Searching them again and again costs seconds at each end."""
+    """Importing torch makes a million long-lived objects, and scanning them costs seconds at start and at exit."""
     gc.set_threshold(20_000, 10, 50)
     atexit.register(gc.freeze)
 
 
 def exit_at_once(code: int) -> NoReturn:
-    """For a rank: an orderly exit would wait on collectives that a failed rank never joins."""
+    """Exit a rank without cleanup, which would wait on collectives that a failed rank never joins."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

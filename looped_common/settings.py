@@ -16,7 +16,7 @@ from looped_common.yaml_files import Spelled, blank_keys, parse_yaml, read_yaml
 Tree = dict[str, Any]
 _BY_PATH = ("mix", "questions")  # mappings whose keys are paths, dots and all, so each is one value and no section
 
-# An installed wheel keeps these inside this package.
+# An installed wheel keeps configs/, launch/ and constraints.txt inside this package.
 _PACKAGE = Path(__file__).resolve().parent
 _ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent
 CONFIGS = _ROOT / "configs"
@@ -42,7 +42,7 @@ def _as_meant(value: Any, annotation: Any, key: str) -> Any:
         return {name: _as_meant(item, types.get(name, Any), f"{key}.{name}") for name, item in value.items()}
     kinds = _leaf_types(annotation)
     if not kinds <= {bool, int, float, str, Path}:
-        return value  # anything goes, or it is a section that checks itself
+        return value  # any value is allowed, or the value is a section that checks itself
     if isinstance(value, list):
         return [_as_meant(item, annotation, key) for item in value]
     if isinstance(value, Mapping):
@@ -110,7 +110,7 @@ def read_layers(path: Path, _children: tuple[Path, ...] = ()) -> list[Tree]:
 
 
 def _with_plugins_beside(tree: Any, folder: Path, is_plugin: bool = False) -> Any:
-    """Plugin files are named from the file that lists them, wherever in it they stand."""
+    """Resolve plugin paths, at any depth of `tree`, relative to the folder of the file that lists them."""
     if isinstance(tree, dict):
         return {key: _with_plugins_beside(value, folder, key == "plugins") for key, value in tree.items()}
     if isinstance(tree, list):
@@ -149,7 +149,7 @@ def parse_overrides(overrides: Iterable[str]) -> Tree:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise UserError(f"'{override}' is not an override; write key=value, such as train.seed=1")
-        parsed.pop(key, None)  # the last one wins, over a whole section given in between too
+        parsed.pop(key, None)  # the last override wins, even over a whole section given in between
         parsed[key] = _parse_value(text, override if len(override) < 100 else key)
     return parsed
 
@@ -166,7 +166,7 @@ def validate(kind: type[SettingsT], tree: Mapping[str, Any], source: str) -> Set
     try:
         return kind.model_validate(tree)
     except ValidationError as error:
-        # A misspelt key also makes the right one missing, and the misspelling is the news.
+        # A misspelt key also makes the right one missing, so report the misspelling first.
         problem = min(error.errors(), key=lambda found: found["type"] not in _UNKNOWN_KEY)
         raise UserError(f"{source}: {_describe(kind, tree, problem)}") from error
 

@@ -1,4 +1,4 @@
-"""Tables as CSV, as Markdown and for the terminal. Whatever a user named stays text in each."""
+"""Tables as CSV, as Markdown and for the terminal. Names from users are escaped in each format."""
 
 import csv
 import io
@@ -21,7 +21,7 @@ Row = TypeVar("Row")
 
 
 class Bold(str):
-    """A cell to stress."""
+    """A cell to show in bold."""
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], floats: str = ".9g") -> None:
@@ -29,7 +29,7 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], floats: str = ".9g"
 
     def cell(value: Any) -> Any:
         if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-            return f"'{value}"  # or a spreadsheet would run the text as a formula
+            return f"'{value}"  # otherwise a spreadsheet would run the text as a formula
         return format(value, floats) if isinstance(value, float) else value
 
     with atomic_file(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
@@ -48,18 +48,18 @@ def read_csv(path: Path, row_type: type[Row], written_by: str) -> list[Row]:
 
 
 def one_line(value: object) -> str:
-    """Without line breaks or control characters."""
+    """`value` as text without line breaks or control characters."""
     return " ".join("".join(char if char.isprintable() else " " for char in str(value)).split())
 
 
 def markdown_text(value: object) -> str:
-    """On one line, with nothing that Markdown or HTML would act on. An underscore within a word is harmless."""
+    """`value` on one line, with Markdown and HTML escaped. An underscore within a word is harmless."""
     text = re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(value))
     return f"**{text}**" if isinstance(value, Bold) else text
 
 
 def markdown_table(headings: Sequence[str], rows: Iterable[Iterable[object]], numeric: Container[str] = ()) -> str:
-    """The columns whose headings are in `numeric` are set to the right."""
+    """The columns whose headings are in `numeric` are right-aligned."""
     head, *body = (f"| {' | '.join(map(markdown_text, row))} |" for row in (headings, *rows))
     rule = "".join("|---:" if heading in numeric else "|---" for heading in headings) + "|"
     return "\n".join([head, rule, *body])
@@ -68,9 +68,9 @@ def markdown_table(headings: Sequence[str], rows: Iterable[Iterable[object]], nu
 def terminal_table(
     headings: Sequence[str], rows: Iterable[Iterable[object]], numeric: Container[str] = (), title: str = ""
 ) -> Table:
-    """For `show`. The columns whose headings are in `numeric` are set to the right, and never wrapped."""
+    """A table for `show`. The columns whose headings are in `numeric` are right-aligned, and never wrapped."""
 
-    def text(cell: object) -> Text:  # as Text, brackets in a name are no markup
+    def text(cell: object) -> Text:  # in a Text, rich does not read brackets as markup
         return Text("\n".join(map(one_line, str(cell).split("\n"))), style="bold" if isinstance(cell, Bold) else "")
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=bool(title), pad_edge=False, collapse_padding=not title)
@@ -91,5 +91,5 @@ def print_table(rows: Iterable[Mapping[str, object]]) -> None:
 
 
 def show(content: RenderableType) -> None:
-    """On standard output. A log has no width, so nothing in it is wrapped."""
+    """Print on standard output. A log has no width, so nothing in it is wrapped."""
     Console(width=None if sys.stdout.isatty() else 400, markup=False, highlight=False).print(content)

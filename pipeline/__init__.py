@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 __all__ = ["LoopedLM", "ModelConfig", "TextGenerator", "load_model"]
 
 # Imported on first use, so that the command line starts without torch.
-_HOMES = {
+_LAZY_MODULES = {
     "LoopedLM": "pipeline.model",
     "ModelConfig": "pipeline.model",
     "load_model": "pipeline.inference.loading",
@@ -23,6 +23,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'pipeline' has no attribute '{name}'")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_LAZY_MODULES[name]), name)

@@ -87,7 +87,7 @@ def describe_lags(lags: Sequence[int]) -> str:
 
 
 class Estimate(NamedTuple):
-    """Without an interval when there is a single sequence."""
+    """A value and its interval. A single sequence gives no interval."""
 
     value: np.ndarray
     low: np.ndarray | None
@@ -96,7 +96,7 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Analysis:
-    """Its statistics are draws: along the first axis, the value for the sequences as they are, then each resample's."""
+    """Each statistic comes as draws: along the first axis, the sample's value and then each bootstrap resample's."""
 
     record: dict[str, Any]
     measurements: Measurements
@@ -119,7 +119,7 @@ class Analysis:
 
     @property
     def sample(self) -> tuple[str, int, bool]:
-        """Equal for analyses of the same sequences, which pair up."""
+        """A key that is equal for analyses of the same sequences, which can be paired."""
         return self.record["data_fingerprint"], self.record["sequences"], self.record["mask_documents"]
 
     @property
@@ -179,7 +179,7 @@ class Analysis:
 
 
 def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
-    """0 where the denominator is: a block that never changes its input does not respond to anything."""
+    """0 where the denominator is 0: a block that never changes its input does not respond to anything."""
     return np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator != 0)
 
 
@@ -206,7 +206,7 @@ class Difference:
 
 
 def open_analyses(folders: Mapping[str, Path], lags: Sequence[int] | None = None) -> dict[str, Analysis]:
-    """By name, all under the first one's settings, so that their units agree. `lags` replaces its choice of lags."""
+    """The analyses by name, all under the first one's settings, so that their units agree. `lags` replaces its lags."""
     if not folders:
         raise UserError("there is no analysis to overlay; give at least one folder")
     analyses = {name: Analysis.open(Path(folder)) for name, folder in folders.items()}
@@ -225,14 +225,14 @@ def open_analyses(folders: Mapping[str, Path], lags: Sequence[int] | None = None
     for name, analysis in analyses.items():
         # The same sequences are resampled together, and different ones independently.
         seed = first.settings.seed + samples.index(analysis.sample)
-        # All of the lags or none, or means over different lags would be compared.
+        # Use all of the lags or none, so that means over different lags are never compared.
         usable = tuple(lags) if set(lags) <= set(analysis.blocks.lags) else ()
         opened[name] = replace(analysis, settings=first.settings.model_copy(update={"lags": usable, "seed": seed}))
     return opened
 
 
 def differences(analyses: Mapping[str, Analysis]) -> list[Difference]:
-    """For what `open_analyses` gives. The baseline is the first model that has the summary's lags."""
+    """Each model against the baseline, the first that has the summary's lags. `analyses` is from `open_analyses`."""
     means = {
         name: analysis.pair_means([analysis.blocks.at_lags(analysis.summary_lags)])
         for name, analysis in analyses.items()

@@ -37,7 +37,7 @@ class CleanPass:
         context = self.batch.context()
         state = self.model.embed(self.batch.inputs, self.loops, replace(context, tap=self._record))
         for _ in range(self.loops):
-            # Without the tap, which would make a cycle and keep all these tensors until the next garbage collection.
+            # Drop the tap: its reference cycle would keep all these tensors until the next garbage collection.
             self.states.append(replace(state, context=context))
             state = self.model.step(state)
         self.states.append(replace(state, context=context))
@@ -92,7 +92,7 @@ def measure(model: LoopedLM, heldout: HeldOut, loops: int, precision: Precision,
         for start in range(0, len(mine), batch_size):
             batch = heldout.batch(mine[start : start + batch_size], ranks.device)
             for name, values in measure_batch(model, batch, loops, precision, progress.advance).items():
-                # Made once: small arrays kept from each batch would stop a CPU reusing the memory between them.
+                # Allocate once: small arrays kept from each batch would fragment a CPU's memory.
                 if name not in rows:
                     rows[name] = np.empty((len(mine), *values.shape[1:]), values.dtype)
                 rows[name][start : start + len(values)] = values
@@ -131,7 +131,7 @@ def measure_responses(clean: CleanPass, on_pairs: Callable[[int], None]) -> Tens
 
 
 def _state_at_horizon(model: LoopedLM, batch: MicroBatch, states: Sequence[Tensor]) -> Tensor:
-    """h_K of this pass; if it stops short of K, of a pass as in training."""
+    """h_K of this pass or, if this pass stops short of K, of a separate pass of K loops."""
     horizon = model.layout.loops
     if horizon < len(states):
         return states[horizon]

@@ -22,7 +22,7 @@ from pipeline.runtime.weights import WEIGHTS
 RECORD, MEASUREMENTS = "analysis.json", "measurements.safetensors"
 PAPER_SEQUENCES = 49
 
-# What decides the measurements. The other settings only change how they are summarised.
+# The keys that decide the measurements. The other settings only change how they are summarised.
 _MEASURED_UNDER = ("weights_sha256", "model_config", "data_fingerprint", "loops", "sequences", "precision")
 
 
@@ -63,12 +63,12 @@ class AnalysisRequest(AnalysisSettings, ModelRequest):
             heldout = HeldOut.open(self.sources, self.masks_documents(record["lineage"]), self.most_sequences)
             status = self.result.answers(model, **self.describe(config, heldout))
         except (UserError, ModelError, OSError, LookupError):
-            return Status("missing")  # making it again will show what is wrong
+            return Status("missing")  # running the analysis again will show what is wrong
         return Status("missing") if status.holds and not holds_measurements(self.out, record) else status
 
     @property
     def most_sequences(self) -> int:
-        """Of each source."""
+        """The most sequences to take from each source."""
         return self.sequences or PAPER_SEQUENCES
 
     def describe(self, model_config: dict[str, Any], heldout: HeldOut) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def is_up_to_date(request: AnalysisRequest) -> bool:
 
 
 def measurement_label(record: dict[str, Any]) -> dict[str, str]:
-    """Kept inside the measurements' file, so that they can be reused whatever becomes of the other files."""
+    """Metadata for the measurements' file, so that they can be reused whatever becomes of the other files."""
     marks = [record["changed_code"]] if record.get("changed_code") else []
     marks += unlike_released_work(record) + ([] if record.get("is_plain", True) else [record["mask_documents"]])
     return {"measured_under": sha256_json([FORMAT_VERSION, *(record.get(key) for key in _MEASURED_UNDER), *marks])}

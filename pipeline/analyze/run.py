@@ -82,7 +82,7 @@ def analyze(request: AnalysisRequest) -> Analysis | None:
         ranks.from_main(partial(claim, request.out, held))
         if ranks.is_main:
             _warn_of_limits(request, record, folder.config)
-        # Even if the measurements are there: only the model can tell whether they are of today's code.
+        # Load the model even if the measurements exist: only its probe can tell whether the code has changed.
         model = load_measured(folder, record, request, quiet=not ranks.is_main)
         record["changed_code"] = model.changed_code
         if is_stored := ranks.from_main(partial(holds_measurements, request.out, record)):
@@ -164,7 +164,7 @@ def _warn_of_faint_updates(measurements: Measurements) -> None:
 
 
 def _write(analysis: Analysis, out: Path) -> None:
-    """analysis.json goes first and comes back last, so a folder that has one is whole and of one piece."""
+    """analysis.json is deleted first and written last, so a folder that has one is complete and consistent."""
     for name in (RECORD, *_TABLES_OF_PAIRS):
         (out / name).unlink(missing_ok=True)
     with atomic_file(out / MEASUREMENTS) as temporary:

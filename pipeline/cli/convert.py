@@ -61,7 +61,7 @@ def import_(
     if loss := written.lineage.get("text_loss"):
         print(f"Loss on {loss['tokens']:,} tokens of the text: {loss['before']:.4f} before")
         for loops, value in loss["after"].items():
-            print(f"  {value:.4f} after, at {loops} loop{'s' * (loops != '1')}")
+            print(f"  {value:.4f} after, at {loops} loop{'' if loops == '1' else 's'}")
     elif layout is not None:
         note("Add --text FILE to see what this layout costs in loss")
     print(f"Wrote {out}: layout {written.config.layout}, document separator {written.eos_token or 'none'}")

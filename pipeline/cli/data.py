@@ -139,7 +139,7 @@ def _recipe(arguments: list[str] | None, inputs: list[str] | None, **options: An
         if missing := [option for option, value in (needed | {"--out": tree.get("out")}).items() if not value]:
             raise UserError(f"give a recipe, such as data/fineweb-edu-qwen, or else {' and '.join(missing)}")
     if tree.get("plugins"):
-        from pipeline.train.plugins import with_loaded_plugins  # only now, as it brings torch
+        from pipeline.train.plugins import with_loaded_plugins  # imported late, as it brings torch
 
         tree = with_loaded_plugins(tree, name or "the command line")
     return validate(Recipe, tree, name or "the command line")

@@ -79,10 +79,10 @@ def generate(
         for index, completion in completions.items():
             text = f"--- {index + 1} ---\n{completion.prompt}{completion.text}"
             print(json.dumps(asdict(completion)) if as_json else text)
-    note(_account(list(completions.values()), settings, time.monotonic() - start))
+    note(_summary(list(completions.values()), settings, time.monotonic() - start))
 
 
-def _account(completions: Sequence["Completion"], settings: "GenerationSettings", seconds: float) -> str:
+def _summary(completions: Sequence["Completion"], settings: "GenerationSettings", seconds: float) -> str:
     loops = [used for completion in completions for used in completion.loops]
     parts = [f"{len(loops)} tokens in {seconds:.1f} s", f"loops per token: {sum(loops) / len(loops):.3g}"]
     if settings.exit_threshold is not None or settings.exit_gate is not None:

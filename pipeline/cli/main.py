@@ -40,7 +40,7 @@ def main() -> None:
     collect_garbage_rarely()
     for switch in ("MLFLOW_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
         os.environ.setdefault(switch, "true")
-    # By default torch's idle threads spin 300 times as long, which on shared cores starves those with work.
+    # By default torch's idle threads spin 300 times as long, which on shared cores starves the busy threads.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     try:
         app(prog_name="looped")

@@ -38,7 +38,7 @@ def plan(
     from pipeline.study.plan import Hardware, plan_run, plan_study
 
     hardware, changes, path = from_options(Hardware, context.params), parse_overrides(overrides or []), None
-    with suppress(UserError):  # it may be an arm's name
+    with suppress(UserError):  # `name` may be an arm's name
         path = find_config(name)
     if path and is_study(path):
         found = plan_study(load_study(name, changes), hardware)

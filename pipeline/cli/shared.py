@@ -34,7 +34,7 @@ AllowChangedCode = Annotated[
 
 
 def from_options(kind: type[SettingsT], options: Mapping[str, Any]) -> SettingsT:
-    """The settings among `options`. One that is None keeps its default."""
+    """The settings among `options`. An option that is None keeps its default."""
     given = {key: value for key, value in options.items() if key in kind.model_fields and value is not None}
     try:
         return validate(kind, given, "")
@@ -44,7 +44,7 @@ def from_options(kind: type[SettingsT], options: Mapping[str, Any]) -> SettingsT
 
 
 def submission_for(cluster: str | None, dry_run: bool, root: Path, **local_options: object) -> "Submission | None":
-    """None if the command is to run here. `local_options` are those that a profile decides instead."""
+    """None if the command is to run here. `local_options` are the options that a profile decides instead."""
     if cluster is None:
         if dry_run:
             raise UserError("--dry-run: prints job scripts, so it needs --cluster")

@@ -103,7 +103,7 @@ def _write_report(folder: "StudyFolder") -> None:
 
 
 def _as_started(command: str) -> str:
-    """`make demo` runs .venv/bin/looped, which is not on the PATH."""
+    """`command` with the program spelled as it was started: `make demo` runs .venv/bin/looped, not on the PATH."""
     if shutil.which("looped"):
         return command
     program = [sys.executable, "-m", "pipeline"] if sys.argv[0].endswith(".py") else sys.argv[:1]

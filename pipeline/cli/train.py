@@ -60,7 +60,7 @@ def train(
 
 
 def _is_done(job: "Job") -> bool:
-    """It first gives a finished run the weights that it was trained to, if its last checkpoint has them."""
+    """Whether the run is done. First restore its final weights, if its last checkpoint has them."""
     job.run.restore_changed_model()
     job.run.restore_deleted_model()
     return job.is_done

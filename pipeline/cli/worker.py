@@ -1,4 +1,4 @@
-"""What launch/accelerate.sh starts for a name: the training worker, taking every name that `looped train` takes."""
+"""The training worker as launch/accelerate.sh starts it, which accepts every name that `looped train` does."""
 
 from typing import TYPE_CHECKING
 

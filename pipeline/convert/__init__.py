@@ -1,1 +1,1 @@
-"""The ways to and from transformers."""
+"""Converting models to and from transformers."""

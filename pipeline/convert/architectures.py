@@ -99,7 +99,7 @@ def read_weights(source: Pretrained, config: ModelConfig) -> Iterator[tuple[str,
     if is_huginn and not any(".norm_3." in name for name in source.tensor_files):
         raise UserError(f"{source.name}: has no norm_3, so its blocks are not Huginn's, though its format is")
     for name in source.tensor_files:
-        if name.endswith(("rotary_emb.inv_freq", "freqs_cis")):  # they follow from the config
+        if name.endswith(("rotary_emb.inv_freq", "freqs_cis")):  # these buffers follow from the config
             continue
         if is_huginn:
             yield from _from_huginn(name.removeprefix("transformer."), source.tensor(name), config.head_dim).items()
@@ -135,7 +135,7 @@ def _nanbeige(source: Pretrained) -> dict[str, Any]:
 
 
 def _looped_llama(source: Pretrained, loops: int) -> dict[str, Any]:
-    """Read as a Qwen3, since Llama's config class refuses a width that the heads do not divide."""
+    """Parse the config as a Qwen3's, since Llama's config class refuses a width that the heads do not divide."""
     heads = _count(source, "num_attention_heads")
     settings = source.settings | {
         "model_type": "qwen3",
@@ -146,7 +146,7 @@ def _looped_llama(source: Pretrained, loops: int) -> dict[str, Any]:
 
 
 def _llama_like(source: Pretrained, settings: Mapping[str, Any], loops: int = 1) -> dict[str, Any]:
-    """Parsed by transformers, so that its defaults and its older spellings apply."""
+    """Let transformers parse the config, so that its defaults and its older spellings apply."""
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig
 
@@ -184,7 +184,7 @@ def _huginn(source: Pretrained) -> dict[str, Any]:
     settings = _HUGINN_DEFAULTS | source.settings
     width, heads = count("n_embd"), count("num_attention_heads", "n_heads")
     _require(source, _HUGINN_ONLY_VALUE | {"num_key_value_heads": heads, "head_dim": width // heads})
-    # The makers' code reads these two at every pass, where Looped derives them from the width.
+    # Huginn's code reads these two values at every pass, where Looped derives them from the width.
     stored = source.settings.get("init_values")
     for key, ours in {"embed_scale": math.sqrt(width), "std": math.sqrt(2 / (5 * width))}.items():
         value = stored.get(key, ours) if isinstance(stored, dict) else ours

@@ -109,12 +109,12 @@ def _wrapper_config(config: ModelConfig, loops: int) -> dict[str, Any]:
 
 
 def _copy_code(folder: Path, plugins: Sequence[Plugin]) -> None:
-    """The model's files as they are, and the wrapper with its imports pointed at them."""
+    """Copy the model's files as they are, and the wrapper with its imports pointed at them."""
     for path in Path(pipeline.model.__file__).parent.glob("[!_]*.py"):
         shutil.copyfile(path, folder / path.name)
     wrapper = _with_relative_imports(WRAPPER)
     if plugins:
-        # As text, since transformers would refuse a file that imports Looped, and save_pretrained copies no folders.
+        # Embed plugins as text: transformers refuses a file that imports Looped, and save_pretrained copies no folders.
         calls = "".join(f"\n\nrun_plugin({plugin.name!r}, {_literal(plugin.source)})\n" for plugin in plugins)
         write_text(folder / f"{PLUGINS}.py", _with_relative_imports(PLUGINS) + calls)
         wrapper += f"\n\nfrom .{PLUGINS} import run_plugin  # importing it runs them\n"
@@ -193,7 +193,7 @@ def _own_code(folder: Path) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
-    except ValueError as error:  # the folder has a ModelError of its own
+    except ValueError as error:  # the export's ModelError is another class than ours
         if blamed := blame_plugin(error):
             raise UserError(f"{blamed}. Nothing was written") from error
         raise

@@ -23,7 +23,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill. It becomes `path` only if the block succeeds."""
     target = path.resolve()
     for other in target.parent.glob(_PREFIX + "[0-9a-f]" * 32):
-        if not is_held(other / _LOCK):  # its command was killed
+        if not is_held(other / _LOCK):  # the command that made it was killed
             with suppress(LockHeld, OSError), _workspace(other):
                 pass
     with _workspace(target.with_name(_PREFIX + sha256_json(target.name)[:32])) as workspace:

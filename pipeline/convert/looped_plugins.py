@@ -1,4 +1,4 @@
-"""The plugins that this model needs, whose text is at the end, and a stand-in for the Looped that they import."""
+"""The plugins that this model needs, whose text is at the end, and a stub of the Looped package that they import."""
 
 import builtins
 from importlib import import_module
@@ -35,7 +35,7 @@ _STAND_INS = _stand_ins()
 
 
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
-    """Also where Looped is installed: its classes are not the ones that this folder's model is made of."""
+    """Import Looped from the stubs even if it is installed, since this folder's model is not made of its classes."""
     if level or name.partition(".")[0] not in ("pipeline", "data_prep", "looped_common"):
         return builtins.__import__(name, globals, locals, fromlist, level)
     if name not in _STAND_INS:

@@ -32,7 +32,7 @@ class LoopedConfig(PreTrainedConfig):
 
     @property
     def num_hidden_layers(self) -> int:
-        """Executed blocks, since each needs a layer of the cache."""
+        """The number of executed blocks, since each needs a layer of the cache."""
         return Layout.parse(self.looped["layout"]).executed_depth(check_loops(self.loops)) if self.looped else 0
 
 
@@ -110,7 +110,7 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
 
         hidden = self.looped.read_out(self.looped.unroll(self.looped.embed(input_ids, loops, context)))
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        head = self.looped.lm_head  # after resizing it is torch's own, which would round the logits
+        head = self.looped.lm_head  # resizing makes the head a plain nn.Linear, which would round the logits
         logits = exact_logits(hidden[:, kept], head.weight) if type(head) is nn.Linear else head(hidden[:, kept])
         loss = None
         if labels is not None:
@@ -129,7 +129,7 @@ def _context(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Ten
         return context if position_ids is None else replace(context, positions=position_ids)
     if position_ids is None:
         return Context(positions=torch.arange(seen, seen + length, device=input_ids.device)[None])
-    # As in stock models, positions that do not count on start another example, which sees none before it.
+    # As in stock models, a jump in the positions starts another example, which attends to no earlier one.
     examples = (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(1)
     if seen or not examples.any():
         return Context(positions=position_ids)
@@ -137,5 +137,5 @@ def _context(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Ten
 
 
 def _recompute(site: Site, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
-    """Unlike `LoopedLM.recompute`, it replays random numbers, for the dropout in a LoRA adapter."""
+    """Unlike `LoopedLM.recompute`, this preserves the RNG state, for the dropout in a LoRA adapter."""
     return checkpoint(block, x, use_reentrant=False)

@@ -71,7 +71,7 @@ class Pretrained:
         return files
 
     def tensor(self, name: str) -> Tensor:
-        """In fp32."""
+        """The named tensor, in fp32."""
         with _opened(self.tensor_files[name]) as file:
             tensor = file.get_tensor(name)
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):

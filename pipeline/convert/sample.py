@@ -43,7 +43,7 @@ class Sample:
         return rows
 
     def losses(self, model: LoopedLM, rows: list[list[int]], loop_counts: Sequence[int]) -> dict[int, float]:
-        """In nats a token, by loop count."""
+        """The loss in nats a token, by loop count."""
         device, targets = choose_device(self.device), sum(len(row) - 1 for row in rows)
         losses = dict.fromkeys(loop_counts, 0.0)
         model.to(device)

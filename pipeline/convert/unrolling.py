@@ -43,7 +43,7 @@ def check_unrollable(config: ModelConfig) -> None:
 
 
 def stock_config(config: ModelConfig, loops: int) -> dict[str, Any]:
-    """With RoPE under its older keys, which transformers 4 and 5 both read."""
+    """The stock model's config.json, with RoPE under its older keys, which transformers 4 and 5 both read."""
     return {
         "architectures": [_ARCHITECTURES[config.family]],
         "model_type": MODEL_TYPES[config.family],

@@ -32,7 +32,7 @@ def read_tokenizer(
         return None, eos_token, end_ids
     plain = load_tokenizer(path) if path else None  # refuses a damaged file
     theirs = _as_transformers_reads(name, files)
-    # The file is what the model was trained with; transformers' classes may put their own steps in place of its.
+    # The model was trained with the file's pipeline, which transformers' classes may replace with their own.
     tokenizer = Tokenizer.from_file(str(path)) if path else Tokenizer.from_str(theirs.backend_tokenizer.to_str())
     tokenizer.no_padding()
     for number, token in sorted(theirs.added_tokens_decoder.items()):
@@ -59,7 +59,7 @@ def read_tokenizer(
 
 
 def _as_transformers_reads(name: str, files: list[Path]) -> Any:
-    """From copies of just these files, so that no code of the checkpoint's can come into it."""
+    """Load the tokenizer from copies of just these files, so that none of the checkpoint's code can run."""
     from transformers import AutoTokenizer
 
     with TemporaryDirectory() as folder:

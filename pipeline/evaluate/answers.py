@@ -32,7 +32,7 @@ class Stopping:
         return any(text in tail for text in self.texts)
 
     def read(self, answer: np.ndarray) -> tuple[str, bool]:
-        """Its text up to where it stops, and whether the model gave NaN or infinity."""
+        """An answer's text up to its stop, and whether the model gave NaN or infinity."""
         answer = answer[: self.most_tokens]
         text = self.tokenizer.decode(answer[answer >= 0].tolist(), skip_special_tokens=True)
         for stop in self.texts:
@@ -40,18 +40,18 @@ class Stopping:
         return text, _FAILED in answer
 
     def loops_and_tokens(self, answer: np.ndarray) -> tuple[int, int]:
-        """Of an answer at an exit."""
+        """The loops taken and the tokens generated, for an answer at an exit."""
         return answer[self.most_tokens], (answer[: self.most_tokens] != _NOTHING).sum()
 
 
 def answer(scorer: Scorer, prompts: Sequence[Prompt], stopping: Stopping, depths: Sequence[Depth]) -> ByDepth:
-    """[prompts, most tokens] at each depth; at an exit, with one more column for the loops that they took.
+    """The answers, [prompts, most tokens], at each depth. An exit adds a column for the loops that each took.
 
     The prompts come longest first.
     """
     exits: list[Depth] = [depth for depth in depths if isinstance(depth, Exit)]
     counts = [depth for depth in depths if depth not in exits]
-    # A loop's keys and values do not depend on how many loops follow, unless the model is told so.
+    # A loop's keys and values do not depend on how many loops follow, unless the model is time-conditioned.
     passes = [[count] for count in counts] if scorer.model.is_time_conditioned else [counts]
     parts: dict[Depth, list[np.ndarray]] = {depth: [] for depth in depths}
     for together in filter(None, [*passes, exits]):
@@ -72,7 +72,7 @@ def _answer_batch(scorer: Scorer, prompts: Sequence[Prompt], stopping: Stopping,
 
 
 def _batch_size(scorer: Scorer, depths: Sequence[Depth], length: int) -> int:
-    """As many rows as leave the cache a third of a GPU."""
+    """The most rows whose cache fits in a third of a GPU's memory."""
     config, layout, device = scorer.model.config, scorer.model.layout, scorer.device
     counts = [depth for depth in depths if isinstance(depth, int)] or range(1, layout.loops + 1)
     blocks = layout.executed_depth(max(counts)) + (len(counts) - 1) * layout.coda

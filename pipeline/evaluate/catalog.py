@@ -65,7 +65,7 @@ BBH_MULTIPLE_CHOICE = (
 # What a task's `difficulty` measures.
 DIFFICULTY = {"proofwriter": "depth", "clutrr": "length"}
 
-# The harness's own definitions, under lm_eval/tasks. Naming them spares indexing its thousands of files.
+# The harness's own definitions, under lm_eval/tasks. Listing them avoids indexing its thousands of files.
 HARNESS_FILES = {
     "sciq": "sciq/sciq.yaml",
     "arc_easy": "arc/arc_easy.yaml",
@@ -91,7 +91,7 @@ SIZES = {
     **{f"bbh/{subtask}": 250 for subtask in BBH_MULTIPLE_CHOICE},
 } | {"bbh/causal_judgement": 187, "bbh/penguins_in_a_table": 146, "bbh/snarks": 178}
 
-# What every row must fill, and with what. A template would print a null as "None" or a list in brackets, and a text
+# Each task's required columns and types. A template would print a null as "None" or a list in brackets, and a text
 # in place of a list would give one choice for each character.
 COLUMNS: dict[str, dict[str, type | UnionType]] = {
     "sciq": dict.fromkeys(("support", "question", "distractor1", "distractor2", "distractor3", "correct_answer"), str),
@@ -112,7 +112,7 @@ class Group(NamedTuple):
     """One of lm-evaluation-harness's groups."""
 
     name: str
-    metrics: tuple[str, ...]  # those that it averages
+    metrics: tuple[str, ...]  # the metrics that the group averages
     by_size: bool  # whether a task weighs by its number of items
 
 
@@ -129,7 +129,7 @@ def roll_up(
     """`tasks`, with `bbh` as the mean of the `bbh/...` subtasks, and every group whose tasks are all there.
 
     A value may be a number, or an array such as one mean for each bootstrap resample. `combine` replaces the mean.
-    `groups` adds those of an evaluation's record, which weigh their tasks.
+    `groups` adds the groups of an evaluation's record, which weigh their tasks.
     """
     scores: dict[str, Any] = dict(tasks)
     subtasks = [name for name in tasks if name.startswith("bbh/")]

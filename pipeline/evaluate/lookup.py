@@ -30,18 +30,18 @@ class Definition:
     config: Config
     shots: int
     groups: tuple[Group, ...]  # the harness's groups that average it
-    is_users: bool = False  # it comes from a user's task file
+    is_users: bool = False  # defined in a user's task file
 
     @property
     def may_change(self) -> bool:
-        """Whether its rows come from the user's own files, URLs or code. A data set on the Hub is taken to stay."""
+        """Whether the rows come from the user's own files, URLs or code. A data set on the Hub is taken as fixed."""
         source = str(self.config.get("dataset_path"))
         is_own = source in _FILE_FORMATS or Path(source).exists() or callable(self.config.get("custom_dataset"))
         return self.is_users and is_own
 
     @property
     def data_files(self) -> list[Path]:
-        """The files on this disk that it names."""
+        """The local files that the definition names."""
         given = (self.config.get("dataset_kwargs") or {}).get("data_files") if self.may_change else None
         entries = given.values() if isinstance(given, dict) else [given or []]
         names = (name for entry in entries for name in (entry if isinstance(entry, list) else [entry]))
@@ -53,7 +53,7 @@ class Definition:
 
     @property
     def shot_split(self) -> str | None:
-        """The one that the harness draws shots from. None if the definition itself lists them."""
+        """The split that the harness draws shots from. None if the definition itself lists them."""
         settings = self.config.get("fewshot_config") or {}
         named = settings.get("split", self.config.get("fewshot_split"))
         if named or settings.get("samples") is not None:
@@ -129,9 +129,9 @@ def _find(name: str) -> Path | list[str] | None:
 
 @cache
 def _words_by_folder() -> dict[Path, set[str]]:
-    """The words in each of the harness's folders that could name something.
+    """The possible task, group and tag names in each of the harness's folders.
 
-    TaskManager takes nine times as long over all the folders, so it is only given those that mention a name.
+    TaskManager takes nine times as long over all the folders, so it is given only the folders that mention a name.
     """
     naming = re.compile(r"""^"?(?:task|group|tag)"?:(.*(?:\n[ \t#-].*|\n(?=\n))*)""", re.MULTILINE)
     words = defaultdict(set)
@@ -172,12 +172,12 @@ def _own_name(path: Path) -> str:
 
 
 def _define(same: Sequence[_Member], shots: int | None) -> Definition:
-    """From each way in which one task was asked for. A plain mention leaves a group's settings for it in force."""
+    """Merge every mention of one task. A plain mention leaves a group's settings for the task in force."""
     name, path = same[0].name, same[0].path
     overrides, *others = [member.overrides for member in same if member.overrides] or [{}]
     if any(other != overrides for other in others):
         raise UserError(f"--tasks: two groups define {name} differently; score them in separate evaluations")
-    # Before its Python is imported, which may already fetch the means to run code.
+    # Check before importing the task's Python, which may already download a code evaluator.
     outline = (_load(path, with_code=False) if path else {}) | overrides
     if outline.get("unsafe_code"):
         raise UserError(f"{name}: runs the model's output as code, which Looped refuses; use lm-eval in a sandbox")
@@ -185,7 +185,7 @@ def _define(same: Sequence[_Member], shots: int | None) -> Definition:
         raise UserError(f"{name}: needs images or audio, and the model reads only text")
 
     config: dict[str, Any] = {"task": name} | (_load(path) if path else {}) | overrides
-    if kind := config.get("class"):  # it names its data in Python
+    if kind := config.get("class"):  # a task class names its data in Python
         source = {"dataset_path": kind.DATASET_PATH, "dataset_name": kind.DATASET_NAME}
         config = source | {"validation_split": "validation", "training_split": "train"} | config
     if not (config.get("test_split") or config.get("validation_split")):

@@ -10,7 +10,7 @@ from looped_common.errors import UserError
 
 # The row length at which attention costs about as much as the rest of a block, at the families' widths.
 _ATTENTION_PARITY = 2048
-# Bounds the mask, which is square.
+# This bounds the size of the square attention mask.
 _MAX_NODES = 4096
 _PAIRS_AT_ONCE = 1024
 
@@ -83,7 +83,7 @@ def grow_trees(queries: Iterable[Query]) -> list[Tree]:
 
 
 def in_batches(trees: Sequence[Tree], tokens: int, padding: int) -> Iterator[list[Tree]]:
-    """Runs of `trees`, given longest first, that fill at most `tokens` positions, `padding` of them in vain."""
+    """Batches of `trees`, given longest first, of at most `tokens` positions, with at most `padding` of them padded."""
     batch: list[Tree] = []
     wasted = 0
     for tree in trees:
@@ -104,7 +104,7 @@ class Encoder:
     tokenizer: Tokenizer
     eos_token: str | None
     context_length: int
-    end_tokens: Sequence[str] = ()  # others that end an answer
+    end_tokens: Sequence[str] = ()  # other tokens that end an answer
 
     def tokens(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
         return [tuple(each.ids) for each in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
@@ -112,7 +112,7 @@ class Encoder:
     def continuations(self, pairs: Sequence[tuple[str, str]]) -> Iterator[tuple[Query, bool]]:
         """Each pair's query, and whether it was truncated. `scored` is 0 if the continuation adds no token."""
         for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-            # Trailing spaces belong to the continuation, whose tokens are the whole's beyond the context's.
+            # Trailing spaces go to the continuation. Its tokens are those of the whole text after the context's.
             batch = [(pair[0].rstrip(), "".join(pair)) for pair in pairs[start : start + _PAIRS_AT_ONCE]]
             texts = list({text for pair in batch for text in pair})
             ids = dict(zip(texts, self.tokens(texts), strict=True))

@@ -114,7 +114,7 @@ class EvalRequest(ModelRequest):
         try:
             found = [Status("missing")] if self.force else list(map(_status, split_by_checkpoint(self)))
         except (UserError, OSError, KeyError):
-            return Status("missing")  # making it again will show what is wrong
+            return Status("missing")  # running the evaluation again will show what is wrong
         return Status("missing") if found[-1].holds and not all(each.holds for each in found) else found[-1]
 
 
@@ -134,7 +134,7 @@ def split_by_checkpoint(request: EvalRequest) -> list[EvalRequest]:
 
 
 def read_documents(request: EvalRequest) -> tuple[list[str], bool]:
-    """Those that `--text` scores, and whether the limit left any out."""
+    """The documents that `--text` scores, and whether the limit left any out."""
     texts, documents, size = data_prep.read_texts(request.text, request.text_column, request.text_encoding), [], 0
     for text in islice(texts, request.limit):
         documents.append(text)
@@ -213,7 +213,7 @@ def task_files(request: EvalRequest, shots: Mapping[str, int]) -> list[Path]:
 def _with_references(definitions: list[Path]) -> list[Path]:
     """A user's task files, the files that they include, and the Python beside them that they name."""
     files = [path.resolve() for path in definitions]
-    for path in files:  # it grows as references are found
+    for path in files:  # the list grows as references are found
         text = "" if path.suffix == ".py" else read_text(path)
         names = re.findall(r"""\binclude"?: *["']?([^\s"']+)""", text)
         names += [f"{module.replace('.', '/')}.py" for module in re.findall(r"!function +(\S+)\.\w+", text)]

@@ -48,7 +48,7 @@ class Task:
 
     @cached_property
     def prompt_hash(self) -> str:
-        """Of the items as worded, since two task files can make different questions of the same rows."""
+        """A hash of the items as worded, since two task files can make different questions of the same rows."""
         return sha256_json([[item.pairs, item.lengths, item.golds] for item in self.items])
 
 
@@ -98,7 +98,7 @@ class TaskResults:
 
     task: Task
     metrics: dict[str, Metric]
-    columns: dict[str, Any] = field(default_factory=dict)  # further ones of items.parquet
+    columns: dict[str, Any] = field(default_factory=dict)  # further columns of items.parquet
 
     @property
     def headline(self) -> str:
@@ -222,7 +222,7 @@ def _in_common(scores: Sequence[Score], tasks: Mapping[str, int]) -> list[list[S
 
 
 def _mean(scores: Sequence[Score], weights: Sequence[int] | None = None, **names: Any) -> list[Score]:
-    """Their mean; or nothing, as scores with different shots are never mixed."""
+    """The scores' mean, or nothing if they differ in their shots."""
     if len({score.shots for score in scores}) > 1:
         return []
     factors = np.ones(len(scores)) if weights is None else np.divide(weights, fmean(weights))

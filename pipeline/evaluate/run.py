@@ -64,7 +64,7 @@ from pipeline.runtime.weights import identify_weights
 WORK = "work"
 _RESULTS = (SCORES, ITEMS, SEQUENCES, CURVES, DIFFICULTY_CURVES)
 _EXTRAS = (EXIT_SCORES, EXIT_ITEMS, EXIT_CURVES, CHECKPOINT_SCORES, CHECKPOINT_CURVES)
-# What two checkpoints' records must agree in to stand on one curve.
+# Two checkpoints' records must agree in these keys to be on one curve.
 _ON_ONE_CURVE = ("loops", "sequences", "headline", "precision", "prompt_hashes", "data_fingerprint", "mask_documents")
 
 
@@ -114,7 +114,7 @@ def make_plan(request: EvalRequest, requests: list[EvalRequest] | None = None) -
     if not (reason := why_no_exits(model)):
         plan.exits = list(map(Exit, thresholds))
     elif request.exit_thresholds or (thresholds and model.config.has_exit_gate):
-        # No error, since a study gives all its arms the same options.
+        # This is no error, since a study gives all its arms the same options.
         plan.caveats.append(f"{model.path}: {reason}, so no exits are scored")
     return plan
 
@@ -155,7 +155,7 @@ def run(request: EvalRequest) -> list[Score]:
     ranks, fresh = Ranks.join(), set[Path]()
     plan = make_plan(request, ranks.from_main(partial(split_by_checkpoint, request)))
     with ExitStack() as held:
-        # The other ranks first look for the folders once they exist: NFS would remember that they did not.
+        # The other ranks must not look for the folders before they exist: NFS would cache the miss.
         ranks.from_main(partial(claim, request.out, held, WORK))
         if ranks.is_main:
             for caveat in plan.caveats:
@@ -195,7 +195,7 @@ def _score(
 
 
 def _change_since_first_scored(model: LoopedLM, path: Path) -> str | None:
-    """For a model folder that has no probe: the stored work keeps one instead."""
+    """Check a model whose folder has no probe against a probe that is kept with the stored work."""
     if not is_visible(path):
         write_json(path, take_probe(model))
     elif change := find_change(model, read_json(path)):

@@ -54,14 +54,14 @@ class Scorer:
         targets = _Targets(
             trees, input_ids.shape[1], chunk_rows(self.model.config.vocab_size, self.device), self.device
         )
-        # Made once: small tensors kept between one count's logits and the next's would stop a CPU reusing that memory.
+        # Allocate once: small tensors kept between one count's logits and the next's would fragment a CPU's memory.
         sizes = [1 + greedy + isinstance(depth, Exit) for depth in depths]
         results = torch.empty(sum(sizes), len(targets), device=self.device)
         places = dict(zip(depths, results.split(sizes), strict=True))
         with autocast(self.precision, self.device):
             for each in read_outs(self.model, input_ids, depths, context):
                 targets.measure(self.model, each, greedy, out=places[each.depth])
-        # Copied only now, so that a GPU is not made to wait at every loop count.
+        # Copy only now, so that a GPU does not have to synchronise at every loop count.
         measured = zip(depths, results.cpu().split(sizes), strict=True)
         return {depth: targets.sum_by_query(rows.numpy()) for depth, rows in measured}
 
@@ -70,7 +70,7 @@ def _rows(trees: Sequence[Tree], device: torch.device) -> tuple[Tensor, Context]
     """Token ids, and a context in which each node has its own sequence's position and sees only its ancestors."""
     width = max(map(len, trees))
     columns = np.zeros((3, len(trees), width), dtype=np.int64)
-    # Padding sees itself, because a row with nothing to see gives NaN in some kernels.
+    # Padding attends to itself, because a fully masked row gives NaN in some kernels.
     columns[2] = np.arange(1, width + 1)
     for row, tree in enumerate(trees):
         columns[:, row, : len(tree)] = tree.tokens, tree.positions, tree.ends

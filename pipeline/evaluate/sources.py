@@ -110,7 +110,7 @@ def _fetch(definition: Definition, split: str, folder: Path) -> None:
 
 
 def _write(split: Split, origin: dict[str, Any], path: Path) -> None:
-    """In this order, so that a fetch that is cut short leaves no rows under another's record."""
+    """Write the rows last, so that an interrupted fetch leaves no rows under another source's record."""
     path.unlink(missing_ok=True)
     write_json(path.with_suffix(_ORIGIN), origin | {_ROWS: split.sha256})
     write_text(path, "".join(json.dumps(row) + "\n" for row in split.rows))
@@ -118,7 +118,7 @@ def _write(split: Split, origin: dict[str, Any], path: Path) -> None:
 
 
 def _changed_rows(definition: Definition, split: str, path: Path) -> Split | None:
-    """The rows that the source of a fetched file has now, if they are others."""
+    """The rows that the source of a fetched file has now, if they have changed."""
     if not (definition.may_change and path.with_suffix(_ORIGIN).is_file()):
         return None
     rows = read_split(definition, split, None)
@@ -139,7 +139,7 @@ def _origin(definition: Definition, split: str) -> dict[str, Any]:
 
 
 def _check_origin(definition: Definition, split: str, folder: Path) -> None:
-    """Files go by the task's name, which another task file may share. One that was not fetched is taken on trust."""
+    """Refuse a file that was fetched for another task of the same name. A file with no record is trusted."""
     path = folder / _file_name(definition, split)
     record = path.with_suffix(_ORIGIN)
     if not (definition.config.get("dataset_path") and record.is_file()):
@@ -180,7 +180,7 @@ def _has_null(value: Any) -> bool:
 
 def _from_file(path: Path) -> Split:
     split = Split(str(path), [], [])
-    # Not splitlines(), which also breaks at characters that a JSON string may hold.
+    # splitlines() would also break at characters that a JSON string may hold.
     for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
         # Files that were joined keep their byte-order marks.
         if not (line := line.strip().lstrip("\ufeff")):
@@ -220,6 +220,6 @@ def _from_hub(definition: Definition, split: str) -> Split:
             f"{source}: cannot be loaded ({explain(error)}); "
             "without internet, give --task-data a folder that `looped fetch-tasks` made elsewhere"
         ) from error
-    # Through JSON, so that the Hub and a snapshot of it give the same rows.
+    # Round-trip through JSON, so that the Hub and a snapshot of it give the same rows.
     rows = json.loads(json.dumps(listed, default=str))
     return Split(source, [f"{source}, row {index}" for index in range(len(rows))], rows)

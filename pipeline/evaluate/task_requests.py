@@ -40,7 +40,7 @@ class TaskRequests(Protocol):
     def grade(self, results: Results, depth: Depth) -> TaskResults: ...
 
     def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
-        """Each item's mean over the tokens that it scores or generates."""
+        """Each item's mean loops over the tokens that it scores or generates."""
 
 
 class _Likelihoods:
@@ -70,7 +70,7 @@ class _Likelihoods:
         return logprobs, self._column(results, depth, 1, unscored=1) == 0
 
     def loops(self, results: Results, depth: Exit) -> np.ndarray:
-        """The sum over each request's tokens."""
+        """The loops taken, summed over each request's tokens."""
         return self._column(results, depth, -1, unscored=0)
 
     def _column(self, results: Results, depth: Depth, column: int, unscored: float) -> np.ndarray:
@@ -112,7 +112,7 @@ class _Answers:
         return [stopping.read(tokens) for stopping, tokens in self._rows(results, depth)]
 
     def loops_and_tokens(self, results: Results, depth: Exit) -> np.ndarray:
-        """[requests, 2]."""
+        """The loops taken and the tokens generated, [requests, 2]."""
         return np.reshape(
             [stopping.loops_and_tokens(tokens) for stopping, tokens in self._rows(results, depth)], (-1, 2)
         )
@@ -152,7 +152,7 @@ class HarnessRequests:
 
     @cached_property
     def _likelihoods(self) -> _Likelihoods:
-        """Not before it is needed: checking a request should not wait for the tokenizer."""
+        """Built lazily, so that checking a request does not wait for the tokenizer."""
         pairs = self._encoder.continuations(
             [each.args for each in self._requests if each.request_type == "loglikelihood"]
         )
@@ -201,7 +201,7 @@ class HarnessRequests:
         return np.where(tokens > 0, loops, loops.sum()) / np.where(tokens > 0, tokens, tokens.sum())
 
     def _in_any(self, requests: np.ndarray) -> np.ndarray:
-        """For each item, whether it holds of any of its requests."""
+        """For each item, whether `requests` is true for any of the item's requests."""
         return np.bincount(self._items, requests, len(self.task.items)) > 0
 
 

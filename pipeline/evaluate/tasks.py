@@ -32,7 +32,7 @@ Doc = dict[str, Any]
 Grades = dict[str, dict[int, Any]]  # by metric, then by item: what the harness's `process_results` gave
 
 _ACCURACIES = ("acc", "acc_norm")
-_HEADLINES = ("acc_norm", "acc", "bits_per_byte")  # the first of these that a task declares; or else its first metric
+_HEADLINES = ("acc_norm", "acc", "bits_per_byte")  # the first that a task declares, or else its first metric
 # The harness compiles a template each time it renders one, which takes longer than a GPU does to score it.
 _compile = cache(utils.env.from_string)
 
@@ -45,7 +45,7 @@ class HarnessTask(Task):
 
     @property
     def is_plain_choice(self) -> bool:
-        """Multiple choice, graded by the harness's own rule. Such a task gets both accuracies."""
+        """Whether the task is multiple choice, graded by the harness's own rule. Such a task gets both accuracies."""
         return _is_plain_choice(self.harness)
 
     @property
@@ -60,7 +60,7 @@ class HarnessTask(Task):
         return tuple(filter(None, settings["until"])), settings["max_gen_toks"]
 
     def grade(self, responses: Sequence[Any], failed: np.ndarray) -> tuple[Grades, dict[str, Metric]]:
-        """For one response to each request. `failed` marks the items on which the model gave NaN or infinity."""
+        """Grade one response to each request. `failed` marks the items on which the model gave NaN or infinity."""
         try:
             with _in_harness():
                 grades = self._process(responses)
@@ -124,7 +124,7 @@ def _on_subset(function: Callable[[list[Any]], float], values: list[Any], kept: 
     except Exception:
         if kept.all():
             raise
-        return math.nan  # it needs all its items, so it gets no interval
+        return math.nan  # the metric needs all its items, so it gets no interval
 
 
 def load_tasks(
@@ -162,7 +162,7 @@ def find_caveats(definitions: Sequence[Definition], tasks: Sequence[HarnessTask]
 
 @contextmanager
 def _in_harness() -> Iterator[None]:
-    """Quiet, and seeded as lm-eval's command is: some tasks shuffle their choices with the global generators."""
+    """Silence the harness, and seed as lm-eval does: some tasks shuffle their choices with the global generators."""
     logger = logging.getLogger("lm_eval")
     level, python_state, numpy_state = logger.level, random.getstate(), np.random.get_state()
     logger.setLevel(logging.ERROR)
@@ -241,8 +241,8 @@ def _is_plain_choice(harness: ConfigurableTask) -> bool:
 
 
 def _once_for_each_doc(word: Callable[..., Any]) -> Callable[..., Any]:
-    """Grading asks for an item's choices and answer again at each loop count."""
-    known: dict[int, tuple[Doc, Any]] = {}  # it holds the doc, so that no other can get its id
+    """Cache `word` by doc, since grading asks for an item's choices and answer again at each loop count."""
+    known: dict[int, tuple[Doc, Any]] = {}  # holding the doc keeps its id from being reused
 
     def remembered(doc: Doc, *other_wording: Any) -> Any:
         if other_wording:

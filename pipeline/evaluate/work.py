@@ -13,7 +13,7 @@ from looped_common.progress import Progress, note
 from pipeline.inference.depths import Depth, Exit
 from pipeline.runtime.devices import Ranks
 
-# The most work that an interruption loses on each rank. Being fixed, it lets batch size and rank count change.
+# The most work that an interruption loses on each rank. A fixed size lets the batch size and rank count change.
 UNIT_TOKENS = 16_384
 
 ByDepth = dict[Depth, np.ndarray]
@@ -32,7 +32,7 @@ class Store:
 
     folder: Path
     scorer: str  # a hash of the weights, the config, the tokenizer, the precision and any change of code
-    force: bool = False  # take nothing from it
+    force: bool = False  # ignore stored work
 
     def name(self, unit: WorkUnit) -> str:
         return sha256_json([self.scorer, unit.content])[:32]
@@ -64,7 +64,7 @@ def complete(units: Sequence[WorkUnit], depths: Sequence[Depth], store: Store, r
 
     Results travel through the process group. The store only saves work, so a file that NFS hides costs only time.
     """
-    # Largest first: dealing them out then balances the ranks.
+    # Sorting the largest first balances the ranks.
     ordered = sorted({unit.content: unit for unit in units}.values(), key=lambda unit: -unit.tokens)
     if len(set(ranks.gather(sha256_json([list(map(_name, depths)), [store.name(unit) for unit in ordered]])))) > 1:
         raise UserError("the ranks differ in their model, data, precision or options; give them all the same")

@@ -53,7 +53,7 @@ def describe_versions() -> tuple[str, str]:
 
 
 def check_compiler(ranks: Ranks) -> Verdict:
-    # Or a kernel that was cached on a node with a compiler would hide that this one has none.
+    # A kernel that was cached on a node with a compiler would hide that this node has none.
     with fresh_cache():
         obstacle = find_obstacle(ranks.device)
     if obstacle:
@@ -63,7 +63,7 @@ def check_compiler(ranks: Ranks) -> Verdict:
 
 
 def check_collectives(ranks: Ranks) -> Verdict:
-    """The kinds that training uses, with known answers."""
+    """Run the collectives that training uses, on inputs with known answers."""
     numbers = torch.arange(ranks.size, device=ranks.device, dtype=torch.float32)
     gathered, exchanged = torch.empty_like(numbers), torch.empty_like(numbers)
     dist.all_gather(list(gathered.split(1)), numbers[ranks.rank : ranks.rank + 1].clone())
@@ -168,11 +168,11 @@ def run_checks(data: Path) -> int:
         print(f"{label:<7}{'versions':<17}{versions}", flush=True)
     for name, check in _checks(ranks, data):
         verdicts = ranks.gather(check())
-        passed, summary = min(verdicts, key=lambda verdict: verdict[0])  # the first failure, or else rank 0's word
+        passed, summary = min(verdicts, key=lambda verdict: verdict[0])  # the first failure, or else rank 0's summary
         if ranks.is_main:
             print(f"{'ok' if passed else 'FAILED':<7}{name:<17}{summary}", flush=True)
         failed |= not passed
-        if failed and name in ("collectives", "shared storage"):  # the rest depend on these
+        if failed and name in ("collectives", "shared storage"):  # the other checks depend on these two
             break
     ranks.gather(None)
     return int(failed)

@@ -24,7 +24,7 @@ def cancel(folder: Path) -> dict[str, str]:
     """Cancel the jobs that work on a study, a run or another folder, and return their names by id."""
     if kind_of(folder) != "study":
         return _cancel_named(_jobs_of_run(RunFolder(folder)))
-    # Its own jobs go first: they start when the others end, however they end, and one of them submits more.
+    # Cancel the study's own jobs first: they start when the others end, however they end, and one submits more.
     cancelled = _cancel_named(job_names(folder))
     study, queued = StudyFolder.open(folder), set(slurm.queue().values())
     others = [other for other in find_studies(_root_of(folder)) if other.path != folder.resolve()]
@@ -69,15 +69,15 @@ class Deletable:
 
     def delete(self) -> None:
         # Renamed first, so that a crash leaves nothing half-deleted under a checkpoint's or a run's name.
-        doomed = self.path.with_name(f".partial-{self.path.name}")
+        renamed = self.path.with_name(f".partial-{self.path.name}")
         with WriterLock(self.run.launch_lock), WriterLock(self.run.lock):
-            shutil.rmtree(doomed, ignore_errors=True)
-            self.path.rename(doomed)
-        shutil.rmtree(doomed)
+            shutil.rmtree(renamed, ignore_errors=True)
+            self.path.rename(renamed)
+        shutil.rmtree(renamed)
 
 
 def find_deletable(folder: Path) -> list[Deletable]:
-    """What can go from a run, a study's runs or a folder of runs. Their neighbours decide what is still needed."""
+    """What can be deleted from a run, a study or a folder of runs. The runs beside them decide what is still needed."""
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder; name a run, a study or a folder of runs")
     root = _root_of(folder)
@@ -131,7 +131,7 @@ def _deletable_checkpoints(run: RunFolder) -> Iterator[Deletable]:
 
 
 def _has_whole_model(run: RunFolder) -> bool:
-    """Otherwise the newest checkpoint stays, since `looped train` restores the model from it."""
+    """Whether model/ matches the newest checkpoint. If not, `looped train` needs that checkpoint to restore it."""
     newest = run.checkpoint(run.checkpoint_steps()[-1])
     try:
         sums = Checkpoint.open(newest).sha256
@@ -157,7 +157,7 @@ def _milestones(run: RunFolder) -> Iterator[Path]:
 
 
 def _parents(runs: Sequence[RunFolder]) -> Iterator[Path]:
-    """What any run was started from: by its path and, since folders move, by its run and step."""
+    """The weights that any run started from: by their path and, since folders move, by their run and step."""
     by_id = {run.info()["id"]: run for run in runs}
     for parent in filter(None, (run.info()["parent"] for run in runs)):
         yield Path(parent["path"]).resolve()

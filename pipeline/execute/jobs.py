@@ -24,15 +24,18 @@ from pipeline.execute.slurm import Options, Template, log_pattern, render, resou
 from pipeline.runtime.provenance import FROZEN_STATE, PACKAGES, SOURCE, code_state
 from pipeline.runtime.results import make_output_folder
 
-if TYPE_CHECKING:  # it would bring torch into `looped data prepare --cluster`
+if TYPE_CHECKING:  # this import would bring torch into `looped data prepare --cluster`
     from pipeline.train.config import RunConfig
 
-TASK_DATA = "task-data"  # among the runs
+TASK_DATA = "task-data"  # a folder beside the runs
 _STAGES = ("data", "finish", "train", "tune", "report", "doctor")
 
 
 class Submission:
-    """Its folder, under `root`/jobs, holds the code, configs, scripts and logs. A dry run prints and writes nothing."""
+    """One submission to Slurm. Its folder, under `root`/jobs, holds the code, configs, scripts and logs.
+
+    A dry run prints the scripts and writes nothing.
+    """
 
     def __init__(self, profile: Profile, root: Path, dry_run: bool = False) -> None:
         self.profile, self.dry_run = profile, dry_run
@@ -62,7 +65,7 @@ class Submission:
     ) -> str:
         """Submit `looped ARGUMENTS`, which works on the folder `target`, and return the job's id.
 
-        `settings` are frozen in a file that becomes the last argument. If such a job is queued, it stands for this one.
+        `settings` are frozen in a file that becomes the last argument. If such a job is already queued, it is reused.
         """
         name = _job_name(stage, target)
         resources, earlier = self.profile.resources(kind), [job for job in after if job]
@@ -84,9 +87,9 @@ class Submission:
             print(script)
             return name
 
-        # Or two commands in the same second would each find the queue empty.
+        # Without the lock, two commands in the same second would each find the queue empty.
         with WriterLock(self.folder.with_name(".submitting.lock"), wait=True):
-            # One that waits for others whatever their fate must wait for these, so an older one cannot stand for it.
+            # An `afterany` job must wait for this submission's jobs, so a queued older one cannot replace it.
             if not even_if_failed and (queued := self.queued(stage, target)):
                 note(f"{name}: is already job {queued}, with the code and settings that it was submitted with")
                 return queued
@@ -104,14 +107,14 @@ class Submission:
         left_out = shutil.ignore_patterns("__pycache__", "clusters")  # profiles may hold keys
         for name in PACKAGES:
             shutil.copytree(SOURCE / name, self._code / name, ignore=left_out)
-        if LAUNCH.parent == SOURCE:  # an installed wheel keeps these inside a package
+        if LAUNCH.parent == SOURCE:  # an installed wheel keeps launch/ and constraints.txt inside a package
             shutil.copytree(LAUNCH, self._code / LAUNCH.name, ignore=left_out)
             shutil.copy(CONSTRAINTS, self._code)
         write_json(self._code / FROZEN_STATE, code_state())
 
 
 def _job_name(stage: str, target: Path) -> str:
-    """The queue is the only record of what is submitted, so a name tells its folder from all others."""
+    """A name that is unique to the folder, since the queue is the only record of what is submitted."""
     readable = re.sub(r"[^\w.+-]", "_", f"{stage}-{target.name}", flags=re.ASCII)[:100]
     return f"{readable}.{sha256_json(str(target.resolve()))[:6]}"
 
@@ -182,7 +185,7 @@ def submit_on_ranks(
     stage = _stage_writing(command, out)
     job = submission.job(stage, out, arguments, "evaluate", "ranks", after=after)
     if (script := submission.folder / f"{_job_name(stage, out)}.sbatch").is_file():
-        write_json(script.with_suffix(".json"), {"model": model})  # for `looped prune` to spare
+        write_json(script.with_suffix(".json"), {"model": model})  # `looped prune` keeps this model
     return job
 
 

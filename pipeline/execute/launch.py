@@ -1,4 +1,4 @@
-"""Starting the ranks through accelerate, and seeing them to the end."""
+"""Starting the ranks through accelerate, and waiting for them to end."""
 
 import os
 import signal
@@ -39,7 +39,7 @@ class Placement:
 
     nproc: int
     nodes: int | None = None
-    node: int | None = None  # this one's number, if a job started this command on each; if not, it calls srun
+    node: int | None = None  # this node's number, if a job started this command on each node; None calls srun
 
     @classmethod
     def from_options(cls, nproc: int | None, nodes: int | None) -> "Placement":
@@ -108,23 +108,23 @@ def launch(job: Job, placement: Placement) -> Attempt:
 
 
 def _check_no_rank_writes(run: RunFolder) -> None:
-    """Ranks that launch/accelerate.sh started by hand hold only this lock."""
+    """Ranks that were started by hand, with launch/accelerate.sh, hold only the run's writer lock."""
     with WriterLock(run.lock):
         pass
 
 
 def _launch(job: Job, placement: Placement) -> Attempt:
     earlier_attempts = len(job.run.attempts())
-    # In the run's folder, since every node must see them; the name is this launch's own.
+    # These files go in the run's folder, since every node must see them, under a name unique to this launch.
     stem = job.run.path / f".launch-{uuid.uuid4().hex[:8]}"
     config_file, stop_file = stem.with_suffix(".yaml"), stem.with_suffix(".stop")
-    if placement.node is not None:  # the batch script makes it too
+    if placement.node is not None:  # the batch script also creates the stop file
         stop_file = Path(os.environ["LOOPED_STOP_FILE"])
     command = placement.command([str(config_file)])
     environment = placement.environment() | {"WORKER": _WORKER, "LOOPED_STOP_FILE": str(stop_file)}
     try:
         write_text(config_file, dump_yaml(job.config.model_dump()))
-        # In a session of its own, Ctrl-C reaches only us.
+        # The launcher gets its own process session, so that Ctrl-C reaches only us.
         launcher = subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=die_with_parent)
         with _stopping_on_signals(stop_file, launcher), mirroring(job.run.path):
             code = launcher.wait()
@@ -168,7 +168,7 @@ def _conclude(run: RunFolder, earlier_attempts: int, code: int, asked_to_stop: b
     if asked_to_stop:
         run.end_attempt(len(attempts), "stopped", "asked to stop, and killed before it could save")
     else:
-        _check_no_rank_writes(run)  # or the attempt is theirs, and ours never began
+        _check_no_rank_writes(run)  # if other ranks are writing, the attempt is theirs and ours never began
         reason = f"a rank was killed or hung (exit code {code}); if memory ran out, lower train.micro_batch"
         run.end_attempt(len(attempts), "failed", reason)
     return run.attempts()[-1]

@@ -59,7 +59,7 @@ class Resources(Settings):
     def _check_wrapper(cls, wrapper: str | list[str]) -> str | list[str]:
         if isinstance(wrapper, list):
             return wrapper
-        words = shlex.split(wrapper := wrapper.strip())  # it raises a ValueError for an open quote
+        words = shlex.split(wrapper := wrapper.strip())  # raises ValueError for an open quote
         unquoted = re.sub(r"""\\.|'[^']*'|"[^"]*\"""", "", wrapper)
         if re.search(r"[;&|<>()`\n]|(^|\s)#", unquoted) or (words and re.match(r"\w+=", words[0])):
             raise ValueError("takes one command, such as `apptainer exec --nv image.sif`; put other lines in `setup`")
@@ -87,7 +87,7 @@ class Resources(Settings):
 
     @property
     def is_wrapped(self) -> bool:
-        """If so, the Python that submits may not be there for the tasks."""
+        """Whether tasks run in a wrapper or a container, where the Python that submits may not exist."""
         return bool(self.wrapper) or any(name.startswith(("container", "environment")) for name in self.srun_options)
 
     @property

@@ -21,8 +21,8 @@ from pipeline.runtime.provenance import SOURCE
 
 _ENDING_SECONDS = 180
 _SCRIPTS = {"submit.sh": "sbatch", "requeue.sh": "scontrol"}  # the command that each one calls
-# Where a job's ranks meet.
-_MEETING = """\
+# Shell code that sets the ranks' rendezvous address and port.
+_RENDEZVOUS = """\
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 address=${MAIN_HOST:-$(sinfo --all --noheader --nodes="$first" --format=%o)}
 export MAIN_HOST=${address:-$first}
@@ -31,7 +31,7 @@ port=${MAIN_PORT:-$((10000 + SLURM_JOB_ID % 20000))}"""
 
 def _slurm(*command: str) -> str:
     name = _SCRIPTS[Path(command[1]).name] if command[0] == "bash" else command[0]
-    if mark := os.environ.get("LOOPED_RELAY"):  # launch/relay.sbatch runs it, outside any container
+    if mark := os.environ.get("LOOPED_RELAY"):  # launch/relay.sbatch runs the command, outside any container
         print(mark, shlex.join(command), flush=True)
         code, _, output = sys.stdin.readline().partition(" ")
         if code != "0":
@@ -56,7 +56,7 @@ def submit(script: Path) -> str:
 def queued_job(name: str) -> str | None:
     """The id of this user's waiting or running job of that name."""
     query = ("squeue", "--noheader", "--me", f"--name={name}", "--format=%F %T")
-    # One that is still saving may be cancelled or requeued, and only its end tells which.
+    # A job that is still saving may end up cancelled or requeued, so wait to see which.
     for waited in range(_ENDING_SECONDS):
         if "COMPLETING" not in (words := _slurm(*query).split()):
             return words[0] if words else None
@@ -73,11 +73,11 @@ def queue() -> dict[str, str]:
 
 
 def cancel(jobs: Iterable[str]) -> None:
-    _slurm("scancel", "--quiet", *jobs)  # quiet: one may have ended by now
+    _slurm("scancel", "--quiet", *jobs)  # quiet: a job may have ended by now
 
 
 def first_node_address() -> str:
-    """Where this allocation's ranks meet."""
+    """The rendezvous address of this allocation's ranks."""
     if "SLURM_JOB_NODELIST" not in os.environ:
         raise UserError("--nodes: works only inside a Slurm allocation; use --cluster to submit a job")
     node = _slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()[0]
@@ -85,7 +85,7 @@ def first_node_address() -> str:
 
 
 def requeue_unless_cancelled() -> None:
-    """For a batch script of the user's own. Ours run launch/requeue.sh themselves."""
+    """Requeue a batch script of the user's own. Looped's scripts run launch/requeue.sh themselves."""
     if news := _slurm("bash", str(LAUNCH / "requeue.sh")):
         note(news)
 
@@ -133,7 +133,7 @@ def render(
     if array := options.get("array"):
         task += f' --part "$SLURM_ARRAY_TASK_ID/{int(str(array).partition("-")[2]) + 1}"'
     environment = ["set -eo pipefail", *setup, "export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK LOOPED_WORKDIR=$PWD"]
-    if resources.wrapper:  # one that is no container, such as numactl, must find this virtual environment
+    if resources.wrapper:  # a wrapper that is no container, such as numactl, must find this virtual environment
         folder = shlex.quote(str(Path(sys.executable).parent))
         environment.append(f"[[ ! -f {folder}/../pyvenv.cfg ]] || export PATH={folder}:$PATH")
     if resources.is_wrapped:  # NVIDIA's images ask for every GPU, which fails on a node that has none
@@ -141,7 +141,7 @@ def render(
     parts = {
         "directives": "\n".join(f"#SBATCH {option}" for option in _spelled("sbatch", options)),
         "environment": "\n".join(environment),
-        "meeting": _MEETING,
+        "meeting": _RENDEZVOUS,
         # A site's SBATCH_EXPORT=NONE would otherwise pass down to srun, and the tasks would lose the environment.
         "srun": " ".join(["srun", "--export=ALL", *_spelled("srun", resources.srun_options)]),
         "task": task,

@@ -1,4 +1,4 @@
-"""How is the next token made? Generation and the answers of an evaluation both ask here."""
+"""Computing the next token's logits with a key/value cache, for generation and for an evaluation's answers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ Tokens = Sequence[Sequence[int]]  # a row for each prompt
 
 
 class Cache:
-    """Keys and values by site. So the core's serve every loop count that reaches them, and each has its own coda's.
+    """Keys and values by site. The core's entries serve every loop count that reaches them; each count has its coda's.
 
     A token's column is its position, so rows need no padding in front, and forgetting tokens costs nothing.
     """
@@ -45,7 +45,7 @@ class Cache:
         all_keys, all_values = (stored[self._rows, :, : self._seen] for stored in self._slots[slot])
         for stored, new in ((all_keys, keys), (all_values, values)):
             if isinstance(self._columns, slice):
-                stored[:, :, self._columns] = new  # one row may fill them all
+                stored[:, :, self._columns] = new  # a batch of one row is broadcast to all rows
             else:
                 stored.scatter_(2, self._columns[:, None, :, None].expand_as(new), new)
         return (all_keys, all_values) if len(keys) == len(all_keys) else (all_keys[:1], all_values[:1])
@@ -60,7 +60,7 @@ class Cache:
 
 
 def bring_forward(unfinished: Sequence[int], rows: list[Any], *caches: Cache) -> None:
-    """A decoder feeds the first rows. So finished ones trade places with `unfinished` ones, in `rows` and `caches`."""
+    """Swap the `unfinished` rows to the front, in `rows` and `caches`, since a decoder feeds only the first rows."""
     count = len(unfinished)
     pairs = list(zip(sorted({*range(count)} - {*unfinished}), (row for row in unfinished if row >= count), strict=True))
     for one, other in pairs:
@@ -70,7 +70,7 @@ def bring_forward(unfinished: Sequence[int], rows: list[Any], *caches: Cache) ->
 
 
 class ExitingCache:
-    """For one token a row. A token that has left offers its last loop's keys and values at all deeper loops."""
+    """A cache for one token a row. A token that has exited reuses its last loop's keys and values in deeper loops."""
 
     def __init__(self, cache: Cache, loops: int) -> None:
         self._cache, self._loops = cache, loops
@@ -115,7 +115,7 @@ class Decoder:
         return self.model.lm_head(self._read_out(tokens, starts).hidden)
 
     def store(self, prompts: Tokens, depths: Sequence[Depth], tokens_at_once: int) -> None:
-        """Only fill the cache, for all of `depths` in one pass. What all the prompts begin with is computed once."""
+        """Prefill the cache, for all of `depths` in one pass. The prompts' common prefix is computed once."""
 
         def fill(tokens: Tokens, start: int, rows: slice) -> None:
             if length := max(map(len, tokens)):
@@ -124,7 +124,7 @@ class Decoder:
 
         longest, shared = max(map(len, prompts)), len(commonprefix(prompts))  # type: ignore[arg-type]  # noqa: RUF071
         if shared < longest / 8:
-            shared = 0  # too little to be worth a slower kernel for the rest
+            shared = 0  # the prefix is too short to be worth a slower kernel for the rest
         fill([prompts[0][:shared]], 0, slice(None))
         size = max(tokens_at_once // max(longest - shared, 1), 1)
         for rows in (slice(first, first + size) for first in range(0, len(prompts), size)):
@@ -143,7 +143,7 @@ class Decoder:
         left = torch.zeros_like(used, dtype=torch.bool)
         while state.loop < self.loops and (cache.left is None or not left.all()):
             stepped = self.model.step(state)
-            # Rows that have left stand still, so the coda gives them the same logits, keys and values again.
+            # Rows that have exited keep their state, so the coda gives them the same logits, keys and values again.
             state = replace(stepped, hidden=torch.where(left[:, None, None], state.hidden, stepped.hidden))
             used += ~left
             previous, logits = logits, self.model.lm_head(self.model.read_out(state)[:, 0])
@@ -176,13 +176,13 @@ class Decoder:
 
 
 def _divergence(logits: Tensor, previous: Tensor) -> Tensor:
-    """Never below zero, whatever the rounding, so that a threshold of zero lets no token leave."""
+    """The KL divergence, clamped at zero against rounding, so that a threshold of zero lets no token exit."""
     terms = F.kl_div(previous.log_softmax(-1), logits.log_softmax(-1), reduction="none", log_target=True)
     return terms.sum(-1).clamp(min=0)
 
 
 def cast_for_decoding(model: LoopedLM, precision: Precision) -> LoopedLM:
-    """Changes `model` in place. It then computes what it did under autocast, without needing it."""
+    """Cast `model` in place, so that it computes without autocast what it did under autocast."""
     expect_changing_shapes()
     forbid_tf32()
     is_bf16 = resolve_precision(precision, model.lm_head.weight.device) == "bf16"

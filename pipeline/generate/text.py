@@ -111,7 +111,7 @@ class _TextWriter:
         self._pending += tokens
         try:
             text = self._stream.step(self._tokenizer, tokens)
-        except Exception:  # a stray byte has spoilt characters already written; tokenizers raises nothing narrower
+        except Exception:  # a stray byte has spoilt text already written; tokenizers raises nothing narrower
             self._stream = DecodeStream(self._prompt)
             text = self._stream.step(self._tokenizer, self._pending)
         if text is None and not is_last:
@@ -121,7 +121,7 @@ class _TextWriter:
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """By default a GPU, if there is one."""
+    """The named device. By default a GPU, if there is one."""
     gpus = torch.cuda.device_count()
     known = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
     if name is not None and str(name) not in known:

@@ -30,7 +30,7 @@ class ReadOut(NamedTuple):
     depth: Depth
     hidden: Tensor  # for `lm_head`, [batch, length, width]
     state: Tensor  # after the last loop that ran
-    loops: Tensor | None = None  # under an `Exit`: where each token left, [batch, length]
+    loops: Tensor | None = None  # under an `Exit`: the loop at which each token exited, [batch, length]
 
 
 def default_loop_counts(layout: Layout) -> range:

@@ -1,4 +1,4 @@
-"""What is the held-out loss? Training's validation, evaluation and analysis all ask here.
+"""The held-out loss, as training's validation, evaluation and analysis all compute it.
 
 A sequence's loss is its mean over its targets. A source's loss is the mean over all its targets, and a mixture's is the
 mean of its sources' losses, weighted as in training.
@@ -29,7 +29,7 @@ _COUNTED_AT_ONCE = 256
 def sequence_losses(
     model: LoopedLM, batch: MicroBatch, depths: Sequence[Depth], watch: Watch | None = None
 ) -> Iterator[tuple[ReadOut, Tensor]]:
-    """At each depth, the read-out and each sequence's loss in nats. It never holds all the logits."""
+    """At each depth, the read-out and each sequence's loss in nats. The logits are computed in chunks."""
     rows = chunk_rows(model.config.vocab_size, batch.inputs.device)
     rows //= _GPU_SHARE_OF_ROWS if batch.inputs.is_cuda else 1
     targets = batch.labels.clamp(min=0).flatten().split(rows)
@@ -132,14 +132,14 @@ class HeldOut:
 
     @cached_property
     def token_weights(self) -> np.ndarray:
-        """The same for a mean over all tokens but padding."""
+        """Each sequence's weight in a mean over all tokens but padding."""
         return self._weights(self._counts[1])
 
     def _weights(self, counts: np.ndarray) -> np.ndarray:
         return counts * (self.shares / np.bincount(self.source_of, counts).clip(min=1))[self.source_of]
 
     def loss(self, losses: np.ndarray) -> float:
-        """The held-out loss, from each sequence's."""
+        """The held-out loss, from each sequence's loss."""
         return float(self.target_weights @ losses)
 
     def source_losses(self, losses: np.ndarray) -> np.ndarray:

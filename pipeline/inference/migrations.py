@@ -14,7 +14,7 @@ from pipeline.runtime.migrations import never_trained_exit_gate, runs_behind, so
 
 
 def upgrade_lineage(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[Path] = ()) -> dict[str, Any]:
-    """With `trained_on` and `has_untrained_exit_gate`. `at_hand` has folders that may be the training data, moved."""
+    """Add `trained_on` and `has_untrained_exit_gate`. `at_hand` lists folders that may be the training data, moved."""
     if "trained_on" in lineage or "recipe" not in lineage:
         return {"trained_on": [], "has_untrained_exit_gate": False} | dict(lineage)
     found = {each["fingerprint"]: each for each in _trained_on(lineage, model, at_hand)}
@@ -23,7 +23,7 @@ def upgrade_lineage(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[P
 
 
 def _trained_on(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[Path]) -> Iterator[TrainedOn]:
-    """Each source, from the least that is known of it to the most."""
+    """Descriptions of each source, from the least detailed to the most."""
     sources, copies = dict(lineage.get("sources", {})), {}
     for run, info in runs_behind(lineage, model):
         with suppress(UserError, ValueError, KeyError):
@@ -44,7 +44,7 @@ def _trained_on(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[Path]
 
 
 def _task_of(manifest: Manifest) -> dict[str, Any]:
-    """From the generator's settings, since the task's own file has gone with the data."""
+    """The task and its hardest trained difficulty, from the generator's settings, since task.json may be gone."""
     with suppress(UserError, ValueError):  # a plugin's generator may not be loaded
         if manifest.task:
             keys = {key: value for key, value in manifest.settings["generator"].items() if key != "plugin_code"}

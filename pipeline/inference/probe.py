@@ -1,6 +1,6 @@
-"""What Looped's head and held-out loss compute on fixed inputs. A result keeps this, so that an edit to either shows.
+"""What Looped's head and held-out loss compute on fixed inputs. Results record it, so that an edit to either shows.
 
-A model's own probe covers its blocks and schemes. This one needs no weights and runs no plugin.
+A model's own probe covers its blocks and schemes. This probe needs no weights and runs no plugin.
 """
 
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ _WIDTHS = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 2, "vocab_size"
 
 
 def fixed_numbers(*shape: int) -> Tensor:
-    """Irregular, between -1 and 1, and the same everywhere."""
+    """Irregular numbers between -1 and 1, the same on every machine."""
     return torch.arange(1, torch.Size(shape).numel() + 1, dtype=torch.float64, device="cpu").square().sin().view(shape)
 
 

@@ -2,7 +2,7 @@
 
 A hash of a document's text sends it to validation if it falls below `val_fraction`. So any folder with the same or a
 smaller fraction is held out from a model, whatever their texts share. A folder with a larger fraction is held out only
-if its text is other text. To tell, a model's lineage keeps short hashes of its data's files and first documents.
+if its text is different. To tell, a model's lineage keeps short hashes of its data's files and first documents.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,12 +19,12 @@ TrainedOn = dict[str, Any]  # one data folder, as the lineage's `trained_on` lis
 _KEPT_FILES, _KEPT_DOCUMENTS = 64, 512
 _SHORTEST_DOCUMENT = 8  # tokens; shorter texts recur by chance
 _SEQUENCES_AT_ONCE, _MOST_SEQUENCES = 256, 16_384
-# These decide what one document is, and so what is hashed.
+# These keys decide what one document is, and so what is hashed.
 _UNIT_KEYS = ("text_unit", "prompt_column", "messages_column", "ids_column")
 
 
 def describe_training_data(name: str, manifest: Manifest, reader: ShardReader | None) -> TrainedOn:
-    """`reader` is of the training split, if the shards are still at hand."""
+    """`reader` reads the training split, if the shards are still available."""
     documents = islice(_documents(reader), _KEPT_DOCUMENTS) if reader else ()
     described = {"name": name, "fingerprint": manifest.fingerprint, "val_fraction": manifest.settings["val_fraction"]}
     described |= {"unit": _unit(manifest), "hashes": " ".join([*sorted(_origins(manifest))[:_KEPT_FILES], *documents])}

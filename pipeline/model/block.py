@@ -25,7 +25,7 @@ def frequencies(config: ModelConfig) -> Tensor:
 
 
 def rotation(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, [batch, length, 1, head_dim / 2]. Made afresh, so no cast of the model can round them."""
+    """Cosines and sines, [batch, length, 1, head_dim / 2]. They are not stored, so no model cast can round them."""
     angles = positions[..., None, None].float() * frequencies(config).to(positions.device, non_blocking=True)
     return angles.cos(), angles.sin()
 
@@ -53,7 +53,7 @@ class Linear(nn.Linear):
         super().__init__(inputs, outputs, bias=bias)
 
     def reset_parameters(self) -> None:
-        if not self.weight.is_meta:  # pretending to draw is most of what planning a study would cost
+        if not self.weight.is_meta:  # drawing on the meta device would be most of the cost of planning a study
             nn.init.normal_(self.weight, std=self.std)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
@@ -108,7 +108,7 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x, x.shape[-1:], None if self.weight is None else self.weight.to(x.dtype), self.eps)
 
 
-# bool [batch, 1, length, keys], True where a token may look; or a kernel for q, k and v that has the mask built in.
+# bool [batch, 1, length, keys], True where a token may attend; or a kernel for q, k and v with the mask built in.
 Mask = Tensor | Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -158,7 +158,7 @@ def attend_with(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Tensor:
         # is_causal would align the new tokens with the first keys, not the last.
         mask = torch.ones(new, seen, dtype=torch.bool, device=q.device).tril(seen - new)
     if q.is_cuda and (mask is not None or q.dtype == torch.float32):
-        # Flash attention takes neither, and grouped heads would rule out the memory-efficient kernel too.
+        # Flash attention takes no mask and no fp32, and grouped heads would rule out the memory-efficient kernel too.
         k, v = (heads.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for heads in (k, v))
     causal = True if mask is None and new > 1 else False  # noqa: SIM210 (compiled, the comparison is not a bool)
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, enable_gqa=True)

@@ -21,7 +21,7 @@ from .state import Noise
 class Scheme(nn.Module):
     """An adapter around the core. The loop calls it outside autocast, with fp32 states."""
 
-    # If true, it is called under training's autocast, and must keep its output in fp32 itself.
+    # If true, the scheme is called under training's autocast, and must keep its output in fp32 itself.
     mixed_precision: ClassVar[bool] = False
 
     def __init__(self, config: ModelConfig) -> None:
@@ -130,7 +130,7 @@ class ParcaeInitial(InitialScheme):
 
     @property
     def decay(self) -> Tensor:
-        """The bounds keep it strictly inside (0, 1) in fp32 too."""
+        """The state's decay. The clamps keep it strictly inside (0, 1) in fp32 too."""
         rate = F.softplus(at_least_fp32(self.dt_bias)) * at_least_fp32(self.A_log).clamp(max=80).exp()
         return torch.exp(-rate.clamp(1e-6, 80))
 
@@ -214,7 +214,7 @@ def dot_features(weights: Tensor, t: float, delta: float) -> Tensor:
     angle = math.pi * t
     psi = (t, delta, t * t, delta * delta, t * delta, math.sin(angle), math.cos(angle) - 1, math.sin(2 * angle))
     weights = at_least_fp32(weights)
-    # non_blocking, or each loop would wait for the GPU to drain.
+    # A blocking copy would make each loop wait for the GPU.
     return (weights * torch.tensor(psi, dtype=weights.dtype).to(weights.device, non_blocking=True)).sum(-1)
 
 

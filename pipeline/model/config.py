@@ -46,7 +46,7 @@ DEFAULT_CONTEXT_LENGTH = 2048
 LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 _FROM_FAMILY: Any = object()
-# Left out of files and hashes while at these values, so that models without them are written as version 1 was.
+# Keys left out of files and hashes while at these values, so that a model without them is written as version 1.
 OPTIONAL_KEYS = {"loop_norm": False, "residual_scale": 1.0, "options": {}, "plugins": ()}
 _PARTS = {"variant": VARIANTS, "initial": INITIAL, "history": HISTORY, "time": TIME}
 _LARGEST = {
@@ -63,7 +63,7 @@ _LARGEST = {
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """docs/models.md describes every key. Those left out come from the family, under transformers' names."""
+    """docs/models.md describes every key. Keys that are left out come from the family, under transformers' names."""
 
     family: str
     layout: str
@@ -103,7 +103,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         check_choice("model.family", self.family, FAMILIES)
         self._keep_needed_plugins()
-        # A stored config is whole, and can be read without running the plugins that it names.
+        # A stored config is complete, and can be read without running the plugins that it names.
         is_loaded = all(code in LOADED for code in self.plugins)
         defaults = FAMILIES[self.family] | (self.part("variant").defaults if is_loaded else {})
         for key in fields(self):
@@ -125,7 +125,7 @@ class ModelConfig:
         return None if name == "none" and key != "variant" else _PARTS[key].find(name, self.plugins)
 
     def as_dict(self) -> dict[str, Any]:
-        """As files and hashes hold it."""
+        """The config as files and hashes hold it."""
         content = {key: value for key, value in asdict(self).items() if OPTIONAL_KEYS.get(key, _FROM_FAMILY) != value}
         return content | ({"plugins": list(self.plugins)} if self.plugins else {})
 
@@ -148,7 +148,7 @@ class ModelConfig:
 
     @property
     def branch_scale(self) -> float:
-        """It follows the training loop count, whatever the count at inference."""
+        """The factor on each core branch. It follows the training loop count, whatever the count at inference."""
         return 1 / self.shape.loops if self.residual_scale == "inverse_k" else float(self.residual_scale)
 
     def _keep_needed_plugins(self) -> None:
@@ -159,7 +159,7 @@ class ModelConfig:
         object.__setattr__(self, "plugins", tuple(code for code in given if code in needed or code not in LOADED))
 
     def _check_types(self) -> None:
-        """Python and config.json come here unchecked, and the text "false" would count as true."""
+        """Values from Python and config.json arrive unchecked, and the text "false" would count as true."""
         for key in fields(self):
             value = getattr(self, key.name)
             if key.type is bool and not isinstance(value, bool):

@@ -53,7 +53,7 @@ class Cost:
         )
 
     def forward_flops(self, loops: int, read_outs: int = 1) -> int:
-        """For one token: two for each multiply-add of every executed product. Training is 3× this."""
+        """The FLOPs for one token: two for each multiply-add of every executed product. Training costs 3× this."""
         lags = sum(min(self.history_window, max(loop - 1, 0)) for loop in range(loops))
         return 2 * (self.prelude + loops * self.loop + lags * self.lag + read_outs * self.read_out)
 

@@ -1,4 +1,4 @@
-"""Arithmetic that no setting of the site can round, for checks that compare two results."""
+"""Matrix products that no local setting can round, for checks that compare two results."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +37,7 @@ class ExactProducts(TorchFunctionMode):
 
 
 def cpu_rounds_products() -> bool:
-    """Found by trying one, since many settings can cause it. On a CPU, fp64 takes several times as long."""
+    """Whether this CPU rounds fp32 products. Many settings can cause that, and fp64 is too slow to use always."""
     matrix = torch.arange(128 * 128, dtype=torch.float32, device="cpu").sin().view(128, 128)
     exact = F.linear(matrix.double(), matrix.double())
     return bool((F.linear(matrix, matrix) - exact).abs().max() > 3e-6 * exact.abs().max())

@@ -20,7 +20,7 @@ from .errors import ModelError
 from .probe import Probe
 from .registry import LOADED, Plugin, load_plugin, plugin_folder
 
-FORMAT_VERSION = 2  # a model that uses none of its keys is written as version 1
+FORMAT_VERSION = 2  # a model that uses none of OPTIONAL_KEYS is written as version 1
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 CHECKS = "checks.json"
 
@@ -37,7 +37,7 @@ def write_model(
     """Files move in only once all are written, config.json last: a folder that has one is whole."""
     folder = Path(folder).expanduser()
     if tokenizer is None and (folder / TOKENIZER).is_file():
-        tokenizer = folder  # it stays, so it must fit the new weights too
+        tokenizer = folder  # the existing tokenizer stays, so it must fit the new weights too
     if tokenizer is not None:
         tokenizer = Path(tokenizer).expanduser()
         tokenizer = tokenizer / TOKENIZER if tokenizer.is_dir() else tokenizer
@@ -100,7 +100,7 @@ class DamagedWeights(ModelError):
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """What a model folder says of itself, read without touching the weights or running any of its code."""
+    """A model folder's metadata, read without touching the weights or running any of its code."""
 
     path: Path
     config: ModelConfig

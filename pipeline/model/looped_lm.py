@@ -38,7 +38,7 @@ class LoopedLM(nn.Module):
         self.config = config
         self.layout = config.shape
         self.recompute: Recompute = "none"
-        self.changed_code: str | None = None  # a hash of what it computes, if that is not what it did when saved
+        self.changed_code: str | None = None  # a hash of the model's outputs, if they differ from when it was saved
         variant: type[Variant] = config.part("variant")
 
         width, vocabulary, std = config.hidden_size, config.vocab_size, config.initializer_range
@@ -126,7 +126,7 @@ class LoopedLM(nn.Module):
 
     @property
     def is_time_conditioned(self) -> bool:
-        """If so, the states at r loops are not a prefix of those at r + 1."""
+        """Whether loops depend on the planned count, so that the states at r loops are no prefix of those at r + 1."""
         return self.time is not None or self.variant.is_time_conditioned
 
     @property
@@ -170,7 +170,7 @@ class LoopedLM(nn.Module):
 
     def _next_hidden(self, hidden: Tensor, state: LoopState) -> Tensor:
         gates, x = self.gates(state), self._inject(hidden, state)
-        # A sweep shares one unrolling among loop counts, so only a variant that says so may see the plan.
+        # A sweep shares one unrolling among loop counts, so only a time-conditioned variant may see the path.
         seen = state if self.variant.is_time_conditioned else replace(state, path=())
         y = at_least_fp32(self.variant.loop(x, seen, lambda x: self._run("core", x, state, gates.blocks)))
         if gates.loop is not None:
@@ -226,7 +226,7 @@ class LoopedLM(nn.Module):
 
 def call(function: Callable[..., T], *arguments: Any, recompute: bool) -> T:
     if recompute and torch.is_grad_enabled():
-        # The reentrant kind reduces a shared weight's gradient once per use, which ZeRO-2 cannot take.
+        # Reentrant checkpointing reduces a shared weight's gradient once per use, which ZeRO-2 cannot take.
         return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
     return function(*arguments)
 
@@ -243,7 +243,7 @@ def assemble(
         if expected.get(name) != found.get(name):
             wanted, held = expected.get(name, "no such tensor"), found.get(name, "missing")
             raise ModelError(f"{source}: {name} is {held}, but the config calls for {wanted}")
-    # Copies are aligned in memory as a mapped file is not, and alignment changes the last bits of a product.
+    # A copy is aligned in memory, unlike a mapped file, and alignment changes the last bits of a product.
     copies = {name: tensor.detach().to("cpu", torch.float32, copy=copy) for name, tensor in weights.items()}
     model.load_state_dict(copies, strict=False, assign=True)
     model.tie_head()
@@ -278,7 +278,7 @@ def load_model(
     """The model in `folder`, in fp32 and in evaluation mode. `trust_code` lets the plugins that it carries run."""
     opened = ModelFolder.open(folder)
     opened.load_plugins(trust_code)
-    # Built anew, so that the plugins, which are there now, check it.
+    # Rebuild the config, so that the plugins, which are loaded now, check it.
     model = assemble(replace(opened.config), opened.read_weights(), opened.weights).eval()
     check_probe(model, opened, allow_changed_code)
     return model.to(device)

@@ -26,13 +26,13 @@ _JITTER, _MARGIN = 1e-6, 30
 
 
 def take_probe(model: Model) -> Probe:
-    """At K loops and beyond. A model that amplifies rounding gets a tolerance to match."""
+    """Record the model's outputs at K loops and beyond. A model that amplifies rounding gets a tolerance to match."""
     horizon = model.layout.loops
     points = []
     for loops in sorted({horizon, min(2 * horizon + 1, MAX_LOOPS)}):
         try:
             (values, head), (other, _) = _measure(model, loops), _measure(model, loops, _jitter)
-        except Exception as error:  # a plugin that runs only at K, or only on a GPU, must not lose its weights
+        except Exception as error:  # a model whose plugin runs only at K, or only on a GPU, must still be saved
             warnings.warn(
                 f"on a CPU the model fails at {loops} loops ({error!r}), so no probe guards that", stacklevel=1
             )
@@ -65,7 +65,7 @@ def outputs_of(model: Model, state: LoopState) -> Tensor:
 
 @cache
 def source_hash() -> str:
-    """Of this package's files. While it stands, a probe cannot have changed."""
+    """A hash of this package's files. While it is unchanged, a probe cannot have changed."""
     files = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
@@ -84,7 +84,7 @@ def _measure(model: Model, loops: int, tap: Any = None) -> tuple[Tensor, Tensor]
         plain = F.linear(fixed, model.lm_head.weight)
         scale = 10 / plain.abs().max().clamp(min=1e-30)  # logits as large as a trained model's, so that a cap shows
         head = (model.lm_head(scale * fixed) - scale * plain).abs().amax(-1) / 10
-    # Each value sums a stretch of channels, so that none goes unseen.
+    # Each value averages a range of channels, so that every channel counts.
     return torch.cat([part.mean(-1)[0] for part in outputs.tensor_split(_CHANNELS, -1) if part.numel()]), head
 
 

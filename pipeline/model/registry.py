@@ -25,7 +25,7 @@ _loading: ContextVar[str | None] = ContextVar("loading", default=None)
 
 
 class Registry(dict[str, Any]):
-    """The values that one config key accepts. As a dict, it holds those that belong to no plugin."""
+    """The values that one config key accepts. As a dict, the registry holds the built-in parts."""
 
     def __init__(self, key: str, base: type = object) -> None:
         self.key, self.base = key, base
@@ -36,7 +36,7 @@ class Registry(dict[str, Any]):
         """A decorator for the class that `name` is to stand for."""
         if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
             raise ModelError(f"{self.key}: register a name of letters, digits, - and _, as in .add('my_idea')")
-        # A plugin may be the first to import the module that registers the built-in parts. They are not its own.
+        # A plugin may be the first to import the module that registers the built-in parts, which are not the plugin's.
         is_built_in = sys._getframe(1).f_globals.get("__name__") == self.base.__module__
         code = None if is_built_in else _loading.get()
 
@@ -70,7 +70,7 @@ INITIAL, HISTORY, TIME, VARIANTS = (Registry(f"model.{key}") for key in ("initia
 
 @dataclass(frozen=True)
 class Plugin:
-    """A file's name and text. Nothing of it runs before `load`."""
+    """A plugin file's name and text. None of its code runs before `load`."""
 
     name: str
     source: str
@@ -90,13 +90,13 @@ class Plugin:
         return _hash_code(self.source, self.name)
 
     def load(self, path: Path | None = None, module: ModuleType | None = None) -> str:
-        """Run it, once in a process, in `module` or a new one, and return `code`. Errors name `path`."""
+        """Run the plugin, once in a process, in `module` or a new one, and return `code`. Errors name `path`."""
         if (code := self.code) in LOADED:
             return code
         module = module or ModuleType(_MODULE_PREFIX + code)
         sys.modules[module.__name__] = module
         module.__file__ = shown = str(path or self.name)
-        # So that a traceback shows the lines that ran, whatever has become of the file.
+        # Cache the source, so that a traceback shows the lines that ran, whatever has become of the file.
         linecache.cache[shown] = (len(self.source), None, self.source.splitlines(keepends=True), shown)
         token = _loading.set(code)
         try:
@@ -146,16 +146,16 @@ def _hash_code(source: str, name: str) -> str:
         tree = ast.parse(source)
     except (SyntaxError, ValueError) as error:
         raise ModelError(f"{name}, line {getattr(error, 'lineno', 1)}: SyntaxError: {error.args[0]}") from error
-    return hashlib.sha256(repr(_meaning(tree)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(_normalized_tree(tree)).encode()).hexdigest()[:16]
 
 
-def _meaning(node: Any) -> Any:
-    """Unlike `ast.dump`, it leaves out empty fields, which differ between versions of Python."""
+def _normalized_tree(node: Any) -> Any:
+    """The syntax tree without docstrings or empty fields. `ast.dump` would differ between versions of Python."""
     if isinstance(node, list):
-        return [_meaning(item) for item in node if not _is_docstring(item)]
+        return [_normalized_tree(item) for item in node if not _is_docstring(item)]
     if not isinstance(node, ast.AST):
         return node
-    fields = {name: _meaning(value) for name, value in ast.iter_fields(node) if name != "kind"}
+    fields = {name: _normalized_tree(value) for name, value in ast.iter_fields(node) if name != "kind"}
     return type(node).__name__, sorted((name, value) for name, value in fields.items() if value not in (None, []))
 
 

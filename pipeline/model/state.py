@@ -19,8 +19,8 @@ class Site(NamedTuple):
 
     part: Part
     layer: int  # within the part
-    loop: int  # loops completed before it
-    depth: int  # blocks executed before it
+    loop: int  # loops completed before this execution
+    depth: int  # blocks executed before this execution
 
 
 class KeyValueCache(Protocol):
@@ -39,7 +39,7 @@ class Context:
     """Everything optional about a pass. The default is plain causal attention from position 0."""
 
     positions: Tensor | None = None  # [batch or 1, length], not counting padding
-    mask: Mask | None = None  # replaces the causal one
+    mask: Mask | None = None  # replaces the causal mask
     cache: KeyValueCache | None = None
     tap: Tap | None = None
     stand_in: StandIn | None = None
@@ -47,11 +47,11 @@ class Context:
 
     @classmethod
     def padded(cls, attention_mask: Tensor, new_tokens: int, cache: KeyValueCache | None = None) -> "Context":
-        """For the last `new_tokens` of a batch whose `attention_mask` is 0 at padding, as in transformers."""
+        """A context for the last `new_tokens`, from an `attention_mask` that is 0 at padding, as in transformers."""
         real = attention_mask.bool()
         keys = torch.arange(real.shape[1], device=real.device)
         queries = keys[-new_tokens:, None]
-        # Padding looks at itself, because a row with nothing to look at gives NaN in some kernels.
+        # Padding attends to itself, because a fully masked row gives NaN in some kernels.
         mask = (real[:, None, None, :] & (keys <= queries)) | (keys == queries)
         return cls(positions=(real.cumsum(1) - 1).clamp(min=0)[:, -new_tokens:], mask=mask, cache=cache)
 

@@ -18,10 +18,10 @@ from .state import TRUNCATION, LoopState, Noise
 
 @VARIANTS.add("standard")
 class Variant(Scheme):
-    """Its own parameters, if it has any, are stored as `variant.*`."""
+    """The standard looped model. A variant's own parameters, if it has any, are stored as `variant.*`."""
 
     block: ClassVar[type[Block]] = Block
-    defaults: ClassVar[dict[str, Any]] = {}  # laid over the family's
+    defaults: ClassVar[dict[str, Any]] = {}  # these override the family's defaults
     norm_before_coda = False
     norm_after_loop = False  # as `model.loop_norm`
     is_time_conditioned = False  # `loop` depends on how many loops are planned
@@ -198,7 +198,7 @@ class BranchNormBlock(Block):
 
 @VARIANTS.add("ouro")
 class Ouro(Variant):
-    """Zhu et al.: a norm on each branch's output and after each loop, and a learned gate for leaving early."""
+    """Zhu et al.: a norm on each branch's output and after each loop, and a learned gate for exiting early."""
 
     block = BranchNormBlock
     norm_after_loop = True
@@ -208,7 +208,7 @@ class Ouro(Variant):
         self.exit_gate = Linear(config.hidden_size, 1, config.initializer_range, bias=True)
 
     def exit_logit(self, hidden: Tensor) -> Tensor:
-        gate = self.exit_gate  # as a sum, which autocast leaves in fp32
+        gate = self.exit_gate  # applied as a sum, which autocast leaves in fp32
         return (hidden * gate.weight[0]).sum(-1) + gate.bias
 
     def hidden_matrices(self) -> list[nn.Parameter]:
@@ -224,6 +224,6 @@ def exit_distribution(logits: Tensor) -> Tensor:
 
 def exit_loop(logits: Tensor, threshold: float) -> Tensor:
     """The first t at which p_1 + ... + p_t reaches `threshold`, or else T, from the exit logits [T, ...]."""
-    # By the chance of still being there: a sum of probabilities would round up to a threshold of 1.
+    # Use the probability of not having exited: a sum of probabilities would round up to a threshold of 1.
     stayed = F.logsigmoid(-logits[:-1].float()).cumsum(0)
     return 1 + (stayed > (math.log1p(-threshold) if threshold < 1 else -math.inf)).sum(0)

@@ -1,4 +1,4 @@
-"""A study's runs, gathered into arms, and what a reader must know of their numbers."""
+"""A study's runs, gathered into arms, and the caveats on their numbers."""
 
 import math
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ from pipeline.runtime.experiment import PARENTS
 from pipeline.runtime.scores import SOURCE
 from pipeline.runtime.study_folder import StudyFolder
 
-# Where the tables look: the loop count as a multiple of K.
+# The loop counts that the tables show, as multiples of K.
 LANDMARKS = {"K/2": 0.5, "K": 1, "2K": 2, "3K": 3}
 SAME_BUDGET = 0.01  # adapters add a few FLOPs, and a run ends on a whole step
 
@@ -29,7 +29,7 @@ class Arm:
 
     @cached_property
     def evaluations(self) -> dict[int, Evaluation]:
-        """By seed. They agree in their loop counts and in what they were measured on."""
+        """Each seed's evaluation. All agree in their loop counts and in what they were measured on."""
         return {run.member.seed: run.evaluation for run in self.runs if run.evaluation}
 
     @property
@@ -113,7 +113,7 @@ def read_arms(study: StudyFolder, with_items: bool = True) -> list[Arm]:
 
 
 def _leave_out_odd_seeds(runs: Sequence[Run]) -> None:
-    """A mean over seeds needs them trained and measured alike. The commonest way stands."""
+    """A mean over seeds needs them trained and measured alike, so leave out any that differ from the majority."""
     scored = [run for run in runs if run.evaluation]
     usual = max(scored, key=lambda run: sum(not _unlike(run, other) for other in scored), default=None)
     for run in scored:
@@ -165,7 +165,7 @@ def _measures_of_kinds(arms: Sequence[Arm], *kinds: str) -> list[Measure]:
 
 
 def summary_measures(arms: Sequence[Arm]) -> list[Measure]:
-    """What the verdicts rest on. A study of one or two tasks has no Overall, so they stand in for it."""
+    """The measures that the verdicts rest on. A study of one or two tasks has no Overall, so its tasks are used."""
     tasks = task_measures(arms)
     return [measure for measure in (LOSS, OVERALL) if having(arms, measure)] + (tasks if len(tasks) <= 2 else [])
 
@@ -193,7 +193,7 @@ def commonest(values: Mapping[str, Hashable]) -> str:
 
 @dataclass
 class Caveats:
-    """The notes of one figure or table. They go inside it, as it travels alone."""
+    """The notes of one figure or table. They go inside it, as it may be shared without the report."""
 
     general: list[str] = field(default_factory=list)
     _reasons: dict[str, str] = field(default_factory=dict)  # by the name of each arm that is not comparable
@@ -201,7 +201,9 @@ class Caveats:
     @classmethod
     def of(cls, arms: Sequence[Arm], measures: Sequence[Measure]) -> "Caveats":
         caveats, tasks = cls(), [measure for measure in measures if not measure.is_loss]
-        odd = [_odd_ones(arms, kind) for kind in ([measure for measure in measures if measure.is_loss], tasks)]
+        odd = [
+            _measured_differently(arms, kind) for kind in ([measure for measure in measures if measure.is_loss], tasks)
+        ]
         for arm in arms:
             if ways := [found[arm.name] for found in odd if arm.name in found]:
                 caveats.mark(arm, f"measured with {' and '.join(ways)}")
@@ -226,7 +228,7 @@ class Caveats:
                 states = (problem.state for run in arm.runs if not run.evaluation for problem in run.problems)
                 counted = f"only {len(arm.evaluations)} of {len(arm.runs)} seeds count"
                 caveats.general.append(f"{arm.name}: {counted} (the rest: {', '.join(dict.fromkeys(states))}).")
-        # The error may be that new scores could not be made.
+        # The failed stage may be the evaluation that was to replace these scores.
         if failed := dict.fromkeys(arm.name for arm in arms for run in arm.runs if run.evaluation and run.member.error):
             caveats.general.append(f"A stage failed, so scores may date from earlier settings: {', '.join(failed)}.")
         code = {state for arm in arms for run in arm.runs if run.training for state in run.training.code}
@@ -256,14 +258,14 @@ class Caveats:
 
 
 def _truncated(arm: Arm, measures: Sequence[Measure]) -> tuple[int, int]:
-    """How many items were, and of how many. One that lies behind several of the measures counts once."""
+    """The truncated items and all items. An item that is part of several measures counts once."""
     tasks = {sample.task for measure in measures if arm.has(measure) for sample in arm.evaluation.bases[measure.task]}
     scores = [arm.evaluation.scores[task][0] for task in tasks]
     return sum(score.truncated for score in scores), sum(score.n for score in scores)
 
 
-def _odd_ones(arms: Sequence[Arm], measures: Sequence[Measure]) -> dict[str, str]:
-    """The arms that were not measured as most were, and how."""
+def _measured_differently(arms: Sequence[Arm], measures: Sequence[Measure]) -> dict[str, str]:
+    """The arms that were measured differently from the majority, and how."""
     own: dict[str, Basis] = defaultdict(frozenset)
     usual: dict[str, Basis] = defaultdict(frozenset)
     for measure in measures:

@@ -1,4 +1,4 @@
-"""Is a difference real? Each gets a 95% interval over items, by a paired bootstrap, and one over seeds."""
+"""Differences between arms. Each gets a 95% interval over items, by a paired bootstrap, and another over seeds."""
 
 import math
 import zlib
@@ -79,9 +79,9 @@ def _generator(purpose: str, task: str) -> np.random.Generator:
 def seed_interval(
     ours: Mapping[int, float], theirs: Mapping[int, float], confidence: float = CONFIDENCE
 ) -> Interval | None:
-    """For the difference of two arms' means, given each one's score by seed.
+    """An interval for the difference of two arms' means, given each arm's score by seed.
 
-    A seed fixes the first weights and the order of the data, so equal seeds pair up. Otherwise it is Welch's.
+    A seed fixes the first weights and the data order, so equal seeds pair up. Otherwise the interval is Welch's.
     """
     if min(len(ours), len(theirs)) < 2 or not np.isfinite([*ours.values(), *theirs.values()]).all():
         return None
@@ -109,11 +109,11 @@ class Difference:
 
     @property
     def by_seed(self) -> list[float]:
-        """For the seeds that both sides have."""
+        """The difference for each seed that both sides have."""
         return [self.ours[seed] - self.theirs[seed] for seed in self.ours if seed in self.theirs]
 
     def corrected(self, count: int) -> "Difference":
-        """As one of `count` differences, whose intervals are all to hold at once (Bonferroni).
+        """This difference as one of `count`, whose intervals are all to hold at once (Bonferroni).
 
         The resamples are too few for such tails, so the interval over items is stretched as Student's would be.
         """
@@ -125,7 +125,7 @@ class Difference:
 
     @property
     def outcome(self) -> int:
-        """1 for better and -1 for worse, if no interval holds zero."""
+        """1 for better and -1 for worse, if no interval contains zero. Otherwise 0."""
         if self.over_items is None or (self.over_seeds and self.over_seeds.sign != self.over_items.sign):
             return 0
         return self.over_items.sign * self.measure.direction
@@ -149,7 +149,7 @@ class Comparison:
     baseline: Arm | None  # None if the study has no arm of that name
     measure: Measure
     differences: dict[int, Difference]  # by the arm's loop count
-    refusal: str = ""  # why there are none
+    refusal: str = ""  # why there are no differences
 
     @property
     def landmarks(self) -> dict[str, int]:
@@ -165,7 +165,7 @@ class Comparison:
 
 
 def compare(arms: Sequence[Arm], measures: Sequence[Measure]) -> dict[Measure, list[Comparison]]:
-    """Every arm that names a baseline is there under every measure, if only with the reason it was not compared."""
+    """Compare every arm that names a baseline on every measure. A refused comparison holds only its reason."""
     by_name = {arm.name: arm for arm in arms}
     comparisons: dict[Measure, list[Comparison]] = {measure: [] for measure in measures}
     for arm in arms:
@@ -176,7 +176,7 @@ def compare(arms: Sequence[Arm], measures: Sequence[Measure]) -> dict[Measure, l
 
 
 def arms_in(comparisons: Sequence[Comparison]) -> list[Arm]:
-    """Both sides of those that were made."""
+    """The arms on both sides of the comparisons that were made."""
     return list(
         dict.fromkeys(arm for each in comparisons if each.differences for arm in (each.arm, each.baseline) if arm)
     )
@@ -196,7 +196,7 @@ def _compare(arm: Arm, baseline: Arm | None, measures: Sequence[Measure]) -> Ite
 def differences(
     arm: Arm, other: Arm, pairs: Sequence[tuple[int, int]], measures: Sequence[Measure]
 ) -> dict[Measure, list[Difference]]:
-    """One for each pair of the two arms' loop counts. They must have been measured alike."""
+    """A difference for each pair of the two arms' loop counts. The arms must have been measured alike."""
     mine = arm.items([arm.loops.index(loops) for loops, _ in pairs])
     others = other.items([other.loops.index(loops) for _, loops in pairs])
     needed = {sample.task for measure in measures for sample in arm.evaluation.bases[measure.task]}
@@ -229,12 +229,12 @@ def _refusal(arm: Arm, baseline: Arm | None, measure: Measure) -> str:
 @dataclass(frozen=True)
 class Best:
     loops: int
-    value: float  # on the half that did not choose
+    value: float  # on the half of the items that was not used to choose
     gain: Difference | None  # over K, on that same half
 
 
 def best_loops(arm: Arm, measure: Measure) -> Best | None:
-    """The best of many noisy scores flatters, so one half chooses and the other scores. None without a choice."""
+    """The best loop count, or None without a choice. To avoid bias, half the items pick it and the rest score it."""
     items, tasks = arm.items(), sorted(sample.task for sample in arm.evaluation.bases[measure.task])
     if len(arm.loops) < 2 or any(len(items.get(task, ())) < 2 for task in tasks):
         return None
@@ -248,7 +248,7 @@ def best_loops(arm: Arm, measure: Measure) -> Best | None:
     merit = measure.direction * means(items, 0)
     if np.isnan(merit).all():
         return None
-    best = int(np.nanargmax(merit))  # of equals, the cheapest
+    best = int(np.nanargmax(merit))  # a tie goes to the fewest loops
     by_seed = {seed: means(evaluation.items, 1) for seed, evaluation in arm.evaluations.items()}
     gain = None
     if arm.layout.loops in arm.loops and best != (horizon := arm.loops.index(arm.layout.loops)):

@@ -75,14 +75,14 @@ def _sections(study: StudyFolder, chapter: Chapter, verdicts: int) -> list[Secti
         "Arms": [tables.arms_table(arms)],
     }
     prefix = f"{question.name}_" if question else ""
-    sections = [Section(title, _filed(found, prefix)) for title, found in parts.items()]
+    sections = [Section(title, _with_prefix(found, prefix)) for title, found in parts.items()]
     return [section for section in sections if section.parts]
 
 
-def _filed(parts: Iterable[Part], prefix: str) -> list[Part]:
-    """Without empty tables, and with `prefix` before the name of each file."""
+def _with_prefix(parts: Iterable[Part], prefix: str) -> list[Part]:
+    """`parts` without empty tables, and with `prefix` before the name of each file."""
     return [
-        replace(part, parts=_filed(part.parts, prefix))
+        replace(part, parts=_with_prefix(part.parts, prefix))
         if isinstance(part, Section)
         else replace(part, name=prefix + part.name)
         for part in parts

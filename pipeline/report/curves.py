@@ -51,7 +51,7 @@ def time_taken(timings: dict[Arm, list[Latency]], column: str, label: str) -> Co
 
 
 def draw_curves(arms: Sequence[Arm], measures: Sequence[Measure], cost: Cost, notes: Sequence[str] = ()) -> Figure:
-    """A panel for each measure. A lone one gets a close-up beside it, if its extremes hide the differences."""
+    """A panel for each measure. A single measure gets a close-up beside it, if its extremes hide the differences."""
     arms = [arm for arm in arms if any(map(arm.has, measures))]
     close_up = _close_up(arms, measures[0]) if len(measures) == 1 else None
     shown = [*measures, *measures] if close_up else measures
@@ -85,7 +85,7 @@ def _draw_panel(panel: Axes, arms: Sequence[Arm], measure: Measure, cost: Cost) 
     is_crowded = len(arms) > _FEW_ARMS
     for arm in arms:
         keys |= _draw_arm(panel, arm, measure, cost, is_crowded, ring_horizon=not share_horizon)
-        if cost is DEPTH and not is_crowded:  # once colours repeat, a star would not say whose it is
+        if cost is DEPTH and not is_crowded:  # once colours repeat, a star would not show its arm
             keys |= _draw_published(panel, arm, measure)
     keys |= _draw_chance(panel, arms, measure)
     panel.set_title(item_counts(arms, measure), **_REMARK)
@@ -200,7 +200,7 @@ def draw_training(curves: Curves) -> Figure:
     unit, size = next(
         each for each in (("billions", 1e9), ("millions", 1e6), ("thousands", 1e3), ("", 1)) if longest >= each[1]
     )
-    # The first steps' fall hides how the runs end, so two panels leave them out.
+    # The steep early fall hides how the runs end, so two panels leave out the first steps.
     shown = [(_LOSS, 0.0), (_LOSS, longest / 2), (_VALIDATION, longest / 4), (_NORM, 0.0)]
     shown = [(name, start) for name, start in shown if name in curves]
     figure, panels = grid(len(shown), 3 if len(shown) == 3 else 2, (3.4 if len(shown) == 3 else 4.5, 3.0))

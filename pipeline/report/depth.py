@@ -50,7 +50,7 @@ class GeneratedTask:
 
     @property
     def focus(self) -> int:
-        """The difficulty that stands for the task: the hardest that was both trained and scored, if there is one."""
+        """The difficulty that represents the task: the hardest that was both trained and scored, if there is one."""
         return max((each for each in self.levels if each <= (self.trained or 0)), default=min(self.levels))
 
     @property
@@ -72,7 +72,7 @@ class GeneratedTask:
         return {difficulty: arm.values(level).mean(0) for difficulty, level in levels(arm, self.measure).items()}
 
     def needed(self, arm: Arm) -> dict[int, int]:
-        """The least executed depth that solves each difficulty, of those that any does."""
+        """The least executed depth that solves each difficulty. Unsolved difficulties are left out."""
         solved = {difficulty: row >= SOLVED for difficulty, row in self.accuracy(arm).items()}
         return {difficulty: arm.depths[row.argmax()] for difficulty, row in solved.items() if row.any()}
 
@@ -218,7 +218,7 @@ def _draw_needed(panel: Axes, generated: GeneratedTask) -> None:
         needed, nudge = (
             generated.needed(arm),
             0.07 * (place - (len(generated.arms) - 1) / 2),
-        )  # or equal lines would hide
+        )  # the nudge keeps equal lines from hiding each other
         depths = [needed.get(difficulty, np.nan) + nudge for difficulty in generated.levels]
         panel.plot(list(generated.levels), depths, **arm_style(arm))
     panel.set(xlim=(min(generated.levels) - 0.5, max(generated.levels) + 0.5), ylim=(0, _deepest(generated) + 0.5))

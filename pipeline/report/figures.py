@@ -1,4 +1,4 @@
-"""What the report's figures share, and those that are not curves: differences, heat maps and diagnostics."""
+"""What the report's figures share, and the figures that are not curves: differences, heat maps and diagnostics."""
 
 import math
 import textwrap
@@ -37,7 +37,7 @@ class Picture:
 
 
 def arm_style(arm: Arm) -> dict[str, Any]:
-    """The same in every figure. Dashes tell arms apart once the colours repeat."""
+    """An arm's line style, the same in every figure. Dashes tell arms apart once the colours repeat."""
     return line_style(arm.index) | {"linestyle": _DASHES[arm.index // _COLOURS % len(_DASHES)]}
 
 
@@ -56,7 +56,7 @@ def grid(count: int, across: int, size: tuple[float, float]) -> tuple[Figure, li
 def arm_legend(
     figure: Figure, arms: Sequence[Arm], caveats: Caveats, extra: Sequence[Artist] = (), **style: Any
 ) -> None:
-    """To the right of the panels, which keep their size."""
+    """Add a legend to the right of the panels, which keep their size."""
     handles = [Line2D([], [], label=label(caveats.label(arm)), **arm_style(arm) | style) for arm in arms]
     legend = figure.legend(
         handles=[*handles, *extra], loc="outside right upper", frameon=False, fontsize=9, handlelength=2.6
@@ -209,7 +209,7 @@ _CAPTIONS = {
 
 
 def diagnostic_pictures(arms: Sequence[Arm]) -> Iterator[tuple[str, list[Picture]]]:
-    """Each overlay's arms in words, and its pictures. An arm's first analysed seed stands for it."""
+    """Each overlay's arms in words, and its pictures. Each arm is shown by its first analysed seed."""
     runs = {arm: run for arm in arms for run in reversed(arm.runs) if run.analysed_on}
     samples = {
         run.analysed_on: [arm for arm in runs if runs[arm].analysed_on == run.analysed_on] for run in runs.values()
@@ -242,7 +242,7 @@ def _restyle(figure: Figure, arms: Sequence[Arm]) -> None:
 
 
 def _groups(arms: Sequence[Arm]) -> list[list[Arm]]:
-    """A baseline leads each, as the overlay's relative differences are from the first."""
+    """Groups of arms to overlay. Each starts with a baseline, as relative differences are from the first arm."""
     by_name, followers = {arm.name: arm for arm in arms}, Counter(arm.baseline for arm in arms)
     if len(arms) <= _MOST_OVERLAID:
         return [sorted(arms, key=lambda arm: -followers[arm.name])]

@@ -16,7 +16,7 @@ from looped_common.intervals import Estimate, percentiles, resample_weights, sta
 RESAMPLES = 200
 FEWEST_LOOP_COUNTS, FEWEST_CELLS = 4, 8
 
-_RATES = (0.005, 10.0)  # a curve is then a straight line, or a step
+_RATES = (0.005, 10.0)  # at these bounds a curve is a straight line, or a step
 _NEGLIGIBLE = 0.1  # of the loss's whole fall
 
 
@@ -67,7 +67,7 @@ def fit_saturation(loops: np.ndarray, losses: np.ndarray) -> Saturation:
 
 
 def _fit_exponential(loops: np.ndarray, curve: np.ndarray) -> tuple[float, float, float]:
-    """Least squares. At a given rate the other two parameters are a straight line's, so only the rate is searched."""
+    """Least squares. At a given rate the other two parameters are a linear fit, so only the rate is searched."""
 
     def line(rate: float) -> tuple[float, float, float]:
         decay = np.exp(-rate * (loops - loops[0]))
@@ -94,7 +94,7 @@ class Runs(NamedTuple):
 class _Parameter(NamedTuple):
     lowest: float
     highest: float
-    widest: float  # an interval wider than this says nothing
+    widest: float  # a wider interval is uninformative
     is_log: bool = False
 
 
@@ -114,7 +114,7 @@ _HUBER = 1e-3
 class ScalingLaw:
     """L = E + A·(once + loops^phi·recurrent)^−alpha + B·tokens^−beta."""
 
-    best: dict[str, float]  # pinned down or not: together they draw the fitted curve
+    best: dict[str, float]  # every parameter, pinned down or not, to draw the fitted curve
     estimates: dict[str, Estimate | None]
     cells: int  # distinct sizes, loop counts and lengths
 
@@ -127,9 +127,9 @@ class ScalingLaw:
 
 
 def fit_scaling_law(runs: Runs, resamples: int = RESAMPLES) -> ScalingLaw:
-    """By Huber's loss on ln L. The intervals come from resampling cells, each with all its seeds."""
+    """Fit by Huber's loss on ln L. The intervals come from resampling cells, each with all its seeds."""
     runs = Runs(*(np.asarray(column, dtype=float) for column in runs))
-    # Plain least squares finds the valley far sooner than Huber's loss, which is nearly flat-sided.
+    # Plain least squares nears the minimum far sooner than Huber's loss, which is almost piecewise linear.
     fits = (_solve(runs, _solve(runs, start, "linear")[0], "huber") for start in _starts(runs))
     best = min(fits, key=lambda fit: fit[1])[0]
 
@@ -152,7 +152,7 @@ def fit_scaling_law(runs: Runs, resamples: int = RESAMPLES) -> ScalingLaw:
 
 
 def _starts(runs: Runs) -> list[np.ndarray]:
-    """In each, the three terms share the loss equally."""
+    """Starting points for the fit. In each, the three terms share the loss equally."""
     third, size, tokens = math.log(runs.loss.mean() / 3), np.log(runs.once + runs.recurrent), np.log(runs.tokens)
     return [
         np.clip([third + alpha * size.mean(), alpha, third + beta * tokens.mean(), beta, third, phi], *_BOUNDS)
@@ -161,7 +161,7 @@ def _starts(runs: Runs) -> list[np.ndarray]:
 
 
 def _solve(runs: Runs, start: np.ndarray, loss: str) -> tuple[np.ndarray, float]:
-    """The valley is flat, so it takes exact slopes and far tighter tolerances than scipy's own."""
+    """The loss is flat near its minimum, so the fit needs an exact Jacobian and far tighter tolerances than scipy's."""
     fit = least_squares(
         lambda point: _errors_and_slopes(runs, point)[0],
         start,
@@ -188,7 +188,7 @@ def _errors_and_slopes(runs: Runs, point: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _linearised_widths(runs: Runs, best: np.ndarray) -> np.ndarray:
-    """Infinite for a parameter that others can stand in for. Refits would leave it where it began, and look sure."""
+    """Interval widths from the Jacobian. They are huge for an unidentifiable parameter, which refits never move."""
     errors, slopes = _errors_and_slopes(runs, best)
     _, strengths, directions = np.linalg.svd(slopes, full_matrices=len(slopes) < len(_LAW))
     strengths = np.pad(strengths, (0, len(_LAW) - len(strengths)))

@@ -1,4 +1,4 @@
-"""A table, and the ways it is written. Whatever a user named stays text in each."""
+"""A table, and the formats it is written in. Names from users are escaped in each format."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ Record = dict[str, Any]
 class Cell:
     text: str = ""
     values: tuple[Any, ...] = ()  # for the CSV file: one for each of the column's fields, unrounded
-    outcome: int = 0  # 1 or -1 stresses it as better or worse
+    outcome: int = 0  # 1 or -1 highlights the cell as better or worse
 
     @classmethod
     def of(cls, value: object) -> "Cell":
@@ -65,7 +65,7 @@ class Table:
 
 
 def as_records(table: Table) -> list[Record]:
-    """The rows of its CSV file. Each has the notes, as rows get filtered and the file travels alone."""
+    """The rows of a table's CSV file. Each row has the notes, as rows get filtered and the file is shared alone."""
     return [
         {
             name: value

@@ -64,7 +64,7 @@ def saturation_table(arms: Sequence[Arm]) -> Table:
 
 
 def scaling_laws(arms: Sequence[Arm]) -> Iterator[Table | Picture]:
-    """One for each kind of looped model that was trained at enough sizes, loop counts and lengths."""
+    """A law for each kind of looped model that was trained at enough sizes, loop counts and lengths."""
     kinds = _kinds(arms)
     grids = [(name, runs) for name, members in kinds.items() if _is_grid(runs := _runs(members))]
     for number, (name, runs) in enumerate(grids, 1):

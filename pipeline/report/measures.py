@@ -37,7 +37,7 @@ _SHORT_TITLES = {
 
 @dataclass(frozen=True)
 class Measure:
-    """The validation loss, or the headline metric of a task or a group of tasks. Two are equal if their tasks are."""
+    """The validation loss, or the headline metric of a task or a group of tasks. Measures compare by task alone."""
 
     task: str  # its name in scores.csv
     unit: str = field(default="%", compare=False)
@@ -67,7 +67,7 @@ class Measure:
 
     @property
     def short_title(self) -> str:
-        """For a column among accuracies, so any other unit is named."""
+        """A title for a column among accuracies, so it names any other unit."""
         title = _SHORT_TITLES.get(self.task, self.title)
         return title if self.is_share else f"{title} ({self.unit}, {self.better} is better)"
 
@@ -89,7 +89,7 @@ class Measure:
 
     @property
     def scale(self) -> int:
-        """From the unit on disk to the report's."""
+        """The factor from the unit on disk to the report's."""
         return 100 if self.is_share else 1
 
     @property

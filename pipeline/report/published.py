@@ -12,7 +12,7 @@ from pipeline.model.config import FAMILIES
 from pipeline.report.runs import Training
 from pipeline.train.settings import OptimSettings, TrainSettings
 
-# The paper is silent on these, so any choice may be its own.
+# The paper is silent on these keys, so any value may match it.
 _UNSTATED = {"injection_order", "loop_gate_base", "noise_seed", "max_position_embeddings", "muon_adapters"}
 _FINAL_RATES = (0.1, 0.0)  # the authors' code, and the default, which the paper's configs once had
 _METHOD = ("loop_sampling", "loop_ramp", "backprop_loops", "objective", "init_from")
@@ -28,7 +28,7 @@ def published_source() -> str:
 
 
 def published_scores(training: Training) -> dict[int, dict[str, float]]:
-    """By executed depth and group, if the paper has this layout and conditioning under this optimizer."""
+    """The paper's scores by executed depth and group, if it has this layout and conditioning under this optimizer."""
     if training.config.optim.name != "muon":
         return {}
     ours = _design(training.config.model)

@@ -1,4 +1,4 @@
-"""What can be trusted in one run's folder, the reason for whatever cannot, and what its scores were measured on."""
+"""Reading a run's folder: its usable results, why any others are unusable, and what its scores were measured on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -34,7 +34,7 @@ def edge_warnings(study: StudyFolder) -> Iterator[str]:
     for arm, best in _chosen(study).items():
         for key, value in best.settings.items():
             tried = [trial.settings[key] for trial in study.trials if trial.arm == arm]
-            # Nothing lies below zero, as with no weight decay.
+            # Zero is a natural lower edge, as with no weight decay.
             if _are_numbers(tried) and min(tried) < max(tried) and value in (min(tried), max(tried)) and value != 0:
                 end, further = ("lowest", "lower") if value == min(tried) else ("highest", "higher")
                 yield f"{arm}: its best {key}, {value:g}, is at the edge, the {end} tried. Add a {further} one to tune."

@@ -1,6 +1,6 @@
 """The report's summary: which arm is best, and how each stands against its baseline.
 
-Of many comparisons some always look real, so everything here is corrected for their number.
+Among many comparisons some look significant by chance, so everything here is corrected for their number.
 """
 
 import math
@@ -37,7 +37,7 @@ class Ranking:
     level_at_horizon: Entry | None  # the best at K, if that beats everything here
 
     def corrected(self, count: int) -> "Ranking":
-        """As one of `count` rankings.
+        """This ranking as one of `count`, with its intervals corrected for their number.
 
         The number of arms needs no correction: the best must beat every other in a two-sided test, which holds its
         level for an arm that was picked by its score (Hung and Fithian's rank verification).
@@ -46,12 +46,12 @@ class Ranking:
 
     @property
     def verdict(self) -> str:
-        if doubt := self._doubt:
-            return "within noise" if doubt[1].outcome else doubt[1].verdict.replace("no interval", "too few items")
+        if rival := self._unbeaten_rival:
+            return "within noise" if rival[1].outcome else rival[1].verdict.replace("no interval", "too few items")
         return WINNER if all(lead.over_seeds for lead in self.leads) else ONE_SEED_ONLY
 
     @property
-    def _doubt(self) -> tuple[Entry, Difference] | None:
+    def _unbeaten_rival(self) -> tuple[Entry, Difference] | None:
         """The nearest rival that is not clearly beaten."""
         return next((pair for pair in zip(self.entries[1:], self.leads, strict=True) if pair[1].outcome < 1), None)
 
@@ -66,8 +66,8 @@ class Ranking:
         measure, (best, second, *_) = self.measure, self.entries
         lead = f"{measure.format(abs(self.leads[0].value))} {measure.difference_unit}"
         parts = [f"It scores {measure.format(best.value)}, and leads {second.arm.name} by {lead}."]
-        if doubt := self._doubt:
-            whose = "That lead" if doubt[0] is second else f"Its lead over {doubt[0].arm.name}"
+        if rival := self._unbeaten_rival:
+            whose = "That lead" if rival[0] is second else f"Its lead over {rival[0].arm.name}"
             is_judged = self.verdict != "too few items"
             parts.append(f"{whose} is {self.verdict}." if is_judged else "There are too few items to judge that.")
         elif self.verdict == WINNER:
@@ -86,7 +86,7 @@ class Ranking:
 
 
 def rank(arms: Sequence[Arm]) -> Iterator[Ranking]:
-    """At K, and at the farthest landmark beyond it. Arms that have no baselines are not meant to compete."""
+    """Rank at K, and at the farthest landmark beyond it. If no arm has a baseline, the arms do not compete."""
     for measure in summary_measures(arms) if any(arm.baseline for arm in arms) else []:
         bases = {arm.name: arm.evaluation.bases[measure.task] for arm in having(arms, measure)}
         usual = bases[commonest(bases)]
@@ -100,7 +100,7 @@ def rank(arms: Sequence[Arm]) -> Iterator[Ranking]:
                 continue
             best, *rest = sorted(entries, key=lambda entry: -measure.direction * entry.value)
             leads = [differences(best.arm, arm, [(best.loops, loops)], [measure])[measure][0] for arm, loops, _ in rest]
-            # A NonLoop has nothing beyond K, so it is not missed there.
+            # A NonLoop has no scores beyond K, so it is not listed as left out there.
             expected = [arm for arm in arms if landmark == "K" or not arm.evaluations or arm.layout.loops > 1]
             ranked = {entry.arm for entry in entries}
             left_out = [arm.name for arm in expected if arm not in ranked]
@@ -146,7 +146,7 @@ def winners_table(arms: Sequence[Arm], rankings: Sequence[Ranking]) -> Table:
 
 
 def _columns_of_verdicts(arms: Sequence[Arm], comparisons: Comparisons) -> Iterator[tuple[Measure, str]]:
-    """At K, and at the farthest landmark beyond it."""
+    """Each summary measure at K, and at the farthest landmark beyond it."""
     for measure in summary_measures(arms):
         beyond = [name for name in ("2K", "3K") if any(comparison.at(name) for comparison in comparisons[measure])]
         yield from ((measure, landmark) for landmark in ["K", *beyond[-1:]])
@@ -172,7 +172,8 @@ def verdicts_table(arms: Sequence[Arm], comparisons: Comparisons, count: int) ->
         row.append(Cell.of(max(comparison.budget for comparison in of_arm)))
     notes = [f"{measure.title} is in {measure.difference_unit}: {measure.better} is better." for measure in measures]
     notes += [f"Corrected for the report's {count} such verdicts."] if count > 1 else []
-    notes += [*["* One seed: training again could reverse it."] * one_seed, *Caveats.of(arms, measures).general]
+    notes += ["* One seed: training again could reverse it."] if one_seed else []
+    notes += Caveats.of(arms, measures).general
     title = "Each arm minus its baseline, at equal executed depth"
     return Table("verdicts", title, [*columns, BUDGET], rows, notes).without_empty_columns()
 

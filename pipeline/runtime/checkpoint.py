@@ -35,7 +35,7 @@ class Checkpoint:
         for name in {CONFIG, WEIGHTS, MOMENTS, *checkpoint.sha256}:
             if not (path / name).is_file() or sha256_file(path / name) != checkpoint.sha256.get(name):
                 raise UserError(f"{path / name}: is missing or does not match its checksum")
-        # The index cannot hold its own checksum, but config.json repeats what it says.
+        # The index cannot hold its own checksum, but config.json repeats its values.
         lineage = read_json(path / CONFIG)["lineage"]
         if (lineage["step"], lineage["skipped_steps"]) != (checkpoint.step, checkpoint.skipped_steps):
             raise UserError(f"{path / INDEX}: disagrees with {CONFIG}")

@@ -55,7 +55,7 @@ _M_MMAP_THRESHOLD = -3
 
 
 def peak_flops(device: torch.device, precision: str) -> float:
-    """One rank's limit: the data sheet's where we know it, else the measured rate of a large product."""
+    """One rank's peak FLOP/s: the data sheet's where we know it, else the measured rate of a large product."""
     on_gpu = device.type == "cuda"
     if on_gpu and precision == "bf16":
         for name, gpu in GPUS.items():
@@ -79,7 +79,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def usable_memory(device: torch.device) -> int:
-    """What this rank may still take: a GPU's free memory, or its share of half the node's."""
+    """The bytes that this rank may still use: a GPU's free memory, or the rank's share of half the node's memory."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -91,17 +91,17 @@ def chunk_rows(vocab_size: int, device: torch.device) -> int:
 
 
 def forbid_tf32() -> None:
-    """Container images round fp32 products to TF32's ten bits. Then `fp32` would mean less at some sites."""
+    """Container images round fp32 products to TF32's ten bits, so `fp32` would be less precise at some sites."""
     torch.set_float32_matmul_precision("highest")
 
 
 def expect_changing_shapes() -> None:
-    """On an H100, attention would otherwise go to cuDNN, which spends tens of milliseconds planning each new shape."""
+    """Turn off cuDNN attention, an H100's default, which spends tens of milliseconds planning each new shape."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def return_freed_memory(device: torch.device) -> None:
-    """On a CPU, glibc keeps what recomputation frees in holes too small to use again. This costs some page faults."""
+    """Make glibc unmap large freed blocks, since recomputation fragments a CPU's heap. This costs some page faults."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
 
@@ -143,7 +143,7 @@ class Ranks:
         return values
 
     def from_main(self, find: Callable[[], T]) -> T:
-        """What `find` gives on rank 0, or its refusal, on every rank. Nodes may see a shared folder differently."""
+        """Run `find` on rank 0, and give every rank its result or error. Nodes may see a shared folder differently."""
         try:
             found = find() if self.is_main else None
         except ValueError as error:  # a UserError, or the model's own
@@ -191,7 +191,7 @@ def free_port() -> int:
 
 
 def one_node_environment(processes: int) -> dict[str, str]:
-    """For ranks that all run here: gloo on loopback, and the cores shared out."""
+    """The environment for ranks that all run on this node: gloo on loopback, and the cores shared out."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {"OMP_NUM_THREADS": str(max(cores // processes, 1)), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     return defaults | dict(os.environ)

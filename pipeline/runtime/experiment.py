@@ -1,4 +1,4 @@
-"""Is this the same experiment? Naming a run, resuming it, forking it, and a study's arms and seeds all ask here."""
+"""An experiment's identity, which names a run and is checked on resuming, on forking and among a study's arms."""
 
 import os
 import re
@@ -20,8 +20,8 @@ _TIME_NAMES = {"loop_gate": "lg", "branch_gate": "bg"}
 class Experiment:
     """All that decides a run's weights.
 
-    `settings` has the keys that count, as a config writes them, with each data folder by its last name. The other
-    fields are what those settings turned out to mean. Where both sides know a meaning, it outranks the spelling.
+    `settings` has the keys that count, as a config writes them, with each data folder by its base name. The other
+    fields are what those settings resolved to. Where both sides have a resolved value, it is compared instead.
     """
 
     settings: dict[str, Any]
@@ -91,7 +91,7 @@ class Experiment:
         return found
 
     def stored(self) -> dict[str, Any]:
-        """As run.json and a model's lineage hold it, under the key `recipe`."""
+        """The experiment as run.json and a model's lineage hold it, under the key `recipe`."""
         settings = {key: value for key, value in self.settings.items() if key not in (*LENGTHS, "data.path")}
         return settings | {"train.steps": self.steps, "data.fingerprint": self.data_fingerprint}
 
@@ -102,7 +102,7 @@ class Experiment:
 
 
 def _blend(data: Mapping[str, float]) -> str:
-    """Equal for the same sources in the same proportions."""
+    """A text that is equal for the same sources in the same proportions."""
     total = sum(data.values())
     shares = [f"{data[each] / total:.9g} of " if len(data) > 1 else "" for each in sorted(data)]
     return " + ".join(share + fingerprint[:16] for share, fingerprint in zip(shares, sorted(data), strict=True))

@@ -11,7 +11,7 @@ from pipeline.runtime.study_folder import RECORD as STUDY_RECORD
 from pipeline.runtime.study_folder import StudyFolder
 
 Kind = Literal["run", "evaluation", "study"]
-# The file that makes a folder one of these. Evaluations and studies refer to runs, so runs come first.
+# The file that marks each kind of folder. Evaluations and studies refer to runs, so runs come first.
 MARKS: dict[Kind, str] = {"run": "run.json", "evaluation": "evaluation.json", "study": STUDY_RECORD}
 ARTIFACTS = "mlflow-artifacts"
 _MLFLOW_COPIES = (ARTIFACTS, "mlartifacts", "mlruns")
@@ -22,11 +22,11 @@ def kind_of(folder: Path) -> Kind | None:
 
 
 def find_folders(root: Path) -> Iterator[tuple[Kind, Path]]:
-    """Each one once, by its resolved path, in the order of names. Links are followed and hidden folders are not."""
+    """Each marked folder once, by its resolved path, in name order. Links are followed; hidden folders are skipped."""
     seen = set()
     for place, folders, files in os.walk(root, followlinks=True):
         if (path := Path(place).resolve()) in seen or {FROZEN_STATE, "pipeline"} <= {*files, *folders}:
-            folders.clear()  # a second way here, or the code that a submission froze
+            folders.clear()  # a folder seen before, or the code that a submission froze
             continue
         seen.add(path)
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _MLFLOW_COPIES)

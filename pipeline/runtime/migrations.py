@@ -51,12 +51,12 @@ def upgrade_recipe(recipe: Mapping[str, Any]) -> Record:
 
 
 def is_unused(key: str, value: Any) -> bool:
-    """Whether it is a later key at the value that earlier runs had. Leaving those out keeps the names of their arms."""
+    """Whether `key` is a later key at the value that earlier runs had. Leaving such keys out keeps arms' names."""
     return (key, value) in (_LATER_KEYS | {"train.flops": None}).items()
 
 
 def upgrade_run(info: Record) -> Record:
-    """run.json, as far as it needs no other file."""
+    """Upgrade run.json, as far as that needs no other file."""
     return {"code": RELEASED_TRAINING_CODE, "parent": None} | info | {"recipe": upgrade_recipe(info.get("recipe", {}))}
 
 
@@ -86,7 +86,7 @@ def upgrade_attempt(attempt: Record) -> Record:
 def runs_behind(lineage: Mapping[str, Any], model: Path) -> Iterator[tuple[Path, Record]]:
     """The folder and run.json of the run that trained `model`, then its parent's and so on, while they can be found.
 
-    Before 0.3.0, a model's lineage said too little of its training, so the rest is read from these.
+    Before 0.3.0, a model's lineage said too little of its training, so the rest is read from these runs.
     """
     run_id, places, seen = lineage.get("run_id"), [model.resolve(), Path(lineage.get("run_dir", model))], set()
     while run_id and run_id not in seen and (found := _find_run(run_id, places)):
@@ -97,7 +97,7 @@ def runs_behind(lineage: Mapping[str, Any], model: Path) -> Iterator[tuple[Path,
 
 
 def _find_run(run_id: str, places: list[Path]) -> tuple[Path, Record] | None:
-    """At or above one of `places` or, since a folder of runs may have moved as a whole, beside the last."""
+    """Find a run at or above one of `places` or, since a folder of runs may have moved as a whole, beside the last."""
     above = (folder / "run.json" for place in places for folder in (place, *place.parents[:2]))
     for path in (*above, *places[-1].parent.glob("*/run.json")):
         with suppress(UserError):
@@ -128,7 +128,7 @@ def upgrade_result(record: Record, kind: str, folder: Path) -> Record:
 
 
 def unlike_released_work(record: Mapping[str, Any]) -> list[str]:
-    """For the key of stored work. It is empty where what 0.1.0 and 0.2.0 stored still holds, so that is reused."""
+    """Extra parts for the key of stored work. Empty where the work of 0.1.0 and 0.2.0 is still valid, to reuse it."""
     marks = {"fp32": record["precision"] == "bf16", record["code"]: record["code"] != RELEASED_SCORING_CODE}
     return [mark for mark, applies in marks.items() if applies]
 

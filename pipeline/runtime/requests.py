@@ -1,4 +1,4 @@
-"""What `looped eval` and `looped analyze` are both asked: which model, on which held-out data, and where to."""
+"""The options that `looped eval` and `looped analyze` share: the model, the held-out data and the output folder."""
 
 from collections.abc import Container, Mapping
 from pathlib import Path

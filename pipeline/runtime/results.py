@@ -1,4 +1,4 @@
-"""Is this result still true? Evaluation, analysis, studies, the report, MLflow and model cards all ask here."""
+"""Whether a stored result is still valid, for evaluation, analysis, studies, the report, MLflow and model cards."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ from pipeline.runtime.run_folder import RunFolder, run_of
 from pipeline.runtime.weights import WEIGHTS, content_hash, identify_weights
 
 FORMAT_VERSION = 1
-LOCK = ".lock"  # in a result's folder: two writers would leave one's record vouching for the other's files
+LOCK = ".lock"  # in a result's folder: two writers would leave one's record with the other's files
 _LAUNCH_LOCK = ".launch.lock"
 _DIFFERENCES = {
     "changed_code": "was made under other code than the model was saved with",
@@ -62,7 +62,7 @@ class Result:
         write_json(self.path, {"format_version": FORMAT_VERSION, "code": None, **record, "inputs": inputs or {}})
 
     def status(self, of: RunFolder | Path | None = None, **expected: Any) -> Status:
-        """Whether this is still a true result of a run as it was trained, of a model folder, or of whatever it names.
+        """Whether the result is still valid for `of`: a run as trained, a model folder, or the model that it names.
 
         `expected` has any fields that the record must have too.
         """
@@ -70,13 +70,13 @@ class Result:
         return Status("out of date", read_text(self._mark)) if status.holds and self._mark.is_file() else status
 
     def answers(self, model: Path, **expected: Any) -> Status:
-        """`status`, for a caller that could make the result again, and so knows all that it would be made from."""
+        """`status`, for a caller that could make the result again, and so knows all of its inputs."""
         if not self.exists() or not all((self.folder / name).is_file() for name in self.record["files"]):
             return Status("missing")
         return self._compare(model, expected)
 
     def mark(self, status: Status) -> None:
-        """Keep what `answers` found, for readers that know neither today's request nor what today's code computes."""
+        """Store what `answers` found, for readers that know neither the current request nor the current code."""
         if status.holds:
             self._mark.unlink(missing_ok=True)
         elif status.state == "out of date" and self.exists():
@@ -141,7 +141,7 @@ def claim(path: Path, held: ExitStack, subfolder: str = "") -> None:
 
 @contextmanager
 def launching(path: Path) -> Iterator[None]:
-    """Around starting the ranks that write to `path`. They take seconds to reach its lock, so this has its own."""
+    """Hold a lock while the ranks that write to `path` run. They take seconds to reach the result's own lock."""
     make_output_folder(path)
     with WriterLock(path / _LAUNCH_LOCK):
         with WriterLock(path / LOCK):

@@ -1,4 +1,4 @@
-"""A run's files. They are the truth: status, MLflow and reports are all read from them.
+"""A run's files. They are the source of truth: status, MLflow and reports are all read from them.
 
 Another node may have just written any of them, so each is looked for with `is_visible`, which NFS's cache cannot fool.
 """
@@ -107,22 +107,22 @@ class RunFolder:
         return self.is_finished() or bool(self.checkpoint_steps()) or next(self.metrics(), None) is not None
 
     def has_begun(self) -> bool:
-        """Whether it is a run that has taken a step. Until then, its folder may be given to another experiment."""
+        """Whether the folder holds a run that has taken a step. Until then, another experiment may take the folder."""
         return self.exists() and self.has_progress()
 
     def is_in_use(self) -> bool:
-        """Whether it is being trained, evaluated or analysed."""
+        """Whether the run is being trained, evaluated or analysed."""
         return any(map(is_held, (*self.path.glob("*.lock"), *self.path.glob("*/*.lock"))))
 
     def holds_only_its_own(self) -> bool:
-        """`run.dir` may have named a folder that holds other things too."""
+        """Whether the folder holds only training's files. `run.dir` may have named a folder with other things in it."""
         return all(name in _WRITTEN_IN_TRAINING or name.startswith(".launch") for name in _names_in(self.path))
 
     def state(self) -> str:
         """`not started`, `running`, `killed`, or the last attempt's outcome."""
         if self.is_finished():
             return "finished"
-        was_held = is_held(self.lock)  # before and after, or a run that begins or ends meanwhile would look killed
+        was_held = is_held(self.lock)  # check before and after, as a run may begin or end meanwhile
         if not (attempts := self.attempts()):
             return "not started"
         return attempts[-1].outcome or ("running" if was_held or is_held(self.lock) else "killed")
@@ -143,7 +143,7 @@ class RunFolder:
         write_json(self.path / "run.json", read_json(self.path / "run.json", FORMAT_VERSION) | changes)
 
     def sources(self) -> list[dict[str, Any]]:
-        """Its data folders, in the order in which they are blended."""
+        """The run's data folders, in the order in which they are blended."""
         return migrations.sources_of(self.info(), self.path)
 
     def experiment(self) -> Experiment:
@@ -211,7 +211,7 @@ class RunFolder:
             )
 
     def restore_deleted_model(self) -> None:
-        """If the last checkpoint can. Otherwise the weights stay gone."""
+        """Restore deleted weights from the last checkpoint, if it has them."""
         if self.has_lost_weights():
             self._restore()
 
@@ -238,7 +238,7 @@ class RunFolder:
             size, tail = file.seek(0, os.SEEK_END), 512 * count
             while True:
                 file.seek(start := max(size - tail, 0))
-                records = list(_records(file.readlines()[1 if start else 0 :]))  # it may start within a line
+                records = list(_records(file.readlines()[1 if start else 0 :]))  # the tail may start within a line
                 if len(records) >= count or not start:
                     return records[-count:]
                 tail *= 4
@@ -264,7 +264,7 @@ class RunFolder:
         return [Attempt(**{key: each[key] for key in each if key != "format_version"}) for each in upgraded]
 
     def hosts(self) -> set[str]:
-        """Those that led its attempts, as far as their records can be read."""
+        """The hosts that led the run's attempts, as far as their records can be read."""
         with suppress(UserError, OSError):
             return {attempt.host for attempt in self.attempts()}
         return set()
@@ -276,8 +276,8 @@ class RunFolder:
         return number
 
     def end_attempt(self, number: int, outcome: Outcome, reason: str) -> None:
-        """The first reason given stands: when one rank fails, the others fail after it."""
-        with suppress(OSError):  # a full disk may be the very reason
+        """The first reason given is kept: when one rank fails, the others fail after it."""
+        with suppress(OSError):  # the attempt may have failed on a full disk
             attempt = self.attempts()[number - 1]
             if attempt.outcome is None:
                 self._write_attempt(replace(attempt, ended=time.time(), outcome=outcome, reason=reason))

@@ -35,7 +35,7 @@ class Score:
     ci_high: float | None
     regime: str
     kind: str  # validation, source, group, task, subtask or difficulty
-    headline: bool  # the one metric that stands for this task
+    headline: bool  # the task's main metric
     partial: bool  # some of its items were left out
     chance: float | None = None
     majority: float | None = None
@@ -63,7 +63,7 @@ class CheckpointScore(Score):
 
 @dataclass(frozen=True, kw_only=True)
 class ExitScore(Score):
-    """With each token read out where the model's exit gate says. `loops` is K, the most that one can take."""
+    """A score with each token read out where the exit gate says. `loops` is K, the most that a token can take."""
 
     threshold: float
     mean_loops: float
@@ -71,12 +71,12 @@ class ExitScore(Score):
 
 
 def is_share(metric: str) -> bool:
-    """Whether it is a fraction of right answers. `score` is a mean of such."""
+    """Whether the metric is a fraction of right answers. `score` is a mean of such fractions."""
     return re.fullmatch(r"(acc|exact_match|em|score)([_/].*)?", metric) is not None
 
 
 def read_record(folder: str | Path) -> dict[str, Any]:
-    """evaluation.json: what the scores were made from. It is written last, so it vouches for the other files."""
+    """evaluation.json: what the scores were made from. It is written last, so it marks the other files as complete."""
     return Result(Path(folder), "evaluation").record
 
 

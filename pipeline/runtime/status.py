@@ -23,7 +23,7 @@ class RunStatus:
 
 
 def statuses(folder: Path) -> list[RunStatus]:
-    """Of the runs in `folder`, and of those that its studies have yet to start."""
+    """The status of each run in `folder`, and of each run that its studies have yet to start."""
     if not (folder := folder.expanduser().resolve()).is_dir():
         raise UserError(f"{folder}: no such folder; name a run, a study or a folder of runs")
     found = list(find_folders(folder))

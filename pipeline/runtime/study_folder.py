@@ -78,7 +78,7 @@ class StudyFolder:
     trials: list[Trial] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
     measured_with: dict[str, str] = field(default_factory=dict)  # a hash of the `evaluate` and `analyze` settings
-    dropped: list[RunFolder] = field(default_factory=list)  # runs that it had when it was launched before
+    dropped: list[RunFolder] = field(default_factory=list)  # runs that only earlier launches of the study had
     parents: list[Path] = field(default_factory=list)  # the weights that its arms start from
 
     @property
@@ -97,7 +97,7 @@ class StudyFolder:
 
     @property
     def runs(self) -> list[RunFolder]:
-        """Those that it has, and those that it had."""
+        """The study's current and dropped runs."""
         return [*(member.run for member in self.everyone), *self.dropped]
 
     @property
@@ -135,5 +135,5 @@ class StudyFolder:
         return vars(member) | {"run": self._relative(member.run.path)}
 
     def _relative(self, path: Path) -> str:
-        """So that the folder which holds both can be moved."""
+        """A path relative to the study, so that the folder which holds both can be moved."""
         return os.path.relpath(path.resolve(), self.path.resolve())

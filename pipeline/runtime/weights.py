@@ -1,4 +1,4 @@
-"""Knowing a file by its content, without hashing it more often than it changes."""
+"""Identifying a file by its content, without hashing it again while it is unchanged."""
 
 from collections.abc import Mapping
 from functools import cache

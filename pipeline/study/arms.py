@@ -22,13 +22,13 @@ from pipeline.train.plugins import load_plugins
 from pipeline.train.settings import OptimSettings, Seed
 
 _CONDITIONING = {"model.initial": "none", "model.history": "none", "model.time": "none", "model.state_noise": 0}
-# These mean nothing without conditioning, so the plain arm may have them at their defaults.
+# These keys mean nothing without conditioning, so the plain arm may have them at their defaults.
 _CONDITIONING_OPTIONS = {
     f"model.{key}": getattr(ModelConfig, key)
     for key in ("injection_order", "loop_gate_base", "noise_at_inference", "noise_in_injection")
 } | {"optim.muon_adapters": OptimSettings().muon_adapters}
 _ANY_RATE = {"optim.lr": 1.0}
-_OF_THE_WHOLE = {"seeds", "evaluate", "analyze"}  # in a study with questions
+_SHARED_BY_QUESTIONS = {"seeds", "evaluate", "analyze"}  # in a study with questions
 
 
 class StudySettings(Settings):
@@ -131,13 +131,13 @@ def _read_settings(path: Path, changes: Tree, source: str) -> StudySettings:
 
 
 def _gather(settings: StudySettings, shared: Tree, path: Path, source: str) -> tuple[list[Arm], list[Question]]:
-    """The arms of other studies, each distinct one once. It has the name and baseline that it is first given."""
+    """The arms of other studies, each distinct arm once, with the name and baseline that it is first given."""
     arms: dict[Any, Arm] = {}
     questions: list[Question] = []
     for name, title in settings.questions.items():
         file = find_config(name, beside=path)
         part = _read_settings(file, {"tune": settings.tune}, name)
-        if keys := ", ".join(sorted(_OF_THE_WHOLE & part.model_fields_set - settings.model_fields_set)):
+        if keys := ", ".join(sorted(_SHARED_BY_QUESTIONS & part.model_fields_set - settings.model_fields_set)):
             raise UserError(f"{source}: '{name}' sets {keys}, which all questions share; set that here too")
         part = part.model_copy(update={"seeds": settings.seeds})
         if part.questions or any(question.name == file.stem for question in questions):
@@ -219,7 +219,7 @@ def _expand(entry: Tree, settings: StudySettings, shared: Tree, path: Path, sour
 
 
 def _with_code(layer: Tree, source: str) -> Tree:
-    """Plugins as their text, so that an edit in mid-study cannot give an arm's seeds other code than its trials had."""
+    """Inline the plugins' text, so that an edit in mid-study cannot give an arm's seeds other code than its trials."""
     if not layer.get("plugins"):
         return layer
     return layer | {"plugins": [asdict(plugin) for plugin in load_plugins(layer["plugins"], source)]}
@@ -253,7 +253,7 @@ def _without_repeats(arms: Iterable[Arm], source: str) -> list[Arm]:
 
 
 def _experiment(config: RunConfig) -> tuple[str, ...]:
-    """Equal for configs that train the same model, wherever they put it."""
+    """A key that is equal for configs that train the same model, wherever they put it."""
     return config.experiment().folder_name, *config.data.weights
 
 
@@ -318,7 +318,7 @@ class _PlainArms:
             rates[arm.config.optim.lr] = arm.name
 
     def nearest(self, arm: Arm) -> str:
-        """The one that differs from `arm` only in its conditioning, or else only in that and its learning rate."""
+        """The plain arm that differs from `arm` only in its conditioning, or else in that and its learning rate."""
         twins = [arm.config.updated(_CONDITIONING | options | _ANY_RATE) for options in ({}, _CONDITIONING_OPTIONS)]
         found = [self._at_any_rate.get(_experiment(twin), {}) for twin in twins]
         names = [rates.get(arm.config.optim.lr) for rates in found]

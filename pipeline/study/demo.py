@@ -22,16 +22,16 @@ from pipeline.study.arms import Study, load_study
 from pipeline.study.running import run_study
 
 _TASK_ITEMS = 16
-_DEPTH = "depth"  # overrides under this key are the last model's
+_DEPTH = "depth"  # overrides under this key go to the study `depth`
 _NOT_DOCUMENTATION = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings"}
 
 
 def run_demo(inputs: Sequence[str], task_data: Path | None, out: Path, overrides: Tree) -> Iterator[StudyFolder]:
-    """Each study as it ends."""
+    """Run the demo's studies, and yield each as it ends."""
     for_depth = {key: value for key, value in overrides.items() if key.partition(".")[0] == _DEPTH}
     for_text = {key: value for key, value in overrides.items() if key not in for_depth}
     patterns = [str(Path(pattern).expanduser().absolute()) for pattern in inputs]
-    # Other text gets other data, and with it other runs.
+    # Other input text gets another data folder, and so other runs.
     name = f"data-{sha256_json(patterns)[:8]}" if patterns else "data"
     text, tokenizer = out / "text" / "python-docs.jsonl", out / "text" / f"{name}-tokenizer.json"
     changes: Tree = {
@@ -51,7 +51,7 @@ def run_demo(inputs: Sequence[str], task_data: Path | None, out: Path, overrides
         train_tokenizer(patterns or [text], study.arms[0].config.model.vocab_size, tokenizer)
     yield run_study(study, Placement(1 if torch.cuda.device_count() == 1 else 2))
     if depth:
-        yield run_study(depth, Placement(1))  # too small to gain from a second rank
+        yield run_study(depth, Placement(1))  # the model is too small to gain from a second rank
 
 
 def _depth_study(root: Path, overrides: Any) -> Study | None:

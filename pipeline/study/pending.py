@@ -1,4 +1,4 @@
-"""What a study asks of each of its runs, given what is on disk: first its trials, then the seeds of the best."""
+"""The work that a study's runs still need, given what is on disk: first its trials, then the seeds of the best."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ from pipeline.train.settings import DataSettings
 
 Request = evaluate.EvalRequest | analyze.AnalysisRequest
 _TUNING = "eval-tuning"
-_VALIDATION_DATA = "validation-data"  # among the runs
+_VALIDATION_DATA = "validation-data"  # a folder beside the runs
 _REPORTED_SHARE = 0.75  # of each source's validation sequences in a tuned study; the rest choose among its trials
 _HELD_OUT_KEYS = ("data", "mix")
 
@@ -82,7 +82,7 @@ class PendingWork:
         )
 
     def list_trials(self) -> None:
-        """Call it once the data is made, if it can be, since a run is found by its data's fingerprint."""
+        """Call this once the data is made, if it can be, since a run is found by its data's fingerprint."""
         self.trials = [_trial(self.study, *each) for each in self.study.trials()]
 
     def list_members(self) -> None:
@@ -113,7 +113,7 @@ class PendingWork:
                 if loss is not None and math.isfinite(loss):
                     finite.setdefault(loss, run_work.member.settings)
                     run_work.member = replace(run_work.member, loss=loss)
-                elif loss is not None:  # a sweep is meant to go too far, so this is no failure if another works
+                elif loss is not None:  # a sweep is meant to go too far, so this is no error if another trial works
                     error = "every trial of this arm diverged" if set(losses) == {math.inf} else None
                     run_work.member = replace(run_work.member, error=error)
             if finite and None not in losses:
@@ -121,7 +121,7 @@ class PendingWork:
         return chosen
 
     def _loss(self, trial: RunWork) -> float | None:
-        """On the sequences that the report leaves alone. Infinite if it diverged, and None if it is not known yet."""
+        """A trial's loss on the sequences that the report leaves out. Infinite if it diverged; None if not known."""
         if trial.member.is_other_run:
             return None
         if trial.run.state() == "diverged":
@@ -135,7 +135,7 @@ class PendingWork:
         return loss if math.isfinite(loss) else math.inf
 
     def _held_folders(self) -> dict[Path, list[tuple[StudyFolder, Member]]]:
-        """By run, the studies that have it as a member, this one as it was last launched among them."""
+        """By run, the studies that have it as a member, including this study as it was last launched."""
         held: dict[Path, list[tuple[StudyFolder, Member]]] = {}
         for study in _studies_in(self.study.folder.parent):
             for member in study.members:
@@ -193,7 +193,7 @@ def _tuning_request(study: Study, config: RunConfig) -> evaluate.EvalRequest:
     label = heldout["data"] if list(heldout) == ["data"] else heldout
     name = _TUNING if heldout == _own_data(config) else f"{_TUNING}-{sha256_json(label)[:8]}"
     ours = {"model": run.model, "out": run.path / name, "loops": config.model.shape.loops}
-    return validate(evaluate.EvalRequest, ours | heldout | _consent(config), "tune")
+    return validate(evaluate.EvalRequest, ours | heldout | _trust_setting(config), "tune")
 
 
 def _check_enough_sequences(request: evaluate.EvalRequest) -> None:
@@ -202,7 +202,7 @@ def _check_enough_sequences(request: evaluate.EvalRequest) -> None:
         raise UserError(f"tune: {too_small[0]} has too few validation sequences; raise val_fraction")
 
 
-def _consent(config: RunConfig) -> Tree:
+def _trust_setting(config: RunConfig) -> Tree:
     """A user who names a plugin trusts it in their own runs."""
     return {"trust_code": bool(config.plugins)}
 
@@ -215,7 +215,7 @@ def _own_data(config: RunConfig) -> Tree:
 
 @cache
 def _on_shared_disk(location: str, root: Path) -> Path:
-    """Training copies a URL to its own nodes, which evaluation's may not be. `fetch_validation_data` fills this."""
+    """The data's folder on the shared disk, which `fetch_validation_data` fills. Training's copy is node-local."""
     return data_prep.local_folder(location, root / _VALIDATION_DATA, shards=False)
 
 
@@ -235,7 +235,7 @@ def requests_of(study: Study, config: RunConfig) -> list[Request]:
 
     def ours(settings: Tree, out: Path) -> Tree:
         data = {} if settings.keys() & _HELD_OUT_KEYS else _own_data(config)
-        return {"model": run.model, "out": out} | data | _consent(config)
+        return {"model": run.model, "out": out} | data | _trust_setting(config)
 
     requests: list[Request] = []
     if (settings := study.settings.evaluate) is not False:
@@ -267,14 +267,14 @@ def data_recipes(study: Study) -> list[data_prep.Recipe]:
 
 
 def check_study(study: Study) -> None:
-    """Refuse the settings that a later stage would, so that a mistake in the last shows before the first starts."""
+    """Refuse now the settings that a later stage would, so that a mistake shows before any stage starts."""
     for arm in study.arms:
         requests_of(study, arm.config.model_copy(update={"data": DataSettings()}))  # nothing is fetched for a check
     data_recipes(study)
 
 
 def check_training(study: Study, ranks: int) -> None:
-    """The same for training, on each arm's first seed and its trials."""
+    """Refuse now the settings that training would, for each arm's first seed and its trials."""
     first_seeds = [*study.runs()][: len(study.arms)]
     for arm, config in [*first_seeds, *((arm, config) for arm, _, config in study.trials())]:
         check_settings(config, ranks)

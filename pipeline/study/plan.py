@@ -35,7 +35,7 @@ class Hardware(Settings):
     gpus: PositiveInt | None = None  # by default 8, or as many as divide the batch
     device: Literal["cuda", "cpu"] = "cuda"
     mfu: float = Field(0.4, gt=0, le=1)
-    gpu: str = "H100"  # supplies the next two, unless they are given
+    gpu: str = "H100"  # supplies `peak_tflops` and `memory_gb`, unless they are given
     peak_tflops: PositiveFloat = GPUS["H100"].peak_tflops
     memory_gb: PositiveFloat = GPUS["H100"].memory_gb
 
@@ -140,7 +140,7 @@ def _inequalities(arms: Mapping[str, Plan]) -> list[str]:
 
 
 def _seq_len(config: RunConfig) -> int:
-    """The data's, if it is there yet."""
+    """The data's sequence length or, if the data is not there yet, the configured one."""
     recipe = data_recipe(config)
     if manifest := config.data.main and _manifest(config.data.main, config):
         return manifest.seq_len
@@ -148,7 +148,7 @@ def _seq_len(config: RunConfig) -> int:
 
 
 def _sources(config: RunConfig, sequences: int, seq_len: int) -> list[Plan]:
-    """What the run takes from each; `epochs` only if the data is there yet."""
+    """What the run takes from each source. `epochs` is known only once the data is there."""
     sources, weights = [], config.data.weights
     for location, weight in weights.items():
         share, manifest = weight / sum(weights.values()), _manifest(location, config)

@@ -1,4 +1,4 @@
-"""A study's report: its page, each figure and table as a file of its own, and its gist for the terminal."""
+"""A study's report: its page, each figure and table as a file of its own, and its summary for the terminal."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -32,7 +32,7 @@ def write_report(study: StudyFolder) -> Path:
     arms, out = read_arms(study), study.report
     found, problems = chapters(study, arms), tables.problems_table(arms)
     parts = [*([problems] if problems.rows else []), *(part for chapter in found for part in leaves(chapter.sections))]
-    sheets = {
+    csv_only = {
         "all_scores": tables.all_scores(arms, all_measures(arms)),
         "all_differences": [
             row | ({"question": chapter.question.name} if chapter.question else {})
@@ -42,7 +42,7 @@ def write_report(study: StudyFolder) -> Path:
     }
     try:
         files = _save_pictures([part for part in parts if isinstance(part, Picture)], out)
-        files += _save_tables([part for part in parts if isinstance(part, Table)], sheets, out)
+        files += _save_tables([part for part in parts if isinstance(part, Table)], csv_only, out)
         cautions = list(dict.fromkeys(warnings(study, arms, found)))
         page = page_template(out).render(
             study=study, arms=arms, chapters=found, warnings=cautions, problems=problems, files=set(files)
@@ -88,9 +88,9 @@ def _save_pictures(pictures: Sequence[Picture], out: Path) -> list[str]:
     return [f"{picture.name}.{suffix}" for picture in pictures for suffix in ("png", "pdf")]
 
 
-def _save_tables(shown: Sequence[Table], sheets: Mapping[str, list[Record]], out: Path) -> list[str]:
-    """`sheets` are only CSV files."""
-    records = {**sheets, **{table.name: as_records(table) for table in shown}}
+def _save_tables(shown: Sequence[Table], csv_only: Mapping[str, list[Record]], out: Path) -> list[str]:
+    """`csv_only` has the tables that are written only as CSV files."""
+    records = {**csv_only, **{table.name: as_records(table) for table in shown}}
     records = {f"{name}.csv": rows for name, rows in records.items() if rows}
     texts = {f"{table.name}.md": as_markdown(table) for table in shown}
     texts |= {f"{table.name}.tex": as_latex(table) for table in shown}
@@ -110,7 +110,7 @@ def _remove_leftovers(out: Path, written: set[str]) -> None:
 
 
 def summary_table(study: StudyFolder) -> RenderableType:
-    """The report's gist for the terminal: each arm below, at and beyond K, then whatever went wrong."""
+    """The report's summary for the terminal: each arm below, at and beyond K, then whatever went wrong."""
     arms = read_arms(study, with_items=False)
     scores = [tables.scores_table(arms, measure) for measure in (LOSS, OVERALL) if having(arms, measure)]
     scores = [depth.gains_table(generated) for generated in depth.generated_tasks(arms)] or scores

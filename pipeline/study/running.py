@@ -85,12 +85,12 @@ def _run_here(run_work: RunWork, placement: Placement) -> None:
     elif not run_work.pending():
         note("up to date")
     for request in run_work.pending():
-        _answer(request, placement.nproc)
+        _run_request(request, placement.nproc)
     run_work.mark_results()
 
 
 def _needs_training(job: Job, run_work: RunWork) -> bool:
-    """It first gives the run the weights that it was trained to, unless they were deleted and no result needs them."""
+    """Whether the run needs training. First restore its final weights, unless deleted and needed by no result."""
     run = job.run
     run.restore_changed_model()
     if run.has_lost_weights() and not run_work.pending():
@@ -101,7 +101,7 @@ def _needs_training(job: Job, run_work: RunWork) -> bool:
     return not job.is_done
 
 
-def _answer(request: Request, nproc: int) -> None:
+def _run_request(request: Request, nproc: int) -> None:
     if (gpus := min(nproc, process_count(None))) > 1:
         if code := run_on_ranks(gpus, arguments := request.arguments()):
             raise UserError(f"`looped {arguments[0]}` failed with exit code {code}")
@@ -123,7 +123,7 @@ def submit_study(study: Study, submission: Submission) -> StudyFolder:
         pending.list_trials()
         trial_jobs = _submit_each(pending.trials, submission, data_jobs)
         awaited = [*trial_jobs, *filter(None, data_jobs.values())] if study.is_tuned else []
-        # A job of an earlier submission may still be waiting, and must not bring back that one's arms.
+        # A job of an earlier submission may still be waiting, and must not bring back that submission's arms.
         if not submission.dry_run and (awaited or (study.folder / _WAITING).exists()):
             frozen = TypeAdapter(Study).dump_python(study, mode="json")
             profile = submission.profile.model_dump(exclude_unset=True)
@@ -140,7 +140,7 @@ def submit_study(study: Study, submission: Submission) -> StudyFolder:
 
 
 def submit_after_trials(folder: Path) -> StudyFolder:
-    """The work of the job that follows the trials. It never repeats a trial, or one that fails would run for ever."""
+    """The work of the job that follows the trials. It never repeats a trial, as a failing one would loop for ever."""
     with WriterLock(StudyFolder.open(folder).lock, wait=True):
         waiting = read_json(folder / _WAITING)
         os.chdir(waiting["folder"])
@@ -253,7 +253,7 @@ def _warn_of_changes(pending: PendingWork) -> None:
 
 
 def _fetch_inputs(study: Study) -> None:
-    """Here, where there is internet. Every run is scored on the same tasks, so the first speaks for all."""
+    """Download here, where there is internet. Every run is scored on the same tasks, so one request covers all."""
     fetch_validation_data(study)
     if study.settings.evaluate is not False:
         request = requests_of(study, with_absolute_paths(study.arms[0].config))[0]

@@ -68,7 +68,7 @@ class Entry:
     members: dict[Source, tuple[str, str]] = field(default_factory=dict)  # a study's, with their arms and baselines
 
     def curves(self, first_step: int = 0) -> Iterator[Point]:
-        """Read as they are asked for. Each step's loss comes last, so that it vouches for all the points before it."""
+        """The training metrics, read lazily. Each step's loss comes last, so it marks the step as fully logged."""
         with reading(self.folder):
             for row in RunFolder(self.folder).metrics():
                 if (step := row.pop("step")) >= first_step:
@@ -137,7 +137,7 @@ def _describe_run(folder: Path) -> Entry:
 
 
 def _training_data(run: RunFolder) -> list[Dataset]:
-    """One for each source. The run has the manifest of the first, whose length and tokenizer all share."""
+    """A data set for each source. The run keeps the first's manifest, whose length and tokenizer all sources share."""
     manifest = read_json(run.path / "data_manifest.json")
     shared = {key: manifest[key] for key in ("seq_len", "tokenizer")}
     return [
@@ -189,7 +189,7 @@ def _searchable(recipe: dict[str, Any]) -> dict[str, Any]:
 
 
 def trainer_of(evaluation: Path) -> RunFolder | None:
-    """The run that trained the evaluated model, if it is still at hand."""
+    """The run that trained the evaluated model, if its folder can still be found."""
     record = read_record(evaluation)
     places = [evaluation.parent, *Path(record["model"]).parents[:2], Path(record["lineage"].get("run_dir", "/"))]
     runs = (RunFolder(place.resolve()) for place in places)
@@ -203,7 +203,7 @@ def is_own_evaluation(evaluation: Path, run: RunFolder) -> bool:
 
 
 def status_of(evaluation: Path) -> Status:
-    """In a run's folder, where the report reads it, it must be true of that run. Elsewhere, of what it names."""
+    """In a run's folder, where the report reads it, an evaluation must match that run; elsewhere, its own model."""
     result, run = Result(evaluation, "evaluation"), RunFolder(evaluation.parent)
     if not result.exists() or (run.exists() and result.is_of_final_step(run)):
         return result.status(of=run)
@@ -216,7 +216,7 @@ def _describe_evaluation(folder: Path) -> Entry:
     if (recipe := lineage.get("recipe")) is None:  # an imported model
         settings = read_json(config) if config.is_file() else {"layout": record["layout"]}
         recipe = flatten({"model": {key: settings[key] for key in settings.keys() - {"lineage", "format_version"}}})
-    text = [digest for task, digest in record["task_hashes"].items() if task == TEXT]  # not among the inputs
+    text = [digest for task, digest in record["task_hashes"].items() if task == TEXT]  # not in inputs_sha256
     identity = sha256_json([lineage.get("run_id"), record["weights_sha256"], record["inputs_sha256"], *text])[:32]
     entry = Entry("evaluation", identity, f"{folder.parent.name}/{folder.name}", folder, "FINISHED", finished, finished)
     entry.params, entry.model = _searchable(recipe), (record["model"], lineage.get("step", 0))
@@ -258,7 +258,7 @@ def _add_scores(entry: Entry, folder: Path) -> None:
 
 
 def _places(score: Score) -> dict[str, int]:
-    """Its keys and steps. Partial and few-shot scores have names of their own, so that no chart mixes them in."""
+    """A score's MLflow keys and steps. Partial and few-shot scores get their own keys, so no chart mixes them in."""
     section = "eval_partial" if score.partial else "eval"
     task = safe_name(score.task.replace("validation", "validation_loss", 1) if score.kind in _LOSSES else score.task)
     task += f"_{score.shots}shot" if score.shots else ""
@@ -289,7 +289,7 @@ def _describe_study(folder: Path) -> Entry:
 
 
 def parts_of(study: StudyFolder) -> dict[Source, Member]:
-    """Its runs so far, and its own evaluations of those whose eval/ another study took."""
+    """The study's runs so far, and its own evaluations of the runs whose eval/ another study took."""
     parts: dict[Source, Member] = {}
     for member in (each for each in study.everyone if each.run.exists() and not each.is_other_run):
         parts.setdefault(("run", member.run.path), member)

@@ -1,6 +1,6 @@
 """Making MLflow's runs equal to their entries, through MLflow's API alone.
 
-A run grows while the files begin with what it holds. MLflow cannot take a point back, so once they do not, a new run
+A run grows while the files extend what it holds. MLflow cannot delete a point, so once the files disagree, a new run
 inherits what the user added, and the old one is retired: tagged, then deleted. A deleted run without that tag was
 deleted by the user, and stays so. Each write follows from what the store holds, so the next sync finishes one that was
 cut short anywhere.
@@ -37,7 +37,7 @@ from pipeline.tracking.entries import NOTE, RUN_FILES, SCORE_KEY, Entry, Point, 
 from pipeline.tracking.store import EmbeddedStore, Store
 
 _PARENT, _NAME, _EXTERNAL = "mlflow.parentRunId", "mlflow.runName", "mlflow.model.isExternal"
-# Of the artifacts, which include the scores, and of the description that we last wrote.
+# Digests of the artifacts, which include the scores, and of the description that we last wrote.
 _FILES_DIGEST, _NOTE_DIGEST = "looped.digest.artifacts", "looped.digest.note"
 _RETIRED = "looped.retired"
 _HOME, _SUCCEEDED_BY = "looped.artifacts", "looped.succeeded_by"  # tags of an experiment
@@ -92,10 +92,10 @@ class Mirror:
         else:
             self.left_deleted.add(entry.id)
         if entry.kind == "study" and not self._is_deleted:
-            self._tie_members(entry)
+            self._link_members(entry)
 
     def sweep(self, root: Path) -> None:
-        """Follow the deletion of folders under `root`. An evaluation goes; a run or a study stays, marked."""
+        """Mirror the deletion of folders under `root`. An evaluation is retired; a run or a study is only tagged."""
         for experiment, then in self._paths_of(root).items() if not self._is_deleted else ():
             pattern = re.sub(r"[^a-zA-Z0-9/]", "_", str(then))  # MLflow's search cannot quote every text
             for run in self._client.search_runs(
@@ -120,9 +120,9 @@ class Mirror:
         curves, scores = _new_curves(run, entry), [] if has_files else self._new_scores(run, entry)
         if curves is None or scores is None or _has_other_inputs(run, entry, params):
             self._set_tags(run, {_RETIRED: run.data.tags.get(_RETIRED) or str(time.time())})
-            heir = self._create(entry, run)
-            self._retire(run, heir, entry)
-            run, curves, scores, has_files = client.get_run(heir.info.run_id), entry.curves(), entry.scores, False
+            successor = self._create(entry, run)
+            self._retire(run, successor, entry)
+            run, curves, scores, has_files = client.get_run(successor.info.run_id), entry.curves(), entry.scores, False
 
         run_id = run.info.run_id
         if new := [Param(key, value) for key, value in params.items() if key not in run.data.params]:
@@ -149,7 +149,7 @@ class Mirror:
         self._set_tags(run, tags | {_FILES_DIGEST: files_digest})
 
     def _run_for(self, entry: Entry) -> Run | None:
-        """The entry's run, or None if the user deleted it. Any that mirrors what its folder held before is retired."""
+        """The entry's run, or None if the user deleted it. Runs of the folder's earlier content are retired."""
         here, key = self._at(entry.kind, entry.folder), "looped.eval.weights_sha256"
         same = self._search("looped.id", entry.id, ViewType.ALL)
         if entry.kind != "run":  # the same weights under other options, or a study that has moved
@@ -189,7 +189,7 @@ class Mirror:
         return next((run.info.run_id for run in runs), "")
 
     def _search(self, tag: str, value: str, view: int = ViewType.ACTIVE_ONLY) -> list[Run]:
-        """Oldest first."""
+        """The runs with this tag, oldest first."""
         if not value.isalnum():  # MLflow's search cannot quote every text
             raise UserError(f"{value!r} is not an id that Looped gave")
         runs = self._client.search_runs([self.experiment, *self._earlier], f"tags.`{tag}` = '{value}'", view, 10_000)
@@ -215,25 +215,25 @@ class Mirror:
     def _create(self, entry: Entry, predecessor: Run | None) -> Run:
         tags = dict(predecessor.data.tags) if predecessor else {"mlflow.user": user_name(), _NAME: entry.name}
         tags = {key: value for key, value in tags.items() if key not in (_RETIRED, _FILES_DIGEST)}
-        # The old folder stays for now: `_set_tags` tells by it which names are the user's.
+        # Keep the old folder tag for now: `_set_tags` uses it to tell which names the user set.
         identity = _identity(entry) | {"looped.folder": tags.get("looped.folder", str(entry.folder))}
         return self._client.create_run(self.experiment, milliseconds(entry.started), tags | identity)
 
-    def _retire(self, run: Run, heir: Run | None = None, entry: Entry | None = None) -> None:
+    def _retire(self, run: Run, successor: Run | None = None, entry: Entry | None = None) -> None:
         self._set_tags(run, {_RETIRED: run.data.tags.get(_RETIRED) or str(time.time())})
-        if heir and entry:
-            self._inherit(heir, run, entry)
+        if successor and entry:
+            self._inherit(successor, run, entry)
         for model in self._models(run):
             self._client.delete_logged_model(model.model_id)
         self._upload(self._artifact_uri(run), {})  # a deleted run can still be read, and its diffs may hold a key
         self._client.delete_run(run.info.run_id)
         self.changed.add(run.data.tags["looped.id"])
 
-    def _inherit(self, heir: Run, run: Run, entry: Entry) -> None:
-        """Copy to `heir` all that a user added to `run`, and give it `run`'s children."""
-        client, old, new = self._client, run.info.run_id, heir.info.run_id
-        lacking = run.data.tags.keys() - heir.data.tags.keys()
-        self._set_tags(heir, {key: run.data.tags[key] for key in lacking if not key.startswith("looped.")})
+    def _inherit(self, successor: Run, run: Run, entry: Entry) -> None:
+        """Copy to `successor` all that a user added to `run`, and give it `run`'s children."""
+        client, old, new = self._client, run.info.run_id, successor.info.run_id
+        lacking = run.data.tags.keys() - successor.data.tags.keys()
+        self._set_tags(successor, {key: run.data.tags[key] for key in lacking if not key.startswith("looped.")})
         for child in self._search(_PARENT, old):
             self._set_tags(child, {_PARENT: new})
 
@@ -243,7 +243,7 @@ class Mirror:
         metrics = [
             Metric(key, m.value, m.timestamp, m.step) for key in keys for m in client.get_metric_history(old, key)
         ]
-        known = entry.params.keys() | heir.data.params.keys()
+        known = entry.params.keys() | successor.data.params.keys()
         params = [Param(*each) for each in run.data.params.items() if each[0] not in known]
         client.log_batch(new, metrics, params, synchronous=True)
         if inputs := [each for each in run.inputs.dataset_inputs if "looped" not in {tag.key for tag in each.tags}]:
@@ -257,7 +257,7 @@ class Mirror:
                 client.log_artifacts(new, folder)
 
     def _artifact_uri(self, run: Run) -> str:
-        """Where its files are now. The old place may still be another copy's."""
+        """Where the run's artifacts are now. The old place may still belong to another copy of the store."""
         old_home = self._earlier.get(run.info.experiment_id)
         return (
             run.info.artifact_uri.replace(old_home, self._home, 1) if old_home and self._home else run.info.artifact_uri
@@ -281,7 +281,7 @@ class Mirror:
                 self._client.delete_tag(run.info.run_id, key)
                 del held[key]
 
-    def _tie_members(self, study: Entry) -> None:
+    def _link_members(self, study: Entry) -> None:
         name, members = safe_name(study.name), {_place(*source): each for source, each in study.members.items()}
         runs = self._search(f"study_id.{name}", study.id)
         for place in members.keys() - {run.data.tags["looped.place"] for run in runs}:
@@ -295,7 +295,7 @@ class Mirror:
             self._set_tags(run, tags)
 
     def _new_scores(self, run: Run, entry: Entry) -> list[Point] | None:
-        """None if the run holds one that the files do not."""
+        """The scores that the run lacks, or None if it holds a score that the files do not."""
         keys = filter(SCORE_KEY.match, run.data.metrics)
         held = {(key, m.step, m.value) for key in keys for m in self._client.get_metric_history(run.info.run_id, key)}
         is_true = held <= {point[:3] for point in entry.scores}
@@ -313,7 +313,7 @@ class Mirror:
         return [model for model in models if "looped.model" in model.tags]
 
     def _log_model(self, run: Run, entry: Entry, params: dict[str, str]) -> str | None:
-        """An external model, in MLflow's terms: it names the folder, and the weights stay there."""
+        """Log an external model, in MLflow's terms: it names the folder, and the weights stay there."""
         if entry.model is None:
             return None
         client, run_id, (path, step) = self._client, run.info.run_id, entry.model
@@ -361,7 +361,7 @@ class Mirror:
         return client.get_experiment(found.experiment_id)
 
     def _create_experiment(self, name: str) -> entities.Experiment:
-        tags = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on traces instead of runs
+        tags = {"mlflow.experimentKind": "custom_model_development"}  # or else the UI opens on traces, not runs
         try:
             self._client.create_experiment(name, self._home, tags | ({_HOME: self._home} if self._home else {}))
         except MlflowException as error:
@@ -380,14 +380,14 @@ def _last_written(run: Run) -> float:
 
 
 def _new_curves(run: Run, entry: Entry) -> Iterator[Point] | None:
-    """None if the run holds steps that the files no longer do. A step taken again has another time."""
+    """The points to add, or None if the run holds steps that the files no longer do. A redone step has a new time."""
     held = next((metric for metric in run.data.to_proto().metrics if metric.key == "loss"), None)
     if held is None or entry.kind != "run":
         return entry.curves()
     points = entry.curves(held.step)
     if found := next((point for point in points if point.key == "loss"), None):
         return points if found[1:4] == (held.step, held.value, held.timestamp) else None
-    # A live attempt takes back none of its own steps, so another writer has seen further: NFS shows writes late.
+    # A live attempt never rewinds its own steps, so another writer has read further: NFS shows writes late.
     return points if entry.status == "RUNNING" and held.timestamp > milliseconds(entry.launched) else None
 
 

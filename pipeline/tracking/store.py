@@ -20,7 +20,7 @@ _DATABASE, _SQLITE = "mlflow.db", "sqlite:///"
 
 @dataclass(frozen=True)
 class RemoteStore:
-    """A tracking server or a database server, which orders its writers itself."""
+    """A tracking server or a database server, which handles concurrent writers itself."""
 
     uri: str
 

@@ -26,7 +26,7 @@ _MLFLOW_SETTINGS = {
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # its errors reach the user as ours
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    # MLflow's own would wait for minutes on a dead server.
+    # MLflow's defaults would wait for minutes on a dead server.
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
@@ -36,7 +36,7 @@ _MLFLOW_SETTINGS = {
 
 
 def load_mlflow() -> None:
-    """It takes seconds, so no module that a command starts with imports it."""
+    """Import MLflow. That takes seconds, so no module that a command starts with does it."""
     os.environ |= _MLFLOW_SETTINGS | os.environ
     import mlflow  # noqa: F401
 
@@ -110,7 +110,7 @@ def _find_sources(root: Path) -> list[Source]:
         each for each in find_folders(root) if not each[1].match("checkpoints/step-*") or each[1] == root.resolve()
     }
     for kind, folder in list(found):
-        with suppress(UserError), reading(folder):  # it is reported when the source is described
+        with suppress(UserError), reading(folder):  # the error is reported when the source is described
             if kind == "study":
                 found |= parts_of(StudyFolder.open(folder)).keys()
             elif kind == "evaluation":
@@ -126,7 +126,7 @@ def _find_sources(root: Path) -> list[Source]:
 
 
 def _stamp(kind: Kind, folder: Path) -> object:
-    """Cheap to take, and different whenever the entry would be."""
+    """A cheap fingerprint that changes whenever the entry would."""
     files, runs = [folder / MARKS[kind]], []
     with suppress(UserError), reading(folder):
         if kind == "run":
@@ -155,16 +155,16 @@ def mirroring(run_dir: Path, interval: float = INTERVAL_SECONDS) -> Iterator[Non
 
 @contextmanager
 def _child(folder: Path, interval: float, server_wait: float, file_wait: float) -> Iterator[None]:
-    """Only a process can be stopped in the middle of a call to MLflow."""
+    """Sync in a child process, since only a process can be stopped in the middle of a call to MLflow."""
     is_file = isinstance(find_store(folder), EmbeddedStore)
-    if is_file and os.environ.get("SLURM_JOB_ID"):  # jobs end on many nodes at once, which SQLite cannot bear
+    if is_file and os.environ.get("SLURM_JOB_ID"):  # jobs end on many nodes at once, which SQLite cannot handle
         yield
         return
     # -P, since the working directory may hold other code under our names.
     command = [sys.executable, "-P", "-c", f"from {__name__} import _follow; _follow()", folder.absolute(), interval]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), os.getenv("PYTHONPATH"))))}
     pipe, log = subprocess.PIPE, None if os.environ.get("LOOPED_DEBUG") else subprocess.DEVNULL
-    # In a session of its own, Ctrl-C reaches only us.
+    # The child gets its own process session, so that Ctrl-C reaches only us.
     with subprocess.Popen(
         list(map(str, command)), env=environment, stdin=pipe, stdout=pipe, stderr=log, text=True, start_new_session=True
     ) as child:
@@ -173,7 +173,7 @@ def _child(folder: Path, interval: float, server_wait: float, file_wait: float) 
         finally:
             seconds = file_wait if is_file else server_wait
             try:
-                output = child.communicate(timeout=seconds)[0].strip()  # the end of its input asks for the last sync
+                output = child.communicate(timeout=seconds)[0].strip()  # closing its input asks for the last sync
                 problem = child.returncode and (output or f"the sync ended with code {child.returncode}")
             except subprocess.TimeoutExpired:
                 problem = f"the sync took more than {seconds:g} s"
@@ -184,7 +184,7 @@ def _child(folder: Path, interval: float, server_wait: float, file_wait: float) 
 
 
 def _follow() -> None:
-    """The child. It syncs every so many seconds (0: never), and once more when its standard input ends."""
+    """The child process. It syncs at an interval (0: never), and once more when its standard input ends."""
     folder, interval = Path(sys.argv[1]), float(sys.argv[2])
 
     def has_ended(seconds: float) -> bool:

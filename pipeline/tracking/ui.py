@@ -26,7 +26,7 @@ from pipeline.tracking.store import RUNS, EmbeddedStore, Store, find_store
 from pipeline.tracking.syncing import INTERVAL_SECONDS, Follower
 
 _HOST, _PORTS = "127.0.0.1", range(5000, 5100)
-# What the page asks on loading. Answering "there is none" keeps errors out of the browser's console.
+# Requests that the page makes on loading. Empty answers keep errors out of the browser's console.
 _EMPTY_ANSWERS: dict[str, dict[str, Any]] = {
     "/ajax-api/3.0/mlflow/assistant/config": {"providers": {}, "projects": {}},
     "/ajax-api/3.0/mlflow/assistant/providers": {"providers": [], "resolved": None, "gateway_vendor_options": {}},
@@ -45,7 +45,7 @@ def ui_command(folder: Path) -> str:
     if folder.resolve().is_relative_to(RUNS.resolve()):
         inside = RUNS / folder.resolve().relative_to(RUNS.resolve())
         return shlex.join(["looped", "ui", str(inside)]) if kind_of(folder) == "study" else "looped ui"
-    # Not the store's own folder: that may be the user's home, which is too large to search every half minute.
+    # Avoid the store's own folder: it may be the user's home, which is too large to search every half minute.
     return shlex.join(["looped", "ui", str(folder.absolute())])
 
 
@@ -127,9 +127,9 @@ def _serving(store: Store, listener: socket.socket, view: str, token: str) -> It
         "_MLFLOW_SGI_NAME": "uvicorn",
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_ENABLE_AI_GATEWAY": "false",
-        "MLFLOW_MODEL_CATALOG_URI": "",  # or it fetches price lists
+        "MLFLOW_MODEL_CATALOG_URI": "",  # otherwise MLflow fetches price lists
     }
-    with warnings.catch_warnings(action="ignore"):  # of libraries that MLflow uses
+    with warnings.catch_warnings(action="ignore"):  # warnings from libraries that MLflow uses
         import uvicorn
         from mlflow.server import app as pages
         from mlflow.server.fastapi_app import app

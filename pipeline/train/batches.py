@@ -27,7 +27,7 @@ class BatchShape:
 
     @classmethod
     def choices(cls, train: TrainSettings, ranks: int) -> list["BatchShape"]:
-        """All that `train.micro_batch` allows, the largest first."""
+        """Every shape that `train.micro_batch` allows, the largest first."""
         share, remainder = divmod(train.global_batch, ranks)
         if remainder:
             raise UserError(
@@ -62,7 +62,7 @@ class Source:
         return ShardReader(local_folder(self.location, self.cache, manifest=self.manifest), split)
 
     def describe(self) -> dict[str, Any]:
-        """As run.json lists it."""
+        """The source as run.json lists it."""
         manifest = self.manifest
         return {
             "name": self.name,
@@ -89,7 +89,7 @@ class Stream:
 
     @classmethod
     def open(cls, data: DataSettings, order: Sequence[str] = ()) -> "Stream":
-        """Names order sources of equal weight, but can change. So a run gives the `order` of its fingerprints."""
+        """Sources of equal weight are ordered by name, which can change, so a run gives its fingerprints' `order`."""
         sources = []
         for location, weight in data.weights.items():
             folder = local_folder(location, data.cache, shards=False)

@@ -69,7 +69,7 @@ class Specimen:
         return model.lm_head(model.read_out(model.unroll(model.embed(ids, loops, context))))
 
     def gradients(self, ids: Tensor, parts: int = 1) -> dict[str, Tensor]:
-        """Those of one step, on `parts` micro-batches with unequal numbers of targets."""
+        """The gradients of one step, on `parts` micro-batches with unequal numbers of targets."""
         self.model.train().zero_grad()
         labels, keys = ids.roll(-1, 1).clone(), torch.arange(len(ids))
         if not self.paths.shortcut:  # LoopFormer's consistency term is a mean over all positions
@@ -113,7 +113,7 @@ def _causality(specimen: Specimen) -> None:
 
     @torch.no_grad()
     def outputs(ids: Tensor) -> Tensor:
-        torch.manual_seed(0)  # randomness is another check's fault
+        torch.manual_seed(0)  # `_randomness` reports random models
         return outputs_of(model, model.unroll(model.embed(ids, None, Context(noise_keys=torch.arange(_ROWS)))))
 
     for is_training, start in itertools.product((False, True), (1, _LENGTH // 2, _LENGTH - 1)):

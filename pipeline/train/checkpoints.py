@@ -39,7 +39,7 @@ class Saver:
     """
 
     def __init__(self, job: Job, engine: Engine, lineage: dict[str, Any]) -> None:
-        """`lineage` has what is the same at every step."""
+        """`lineage` has the fields that are the same at every step."""
         self._job, self._engine, self._lineage = job, engine, lineage
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1)
@@ -72,7 +72,7 @@ class Saver:
         self._saved_at = time.monotonic()
 
     def wait(self) -> None:
-        """Until the checkpoint that is being written is whole. Raises whatever kept it from that."""
+        """Wait until the checkpoint that is being written is complete, and raise any error from writing it."""
         if self._writing:
             self._writing.result()
 
@@ -98,7 +98,7 @@ def _gather(tensors: Iterable[tuple[str, ParameterSlice, Tensor]]) -> Tensors:
 def _save_checkpoint(
     job: Job, lineage: dict[str, Any], record: dict[str, Any], weights: Tensors, moments: Tensors
 ) -> None:
-    """Write under a hidden name, read it all back, and only then give it its real one."""
+    """Write under a hidden name, read everything back, and only then rename the checkpoint."""
     path, config = job.run.checkpoint(lineage["step"]), job.config.model
     staging = path.with_name(f".partial-{path.name}")
     try:
@@ -136,13 +136,13 @@ def prune(run: RunFolder, keep: int, milestones: Collection[int]) -> None:
         (run.checkpoint(step) / KEEP).touch()  # so that it outlasts an attempt with other milestones
     for path in map(run.checkpoint, steps[:-keep]):
         if not (path / KEEP).exists():
-            # Renamed first, so that a crash leaves nothing half-deleted under a checkpoint's name. What a reader
-            # on NFS holds open cannot be deleted yet, and goes at the next start.
+            # Rename first, so that a crash leaves nothing half-deleted under a checkpoint's name. Files that a reader
+            # on NFS holds open cannot be deleted yet, and are removed at the next start.
             shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")), ignore_errors=True)
 
 
 def newest_checkpoint(run: RunFolder) -> Checkpoint | None:
-    """The newest whole one. Damaged ones after it are renamed, to make way for saving their steps again."""
+    """The newest intact checkpoint. Later, damaged ones are renamed, so that their steps can be saved again."""
     for leftover in run.checkpoints.glob(".partial-*"):
         shutil.rmtree(leftover, ignore_errors=True)
     damaged: dict[Path, UserError] = {}
@@ -170,5 +170,5 @@ def restore_optimizer(optimizer: ShardedOptimizer, checkpoint: Checkpoint) -> No
     optimizer.updates = checkpoint.step - len(checkpoint.skipped_steps)
     for name, piece, values in optimizer.moments():
         if piece.length:
-            with safe_open(checkpoint.path / MOMENTS, "pt") as file:  # anew each time, so that no pages stay mapped
+            with safe_open(checkpoint.path / MOMENTS, "pt") as file:  # reopen each time, so that no pages stay mapped
                 piece.of(values).copy_(piece.of_whole(file.get_tensor(name)))

@@ -23,7 +23,7 @@ from pipeline.train.settings import DataSettings, OptimSettings, RunSettings, Tr
 
 
 class RunConfig(Settings):
-    """It holds each plugin's text, so every copy of it carries the code. Reading one back runs none."""
+    """A training config. It holds each plugin's text, so every copy carries the code. Reading one back runs no code."""
 
     format_version: Literal[1] = 1
     model: ModelConfig
@@ -88,7 +88,7 @@ class RunConfig(Settings):
         ]
 
     def experiment(self) -> Experiment:
-        """As far as the config and the parent's weights tell. A `Job` adds what the data and the code mean."""
+        """The experiment, as far as the config and the parent's weights tell. A `Job` adds the data and the code."""
         parent = self.train.parent and weights_at(Path(self.train.parent).expanduser())
         return Experiment(self.counted_settings(), parent=parent, defaults=_default_settings(self.model.family))
 
@@ -96,7 +96,7 @@ class RunConfig(Settings):
         """The keys that are part of the experiment, dotted."""
         model = {f"model.{key}": value for key, value in asdict(self.model).items() if key != "plugins"}
         if self.model.history == "none":
-            model["model.history_window"] = ModelConfig.history_window  # it has no effect
+            model["model.history_window"] = ModelConfig.history_window  # the window has no effect
         sections = flatten({name: counted_keys(getattr(self, name)) for name in ("train", "optim", "data")})
         names = {"data.path": Path(self.data.path or "").name, "data.mix": self.data.mix and self.data.by_name}
         return model | sections | names | {"plugins": sorted(self.codes)}
@@ -105,7 +105,7 @@ class RunConfig(Settings):
         return _validate(merge(self.model_dump(), changes), "config")
 
     def without_idle_plugins(self) -> "RunConfig":
-        """So that editing a plugin, or its options, leaves the runs that do not use it alone."""
+        """Drop unused plugins, so that editing a plugin, or its options, leaves the runs that do not use it alone."""
         names = [(OBJECTIVES, self.train.objective), (SCHEDULES, self.optim.schedule)]
         names += [(OPTIMIZERS, name) for name in self.optimizer_names]
         used = {*self.model.plugins, *(registry.provider(name, self.codes) for registry, name in names)}

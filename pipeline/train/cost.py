@@ -31,13 +31,13 @@ def training_flops_per_token(config: RunConfig, cost: Cost, paths: Paths) -> int
 
 
 def typical_paths(config: RunConfig) -> list[Paths]:
-    """Those of a long run with these settings, in order. They are the same for every seed."""
+    """The paths of a long run with these settings, in order. They are the same for every seed."""
     train, steps = config.train.model_copy(update={"seed": 0}), _SAMPLED_STEPS if varies_by_step(config) else 1
     return list(draw_paths(config.model, train, range(1, steps + 1), steps))
 
 
 def mean_flops_per_token(config: RunConfig, seq_len: int, begin: float = 0, end: float = 1) -> int:
-    """Over the loop counts that such a run draws, between two fractions of its length."""
+    """The mean over the loop counts that a long run draws, between two fractions of its length."""
     cost, paths = Cost.of(skeleton(config.model), seq_len), typical_paths(config)
     if config.train.loop_ramp:  # otherwise every part of the run draws alike
         paths = paths[min(int(begin * len(paths)), len(paths) - 1) : math.ceil(end * len(paths))]

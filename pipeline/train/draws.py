@@ -30,7 +30,7 @@ def sequence_at(position: int, sequences: int, seed: int) -> int:
     epoch, index = divmod(position, sequences)
     half = ((sequences - 1).bit_length() + 1) // 2
     mask = (1 << half) - 1
-    # A Feistel network permutes a power of four; walking on until we are back in range permutes the range.
+    # A Feistel network permutes a power of four; cycle walking makes that a permutation of the range.
     while True:
         left, right = index >> half, index & mask
         for turn in range(_FEISTEL_ROUNDS):
@@ -68,7 +68,7 @@ def _whole_parts(weights: Sequence[float]) -> tuple[int, ...]:
 def _interleave(parts: tuple[int, ...]) -> np.ndarray:
     """Tijdeman's rule: of the k sources that are far enough behind, take the one whose next turn is due first.
 
-    None is then ever more than 1 − 1/(2k − 2) from its share.
+    No source is then ever more than 1 − 1/(2k − 2) from its share.
     """
     period, unit = sum(parts), max(2 * len(parts) - 2, 1)
     taken, order = [0] * len(parts), []
@@ -94,7 +94,7 @@ class Paths:
 
 
 def draw_paths(model: ModelConfig, train: TrainSettings, steps: Iterable[int], last_step: int) -> Iterator[Paths]:
-    random = np.random.RandomState()  # its streams are frozen; Generator's may change with NumPy
+    random = np.random.RandomState()  # RandomState's streams are frozen; Generator's may change with NumPy
     horizon, ramp, with_shortcut = (
         model.shape.loops,
         math.ceil(train.loop_ramp * last_step),

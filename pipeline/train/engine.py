@@ -33,9 +33,9 @@ from pipeline.train.sharding import ShardedOptimizer
 def connect(timeout_minutes: float) -> Ranks:
     """Join the ranks that `accelerate launch` started."""
     on_gpu = claim_device().type == "cuda"
-    if not on_gpu:  # or DeepSpeed spends a minute compiling an op that only inference uses
+    if not on_gpu:  # keep DeepSpeed from spending a minute compiling an op that only inference uses
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # It says this of any optimizer but its own. `looped doctor` tests ours.
+    # DeepSpeed warns of any optimizer but its own. `looped doctor` tests ours.
     deepspeed.utils.logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # in DeepSpeed's calls, not ours
     backend, timeout = "nccl" if on_gpu else "gloo", timedelta(minutes=timeout_minutes)
@@ -57,7 +57,7 @@ def deepspeed_config(config: RunConfig, shape: BatchShape, parameters: int) -> d
         "gradient_accumulation_steps": shape.accumulation,
         "gradient_clipping": config.optim.clip if stage else 0.0,  # at stage 0, ShardedOptimizer clips
         "communication_data_type": "fp32",
-        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU at every micro-batch
+        "timers": {"throughput": {"enabled": False}},  # the timer waits for the GPU at every micro-batch
         "zero_allow_untested_optimizer": True,
         "zero_optimization": {
             "stage": stage,
@@ -92,7 +92,7 @@ class Engine:
             raise UserError(f"train.compile: {difference}")
         self.optimizer = ShardedOptimizer(model, config)
 
-        AcceleratorState._reset_state()  # or a second engine in this process would get the first one's config
+        AcceleratorState._reset_state()  # otherwise a second engine in this process would get the first one's config
         plugin = DeepSpeedPlugin(hf_ds_config=self.deepspeed_config, zero3_init_flag=False)
         self._accelerator = Accelerator(
             deepspeed_plugin=plugin, mixed_precision="no", gradient_accumulation_steps=shape.accumulation
@@ -101,7 +101,7 @@ class Engine:
         if not isinstance(self._engine, deepspeed.DeepSpeedEngine):
             raise RuntimeError("accelerate did not start DeepSpeed; launch with launch/accelerate.sh")
         if stage == 3:
-            # These are read outside their own module's forward, where ZeRO-3 would not gather them.
+            # These parameters are read outside their own module's forward, where ZeRO-3 would not gather them.
             for module in [model] if parameters <= GATHERED_AT_ONCE else [model.lm_head, *model.adapters]:
                 for parameter in module.parameters():
                     deepspeed.zero.register_external_parameter(runner, parameter)
@@ -123,7 +123,7 @@ class Engine:
             rows.append(torch.stack([loss.detach().float() for loss in losses.values()]))
             self._accelerator.sync_gradients = count == len(batches)
             with phase("backward and gradient exchange"):
-                self._accelerator.backward(losses.get("objective", losses["loss"]))  # the last one also clips and steps
+                self._accelerator.backward(losses.get("objective", losses["loss"]))  # the last call clips and steps
         means = dict(zip(losses, torch.stack(rows).mean(0), strict=True))
         if self._engine.optimizer.overflow:
             return means, None
@@ -136,6 +136,6 @@ class Engine:
         return values
 
     def _in_autocast(self, model: LoopedLM, function: Callable[..., Any], *arguments: Any) -> Any:
-        # Entered inside the engine's forward, which switches off any autocast around it.
+        # Enter autocast inside the engine's forward, which switches off any autocast around it.
         with autocast(self.precision, self.ranks.device):
             return function(model, *arguments)

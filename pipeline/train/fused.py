@@ -1,7 +1,7 @@
 """The compiled path: standard blocks, rearranged so that a GPU moves fewer bytes. They compute what `Block` does.
 
-Once a micro-batch, q, k and v are joined into one matrix and gate and up into another, each takes in the weight of the
-norm before it, and all are rounded. Every loop uses those, and their gradients are summed in fp32. The loop itself
+Once a micro-batch, q, k and v are joined into one matrix and gate and up into another, the preceding norm's weight is
+folded in, and all are cast down. Every loop uses these copies, and their gradients are summed in fp32. The loop itself
 stays in Python, so a new loop count compiles nothing.
 """
 
@@ -21,7 +21,7 @@ from pipeline.model.exact import ExactProducts
 from pipeline.model.looped_lm import call
 from pipeline.model.state import Part, StandIn
 
-# Or Inductor writes out the fp32 gradient of q and k, where working it out twice is cheaper.
+# Make Inductor recompute the fp32 gradient of q and k, which is cheaper than storing it.
 _OPTIONS = {"realize_opcount_threshold": 100}
 
 
@@ -52,14 +52,14 @@ def is_fusable(config: ModelConfig) -> bool:
 
 @torch.no_grad()
 def find_difference(model: LoopedLM) -> str | None:
-    """What to tell someone whose blocks were edited, or had a part swapped, in a way that `stand_in` lacks."""
+    """An error message if the blocks were edited, or had a part swapped, so that `stand_in` no longer matches them."""
     if not is_fusable(model.config):
         return None
     ids = (7919 * torch.arange(8, device=model.lm_head.weight.device)[None] + 1) % model.config.vocab_size
     agreed = []
 
     def compare(part: Part, x: Tensor, inputs: AttentionInputs, given: Sequence[Modulation]) -> Tensor:
-        opened, plain = Modulation(x.new_full((2, 1), 0.9), x.new_full((2, 1), 0.2)), x  # gates may start shut
+        opened, plain = Modulation(x.new_full((2, 1), 0.9), x.new_full((2, 1), 0.2)), x  # gates may start at zero
         for block in getattr(model, part):
             plain = block(plain, inputs=inputs, modulation=opened)
         gap = (stand_in(model)(part, x, inputs, [opened] * len(given)) - plain).abs().max()
@@ -89,7 +89,7 @@ def compile_the_rest(model: LoopedLM) -> None:
 
 
 def stand_in(model: LoopedLM) -> StandIn:
-    """For `Context.stand_in`. It lasts for one forward and backward pass."""
+    """The fused blocks, for `Context.stand_in`. They are valid for one forward and backward pass."""
     config = model.config
     sizes = _Sizes(config.num_attention_heads, config.num_key_value_heads, config.head_dim, config.rms_norm_eps)
     joined = {part: [_join(block) for block in getattr(model, part)] for part in ("prelude", "core", "coda")}
@@ -103,7 +103,7 @@ def stand_in(model: LoopedLM) -> StandIn:
         )
         block, update = compiled(_block), None
         for weights, modulation in zip(joined[part], modulations, strict=True):
-            if model.recomputes_blocks(part):  # which is to keep one tensor for each block, not two
+            if model.recomputes_blocks(part):  # recomputation must keep one tensor for each block, not two
                 x = compiled(_add)(*call(block, x, None, weights, modulation, inputs, sizes, recompute=True))
             else:
                 x, update = block(x, update, weights, modulation, inputs, sizes)
@@ -159,7 +159,7 @@ def _add(x: Tensor, update: Tensor) -> Tensor:
 def _block(
     x: Tensor, update: Tensor | None, weights: _Weights, modulation: Modulation, inputs: AttentionInputs, sizes: _Sizes
 ) -> tuple[Tensor, Tensor]:
-    """It leaves its last update for the next block to add, in one kernel with that block's first norm."""
+    """One block. It leaves its last update for the next block to add, in one kernel with that block's first norm."""
 
     def normed(x: Tensor, branch: int) -> Tensor:
         dtype = weights.qkv.rounded.dtype

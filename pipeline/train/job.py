@@ -89,7 +89,7 @@ class Job:
         """What the weights have cost by the last step, or by step `until`."""
         config, seq_len, parent = self.config, self.manifest.seq_len, self.parent or {}
         inherited = Inherited(parent["step"], parent.get("flops", 0)) if config.train.fork_from else Inherited()
-        if inherited.steps and not inherited.flops:  # only the run's own record knows
+        if inherited.steps and not inherited.flops:  # 0.1.0 and 0.2.0 did not record the parent's FLOPs
             own = training_flops(config, seq_len, self.steps, inherited)
             inherited = inherited._replace(flops=flops_of_run(self.run) - own)
         return training_flops(config, seq_len, self.steps, inherited, until)
@@ -156,7 +156,7 @@ def check_gradients(config: RunConfig, run: RunFolder) -> None:
 
 
 def read_config_layers(path: Path) -> list[Tree]:
-    """A run's own config.yaml means that run, wherever it has been moved, and its data under whatever name."""
+    """A config's layers. A run's own config.yaml means that run and its data, even if they were moved or renamed."""
     layers, run = read_layers(path), RunFolder(path.absolute().parent)
     if path.name != "config.yaml" or len(layers) > 1 or not run.exists():
         return layers
@@ -164,7 +164,7 @@ def read_config_layers(path: Path) -> list[Tree]:
     was, parent = config["run"]["dir"], run.info()["parent"]
 
     def moved(place: str) -> Path:
-        """Where it would be now, had it moved along with the run."""
+        """Where `place` would be now, had it moved along with the run."""
         return Path(os.path.normpath(run.path.resolve() / os.path.relpath(place, was)))
 
     given = [each for each in config["data"].get("mix") or [config["data"]["path"]] if not is_url(each)]
@@ -202,7 +202,7 @@ def with_absolute_paths(config: RunConfig) -> RunConfig:
 
 
 def run_dir(config: RunConfig) -> Path:
-    """The folder that holds this experiment, or else the one that it is to get. So studies share their equal arms."""
+    """The folder that holds this experiment, or else a new one for it. Studies thereby share their equal arms."""
     if config.run.dir:
         return Path(config.run.dir).expanduser()
     root, weights = Path(config.run.root).expanduser(), config.data.weights
@@ -229,14 +229,14 @@ def _beside(usual: Path, fingerprint: str) -> Path:
 
 
 def _differences(folder: Path, wanted: Experiment) -> dict[str, str] | None:
-    """None if the folder holds no readable run."""
+    """How `wanted` differs from the folder's run. None if the folder holds no readable run."""
     with suppress(UserError, OSError, KeyError):
         return _experiment_in(folder, content_hash(folder / "run.json")).differences(wanted)
     return None
 
 
 def _fingerprint(data: Path) -> str | None:
-    """None unless it is a whole data folder on this disk."""
+    """The data's fingerprint. None unless `data` is a complete data folder on this disk."""
     with suppress(UserError, OSError):
         return _fingerprint_in(data, content_hash(data / MANIFEST))
     return None
@@ -284,7 +284,7 @@ def _check_same_experiment(job: Job) -> None:
 
 
 def count_steps(config: RunConfig, run: RunFolder, seq_len: int) -> int | None:
-    """A run keeps the steps that its budget of FLOPs bought, since its parent may be gone."""
+    """The run's length in steps. A begun run keeps the steps that its FLOPs budget gave, as its parent may be gone."""
     if not config.train.flops:
         return total_steps(config, seq_len)
     if run.has_begun() and run.experiment().settings["train.flops"] == config.train.flops:
@@ -314,7 +314,7 @@ def _check_final_model(job: Job) -> None:
 
 
 def check_code(folder: ModelFolder, config: RunConfig) -> None:
-    """Stop if the model no longer computes what it did. It is loaded only if its code may have changed."""
+    """Stop if the model no longer computes what it did. The model is loaded only if its code may have changed."""
     probe, plugins = folder.checks.get("probe"), folder.config.plugins
     may_differ = probe and (probe["source"] != source_hash() or plugins)
     if may_differ and not config.run.allow_changed_code and all(code in LOADED for code in plugins):
@@ -325,12 +325,12 @@ def check_code(folder: ModelFolder, config: RunConfig) -> None:
 
 
 def _continued(job: Job, parent: dict[str, Any] | None) -> Stream:
-    """A fork neither repeats nor skips a source's sequences, whatever its blend."""
+    """The job's stream, continued so that a fork neither repeats nor skips a source's sequences, whatever its blend."""
     taken, data = (parent or {}).get("sequences_taken"), job.config.data
     if parent is None or not taken:
         return job.stream
     start = parent["step"] * job.config.train.global_batch
-    if not data.mix and len(taken) == 1:  # one folder in place of another is entered at the parent's position
+    if not data.mix and len(taken) == 1:  # a folder that replaces the parent's starts at the parent's position
         taken = {job.manifest.fingerprint: start} | taken
     return Stream(job.stream.sources, data.mask_documents, start, taken)
 
@@ -372,7 +372,7 @@ def _check_data(job: Job) -> None:
 
 
 def inherited_by(config: RunConfig, seq_len: int) -> Inherited:
-    """Nothing, unless the run is a fork whose checkpoint is there."""
+    """The steps and FLOPs that a fork inherits. Nothing, unless the run is a fork whose checkpoint is there."""
     path = config.train.fork_from
     if not path or not Path(path, INDEX).expanduser().is_file():
         return Inherited()

@@ -113,7 +113,7 @@ def _train(
 
 
 def _fetch_shards(sources: Sequence[Source], ranks: Ranks, should_stop: Callable[[], bool]) -> bool:
-    """False if asked to stop first. The ranks keep meeting, or those of a faster node would time out waiting."""
+    """False if asked to stop first. The ranks keep synchronising, so that a faster node's do not time out."""
     if not (remote := [source for source in sources if is_url(source.location)]):
         return True
     fetching = ThreadPoolExecutor(1).submit(lambda: [source.reader("train") for source in remote])
@@ -130,12 +130,12 @@ def _find_start(job: Job, attempt: int) -> Checkpoint | None:
         start = replace(Checkpoint.verified(Path(parent)), record=None)  # the parent logged that step
     job.run.rewind(attempt, start.step if start else 0)
     if start and any(row["step"] == start.step for row in job.run.metrics()):
-        return replace(start, record=None)  # it is logged already
+        return replace(start, record=None)  # the step is logged already
     return start
 
 
 def _describe_lineage(job: Job, start: Checkpoint | None) -> Record:
-    """Where the weights come from. What the first weights were trained on, the later ones were too."""
+    """Where the weights come from. They inherit the training data of the weights that they start from."""
     origin = start.path if start else job.config.train.init_from
     before = upgrade_lineage((folder := ModelFolder.open(origin)).lineage, folder.path) if origin else {}
     own = [describe_training_data(each.name, each.manifest, each.reader("train")) for each in job.stream.sources]
@@ -209,12 +209,12 @@ class Training:
     def _step(
         self, step: int, paths: Paths, batches: list[MicroBatch], should_stop: Callable[[], bool]
     ) -> tuple[Record, bool, bool]:
-        """Also whether any rank wants to stop, and whether any finds a checkpoint overdue."""
+        """Train one step. Returns its record, whether any rank wants to stop, and whether a checkpoint is overdue."""
         lr = self._schedule.lr(step)
         losses, norm = self._engine.step(batches, paths, lr)
-        # One small sum, and one wait for the device, settle all that the ranks must agree on.
-        wishes = torch.tensor([should_stop(), self._saver.is_overdue()]).to(losses["loss"], non_blocking=True)
-        numbers = torch.stack([*wishes, wishes[0] * 0 if norm is None else norm.float(), *losses.values()])
+        # One small all-reduce, and one wait for the device, settle all that the ranks must agree on.
+        flags = torch.tensor([should_stop(), self._saver.is_overdue()]).to(losses["loss"], non_blocking=True)
+        numbers = torch.stack([*flags, flags[0] * 0 if norm is None else norm.float(), *losses.values()])
         with phase("waiting for the device and the ranks"):
             stop, overdue, grad_norm, *means = (self._engine.sum(numbers) / self._ranks.size).tolist()
         if norm is None:
@@ -321,7 +321,7 @@ def validate(engine: Engine, heldout: HeldOut, config: RunConfig) -> dict[str, f
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), progress:
         for first in range(0, len(heldout), at_once):
             sequences = range(first, min(first + at_once, len(heldout)))
-            # ZeRO-3 needs every rank in every pass, so one with nothing left runs a sequence and ignores it.
+            # ZeRO-3 needs every rank in every pass, so a rank with nothing left runs a sequence and ignores it.
             mine = list(ranks.share(sequences))
             rows[:, mine] = engine.run(_measure, heldout.batch(mine or [0], ranks.device), counts)[:, : len(mine)]
             progress.advance(len(sequences))
@@ -348,7 +348,7 @@ def _measure(model: LoopedLM, batch: MicroBatch, counts: list[int]) -> Tensor:
 
 
 def _explain(error: Exception, job: Job, shape: BatchShape | None, ranks: Ranks) -> Exception | None:
-    """The faults that a user can do something about."""
+    """An error for the user, if they can do something about the failure. Otherwise None."""
     if shape and (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
         train = job.config.train
         return UserError(

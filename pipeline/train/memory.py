@@ -24,9 +24,9 @@ OVERESTIMATE = 1.1  # the most by which the estimate exceeds a GPU's peak, for t
 _STEPS_LOOKED_AT = 1_000_000
 _FP32 = 4
 _CPU_LIBRARIES = 600_000_000
-_GAPS = 0.075  # between tensors on a GPU, as a share of them
-_SMALL_TENSORS = 100_000_000  # the allocator keeps those under 1 MB in blocks of their own
-# Outside torch. 8 H100s are reported to hold 1.1 GB there, and 4.3 GB after their first all-to-all.
+_FRAGMENTATION = 0.075  # fragmentation on a GPU, as a share of the tensors
+_SMALL_TENSORS = 100_000_000  # the allocator keeps tensors under 1 MB in blocks of their own
+# Memory outside torch. 8 H100s are reported to hold 1.1 GB there, and 4.3 GB after their first all-to-all.
 _LATE_KERNELS, _PROCESS_GROUP = 400_000_000, 1_100_000_000
 _ALL_TO_ALL_PEER, _PEERS_ON_A_NODE = 460_000_000, 7
 
@@ -73,7 +73,7 @@ def fit_batch(config: RunConfig, seq_len: int, steps: int, ranks: int, device: s
 
 
 def choose_batch(config: RunConfig, seq_len: int, steps: int, ranks: Ranks) -> BatchShape:
-    """On the ranks themselves, for the smallest of their devices. It refuses what cannot fit a GPU."""
+    """Choose the shape on the ranks, for the smallest of their devices. Refuse a batch that cannot fit a GPU."""
     device = ranks.device.type
     if device != "cuda" and config.train.micro_batch != "auto":
         return BatchShape.derive(config.train, ranks.size)
@@ -89,7 +89,7 @@ def choose_batch(config: RunConfig, seq_len: int, steps: int, ranks: Ranks) -> B
 
 
 def heaviest_paths(config: RunConfig, steps: int) -> Paths:
-    """The draws are known in advance, so a run need not die of a rare deep one days in."""
+    """The step with the most loops. Draws are known in advance, so a rare deep one need not kill a run days in."""
     drawn = range(max(steps - _STEPS_LOOKED_AT, 0) + 1, steps + 1) if varies_by_step(config) else [steps]
     return max(config.paths(drawn, steps), key=lambda paths: paths.loops + len(paths.shortcut))
 
@@ -100,7 +100,7 @@ def optimizer_state_bytes(model: LoopedLM, config: RunConfig) -> int:
 
 
 def is_compiled(config: RunConfig, parameters: int, device: str) -> bool:
-    """If a compiler is there."""
+    """Whether training compiles the model, given a working compiler."""
     wanted = device == "cuda" if config.train.compile is None else config.train.compile
     return wanted and (config.train.zero_stage < 3 or (is_fusable(config.model) and parameters <= GATHERED_AT_ONCE))
 
@@ -123,14 +123,14 @@ def estimate_memory(
         return Memory(**parts, runtime=_CPU_LIBRARIES)
     return Memory(
         **parts,
-        runtime=int(_GAPS * sum(parts.values())) + _SMALL_TENSORS,
+        runtime=int(_FRAGMENTATION * sum(parts.values())) + _SMALL_TENSORS,
         gathers=_gathers(model) if stage == 3 else 0,
         outside_torch=_outside_torch(model, config, shape.ranks),
     )
 
 
 def _gathers(model: LoopedLM) -> int:
-    """The ranks' shards arrive in flat buffers, from which whole weights are copied. Gradients leave through two."""
+    """ZeRO-3's buffers: flat ones that receive the ranks' shards, and two through which the gradients leave."""
     largest = max(BUCKET_ELEMENTS, *(parameter.numel() for parameter in model.parameters()))
     return _FP32 * (min(count_parameters(model), GATHERED_AT_ONCE) + 2 * largest)
 
@@ -146,11 +146,11 @@ def _outside_torch(model: LoopedLM, config: RunConfig, ranks: int) -> int:
 def reserve(memory: Memory) -> None:
     """Give the GPU's allocator all that a step needs as one block, which every phase then shares.
 
-    Left to itself it takes a block for each large tensor, and the update's do not fit into those of the passes. For
-    Llama 4x5 that holds 7 GB more than the tensors.
+    Otherwise the allocator takes a block for each large tensor, and the update's tensors do not fit the blocks of the
+    passes. For Llama 4x5 that reserves 7 GB more than the tensors need.
     """
     torch.cuda.empty_cache()
-    with suppress(torch.OutOfMemoryError):  # the run may still fit, and has been warned of
+    with suppress(torch.OutOfMemoryError):  # the run may still fit, and the user has been warned
         # A block serves only the stream that it was taken on.
         size = memory.total - memory.gathers - memory.outside_torch - _SMALL_TENSORS - torch.cuda.memory_reserved()
         torch.empty(max(size, 0), dtype=torch.uint8, device="cuda")

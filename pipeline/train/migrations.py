@@ -18,7 +18,7 @@ _PRICED_KEYS = ("train.loop_sampling", "train.loop_ramp", "train.backprop_loops"
 
 
 def flops_of_run(run: RunFolder) -> int:
-    """What its final weights cost, with the steps that a fork inherits."""
+    """The FLOPs of a run's final weights, with the steps that a fork inherits."""
     info = run.info()
     return info.get("flops") or _add_up(list(runs_behind({"run_id": info["id"]}, run.path)), info["steps"])
 
@@ -35,7 +35,7 @@ def flops_of_checkpoint(checkpoint: ModelFolder, fork: RunConfig, seq_len: int) 
 
 
 def cost_of(run: RunFolder) -> Cost:
-    """0.1.0 recorded none. It had no plugins either, so its models can be built."""
+    """A run's `Cost`. 0.1.0 recorded none, but had no plugins either, so its models can be built."""
     info = run.info()
     return Cost(**info["cost"]) if "cost" in info else Cost.of(skeleton(_config(run).model), _seq_len(run))
 

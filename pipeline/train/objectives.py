@@ -34,7 +34,7 @@ class Batch:
     paths: Paths
     context: Context
     train: TrainSettings
-    targets: Tensor  # how many the step's average micro-batch has, over all ranks
+    targets: Tensor  # target tokens in the step's average micro-batch, over all ranks
 
     def states(self, path: Sequence[int] | None = None) -> Iterator[LoopState]:
         """The state after each of this step's loops."""
@@ -54,7 +54,7 @@ class Batch:
     def cross_entropy(self, read_outs: Tensor, weights: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
         """The mean loss of [..., batch, length, width], times `weights`, and summed over the leading axes.
 
-        Also each token's plain loss, without gradients. Stack several read-outs in one call, since each call keeps
+        Also returns each token's plain loss, without gradients. Stack several read-outs in one call, since each keeps
         a gradient as large as the head.
         """
         shape = read_outs.shape[:-1]
@@ -67,11 +67,11 @@ class Batch:
 
 class Objective:
     def __init__(self, train: TrainSettings, model: ModelConfig) -> None:
-        """Raise a ValueError here for settings that it cannot honour."""
+        """Raise a ValueError here for settings that the objective cannot honour."""
         self.train, self.options = train, model.options
 
     def __call__(self, batch: Batch) -> Losses:
-        """`loss`, the last loop's cross-entropy; `objective`, to be minimised in its place; and more to log."""
+        """Return `loss`, the last loop's cross-entropy; any `objective` to minimise instead; and more values to log."""
         raise NotImplementedError
 
     def read_outs(self, loops: int) -> int:
@@ -133,7 +133,7 @@ class EveryLoop(Objective):
         return {"loss": by_loop[-1], "objective": total + extra.pop("objective", 0), **extra, **logged}
 
     def weigh(self, batch: Batch, read_outs: Tensor) -> tuple[Tensor, Losses]:
-        """Each loop's weights, and what else to log; its `objective` is added to the loss."""
+        """Each loop's weights, and more values to log. An `objective` among those values is added to the loss."""
         named = {"uniform": [1.0] * len(read_outs), "linear": [loop + 1.0 for loop in range(len(read_outs))]}
         given = self.train.loop_weights
         weights = torch.tensor(given if isinstance(given, list) else named[given], device="cpu")
@@ -145,7 +145,7 @@ class EveryLoop(Objective):
 
 @OBJECTIVES.add("exit_gate")
 class ExitGate(EveryLoop):
-    """Ouro's: the loss expected over where each token exits, less `entropy_weight` times that choice's entropy."""
+    """Ouro's objective: the loss expected over each token's exit, less `entropy_weight` times the exit's entropy."""
 
     def __init__(self, train: TrainSettings, model: ModelConfig) -> None:
         super().__init__(train, model)
@@ -165,7 +165,7 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Σ weight · −log softmax(hidden·headᵀ)[target] for `hidden` of [positions, width], and each position's loss.
 
-    Only the sum has gradients, and `weights` get theirs too. It never holds all the logits.
+    Only the sum has gradients, and `weights` get theirs too. The logits are computed in chunks.
     """
     softmax = fused.compiled(_fusable_softmax) if compiled else _softmax_in_place
     return _ChunkedCrossEntropy.apply(
@@ -231,7 +231,7 @@ def _softmax_in_place(logits: Tensor, wanted: Tensor, weight: Tensor) -> Tensor:
 
 
 def _fusable_softmax(logits: Tensor, wanted: Tensor, weight: Tensor) -> Tensor:
-    """The same, in a form that compiles to one kernel, which reads the logits twice and overwrites them."""
+    """`_softmax_in_place` in a form that compiles to one kernel, which reads the logits twice and overwrites them."""
     exact = logits.to(weight.dtype)
     largest = exact.amax(-1, keepdim=True)
     log_total = largest + (exact - largest).exp().sum(-1, keepdim=True).log()

@@ -19,16 +19,16 @@ from pipeline.train.settings import OptimSettings
 
 
 class Optimizer:
-    """Says which way to step. The trainer then sets w ← (1 − lr·decay)·w − lr·direction."""
+    """Gives the direction of a step. The trainer then sets w ← (1 − lr·decay)·w − lr·direction."""
 
     moments: ClassVar[tuple[str, ...]] = ()  # its state: for each name, one number per weight, starting at zero
-    matrices_only: ClassVar[bool] = False  # if so, it gets the hidden matrices, and AdamW the rest
+    matrices_only: ClassVar[bool] = False  # if true, this optimizer gets the hidden matrices, and AdamW the rest
 
     def __init__(self, optim: OptimSettings, model: ModelConfig) -> None:
         self.optim, self.options = optim, model.options
 
     def direction(self, gradient: Tensor, state: dict[str, Tensor], count: int) -> Tensor:
-        """For the `count`th update, changing `state`, and `gradient` if it likes, in place.
+        """The direction of the `count`th update. This changes `state`, and may change `gradient`, in place.
 
         It must be elementwise, since it sees only a flat shard.
         """
@@ -64,7 +64,7 @@ class Muon(Optimizer):
         return gradient.add_(momentum, alpha=self.optim.momentum)  # Nesterov
 
     def transform(self, directions: Tensor) -> Tensor:
-        """Scaled so that Muon shares AdamW's learning rate."""
+        """Orthogonalise, and scale so that Muon shares AdamW's learning rate."""
         return newton_schulz(directions).float() * (0.2 * math.sqrt(max(directions.shape[1:])))
 
 
@@ -90,7 +90,7 @@ class Rule(NamedTuple):
 
 
 def assign_rules(model: LoopedLM, optim: OptimSettings, plugins: Iterable[str] = ()) -> dict[str, Rule]:
-    """By parameter name. The first of `optim.groups` that matches a name applies to it."""
+    """Each parameter's rule, by name. The first of `optim.groups` that matches a name applies to it."""
     parameters = dict(model.named_parameters())
     hidden = set(block_matrices(*model.blocks))
     if optim.muon_adapters:
@@ -124,7 +124,7 @@ class Schedule:
         self.warmup_steps = round(optim.warmup * steps)
 
     def shape(self, step: int) -> float:
-        """1 at the peak and 0 at the floor. The built-in ones stop a step short of 0, so no batch is wasted."""
+        """1 at the peak and 0 at the floor. The built-in schedules stop a step short of 0, so no batch is wasted."""
         raise NotImplementedError
 
     def lr(self, step: int) -> float:

@@ -15,7 +15,7 @@ from pipeline.model.registry import REGISTRIES, PartT, Plugin, Registry
 
 
 class _Generators(Registry):
-    """Passes each on to `data_prep`, which knows nothing of plugins."""
+    """Passes each generator on to `data_prep`, which knows nothing of plugins."""
 
     def add(self, name: str) -> Callable[[PartT], PartT]:
         register = super().add(name)
@@ -43,7 +43,7 @@ def load_plugins(entries: Any, source: str) -> list[Plugin]:
         else:
             plugins.append(Plugin.read(path := _plugin_file(str(entry), source)))
             plugins[-1].load(path)
-    _refuse_rivals(plugins, source)
+    _refuse_name_clashes(plugins, source)
     for plugin in plugins:
         generators.GENERATORS.update(GENERATORS.added_by(plugin.code))  # another version may have been loaded since
     return plugins
@@ -66,7 +66,7 @@ def _plugin_file(entry: str, source: str) -> Path:
     return Path(str(spec.origin))
 
 
-def _refuse_rivals(plugins: Sequence[Plugin], source: str) -> None:
+def _refuse_name_clashes(plugins: Sequence[Plugin], source: str) -> None:
     for registry in REGISTRIES:
         owners: dict[str, Plugin] = {}
         for plugin in plugins:
@@ -78,7 +78,7 @@ def _refuse_rivals(plugins: Sequence[Plugin], source: str) -> None:
 
 
 def uncarried_imports(plugin: Plugin) -> list[str]:
-    """The files that it imports which are neither installed libraries nor Looped, and so may change unnoticed."""
+    """The files that a plugin imports which are neither installed libraries nor Looped, and so may change unnoticed."""
     names: set[str] = set()
     for node in ast.walk(ast.parse(plugin.source)):
         if isinstance(node, ast.Import | ast.ImportFrom):

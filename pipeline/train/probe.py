@@ -32,7 +32,7 @@ TINY_WIDTHS = {
     "model.vocab_size": 97,
 }
 _BATCH, _FEWEST_BATCHES = (4, 32), 8  # enough tokens to reach a part that only some of them use
-# Spelled out, so that a change of a default is not taken for a change of code.
+# The values are spelled out, so that a change of a default is not taken for a change of code.
 _TRAIN = TrainSettings(entropy_weight=0.3, shortcut_weight=0.5, consistency_weight=0.7, loop_weights="linear")
 _OPTIM = OptimSettings(lr=1, warmup=0.2, decay=0.4, final_lr=0.1, momentum=0.8, beta1=0.7, beta2=0.6, eps=0.01)
 
@@ -104,7 +104,7 @@ def find_untrained(config: RunConfig) -> list[str]:
 
 
 def describe_untrained(config: RunConfig) -> str | None:
-    """The reason to refuse a run, if it has such parameters and `train.allow_untrained` does not cover them."""
+    """The reason to refuse a run, if it has parameters with no gradient that `train.allow_untrained` does not cover."""
     allowed = config.train.allow_untrained
     if allowed is True:
         return None

@@ -37,7 +37,7 @@ def phase(name: str) -> Iterator[None]:
 
 
 class Profiler:
-    """Traces those of the `wanted` steps, first to last, that are among this attempt's `steps`."""
+    """Traces the steps in `wanted`, [first, last], that are among this attempt's `steps`."""
 
     def __init__(self, wanted: list[int] | None, steps: range, run: RunFolder, device: torch.device) -> None:
         self._steps = range(max(wanted[0], steps.start), min(wanted[1] + 1, steps.stop)) if wanted else range(0)

@@ -1,7 +1,7 @@
 """Training in one plain process: whole batches, whole logits, stock AdamW and clipping, and Muon by its equations.
 
-It shares only the model and the random draws with real training, so `looped doctor` and the tests can hold the two
-against each other.
+This shares only the model and the random draws with real training, so `looped doctor` and the tests can compare the
+two.
 """
 
 import math
@@ -82,7 +82,7 @@ def train_plainly(config: RunConfig, rates: Sequence[float], skip: Container[int
 
 
 def _rows(sample: Tensor, separator: int, config: RunConfig) -> Tensor:
-    """Inputs, labels, and the stretches that attention stays within."""
+    """Inputs, labels, and the documents that attention stays within."""
     if sample.ndim == 2:
         inputs, labels, documents = sample
     else:

@@ -40,7 +40,7 @@ class DataSettings(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for location in self.weights:
-            is_url(location)  # it refuses one with a secret in it
+            is_url(location)  # raises for a URL with a secret in it
         if self.path and self.mix:
             raise ValueError("data.path and data.mix are both set; keep one")
         if len(self.by_name) < len(self.weights):
@@ -49,7 +49,7 @@ class DataSettings(Settings):
 
     @property
     def weights(self) -> dict[str, float]:
-        """Each folder or URL, the heaviest first."""
+        """The weight of each folder or URL, the largest first."""
         given = self.mix or ({self.path: 1.0} if self.path else {})
         return dict(sorted(given.items(), key=lambda item: (-item[1], Path(item[0]).name)))
 

@@ -95,36 +95,36 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
 
 class _Part:
-    """The parameters under one rule. Elementwise work runs on their whole stretch of each shard at once."""
+    """The parameters under one rule. Elementwise work runs on their whole contiguous range of each shard at once."""
 
     def __init__(self, rule: Rule, pieces: list[ParameterSlice], config: RunConfig) -> None:
         self._rule, self.pieces, self._optimizer = rule, pieces, rule.optimizer(config.optim, config.model)
-        self._stretches: dict[Tensor, slice] = {}
+        self._spans: dict[Tensor, slice] = {}
         for shard in dict.fromkeys(piece.shard for piece in pieces):
             held = [piece for piece in pieces if piece.shard is shard and piece.length]
-            self._stretches[shard] = slice(held[0].offset, held[-1].offset + held[-1].length) if held else slice(0, 0)
+            self._spans[shard] = slice(held[0].offset, held[-1].offset + held[-1].length) if held else slice(0, 0)
         self._state = {
-            shard: {name: shard.new_zeros(stretch.stop - stretch.start) for name in rule.optimizer.moments}
-            for shard, stretch in self._stretches.items()
+            shard: {name: shard.new_zeros(span.stop - span.start) for name in rule.optimizer.moments}
+            for shard, span in self._spans.items()
         }
         self._whole = WholeMatrices(pieces, self._optimizer.transform) if rule.optimizer.matrices_only else None
 
     def step(self, lr: float, count: int) -> None:
         lr *= self._rule.lr_scale
-        gradients: dict[Tensor, Any] = {shard: shard.grad for shard in self._stretches}
-        for shard, stretch in self._stretches.items():
+        gradients: dict[Tensor, Any] = {shard: shard.grad for shard in self._spans}
+        for shard, span in self._spans.items():
             # From here on, the gradient's memory holds the direction.
-            gradient = gradients[shard].view(-1)[stretch]
+            gradient = gradients[shard].view(-1)[span]
             gradient.copy_(self._optimizer.direction(gradient, self._state[shard], count))
         if self._whole:
             self._whole([piece.of(gradients[piece.shard]) for piece in self.pieces])
-        for shard, stretch in self._stretches.items():
-            weights = shard.view(-1)[stretch].mul_(1 - lr * self._rule.weight_decay)
-            weights.sub_(gradients[shard].view(-1)[stretch], alpha=lr)
+        for shard, span in self._spans.items():
+            weights = shard.view(-1)[span].mul_(1 - lr * self._rule.weight_decay)
+            weights.sub_(gradients[shard].view(-1)[span], alpha=lr)
 
     def moments(self) -> Iterator[tuple[str, ParameterSlice, Tensor]]:
         for piece in self.pieces:
-            within = replace(piece, offset=max(piece.offset - self._stretches[piece.shard].start, 0))
+            within = replace(piece, offset=max(piece.offset - self._spans[piece.shard].start, 0))
             yield from ((f"{piece.name}/{name}", within, values) for name, values in self._state[piece.shard].items())
 
 
@@ -155,7 +155,7 @@ def _stage_3_piece(zero: Any, name: str, parameter: Any) -> ParameterSlice:
 
 
 class WholeMatrices:
-    """Each matrix that is cut has one owner, which receives its pieces, works on it whole, and sends them back."""
+    """Each sharded matrix has one owner rank, which receives its pieces, transforms it whole, and sends them back."""
 
     def __init__(self, pieces: Sequence[ParameterSlice], transform: Callable[[Tensor], Tensor]) -> None:
         self._pieces, self._transform = pieces, transform
@@ -174,7 +174,7 @@ class WholeMatrices:
         # [rank][matrix]: how many elements of each matrix that we own come from each rank
         self._incoming = [[held[index] for index in self._owned] for held in lengths]
         if any(self._owned_by):
-            # NCCL takes its buffers at the first exchange. After a step, torch's cache may have left it no room.
+            # NCCL allocates its buffers at the first exchange. After a step, torch's cache may have left no room.
             dist.all_to_all_single(*pieces[0].shard.new_zeros(2, ranks))
 
     def __call__(self, directions: Sequence[Tensor]) -> None:

@@ -20,17 +20,17 @@ if TYPE_CHECKING:
 
 
 def import_deepspeed() -> None:
-    """Call it before anything else imports DeepSpeed, to skip seconds of work for parts of it that we never use."""
+    """Call this before anything else imports DeepSpeed, to skip seconds of work for parts that we never use."""
     collect_garbage_rarely()
-    modules: dict[str, Any] = sys.modules  # None there makes an import fail, which DeepSpeed takes in its stride
-    modules.setdefault("mlflow", None)  # for its autotuner
+    modules: dict[str, Any] = sys.modules  # None there makes an import fail, which DeepSpeed tolerates
+    modules.setdefault("mlflow", None)  # DeepSpeed imports it for its autotuner
     import deepspeed
 
     if modules["mlflow"] is None:
         del modules["mlflow"]
     compiler = deepspeed.runtime.compiler
-    compiler.compile = lambda: compiler.dummy_decorator  # or importing its own Muon loads all of torch's compiler
-    deepspeed.ops.__compatible_ops__ = {}  # or it probes for each op, though only a CPU's inference op asks
+    compiler.compile = lambda: compiler.dummy_decorator  # otherwise importing DeepSpeed's Muon loads torch's compiler
+    deepspeed.ops.__compatible_ops__ = {}  # skip probing for each op; only a CPU's inference op reads this
 
 
 def _read_config(name: str, overrides: Tree) -> "RunConfig":

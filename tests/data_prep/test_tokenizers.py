@@ -169,7 +169,7 @@ def test_late_disagreement_redoes_the_earlier_tasks(recipe, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("style", ["gpt2", "llama", "qwen", "prefix", "sentencepiece"])
 def test_long_document_in_stretches_equals_the_whole(bpe, monkeypatch, style):
-    monkeypatch.setattr("data_prep.encoders._STRETCH", 700)
+    monkeypatch.setattr("data_prep.encoders._CHUNK_CHARACTERS", 700)
     monkeypatch.setattr("data_prep.encoders._CONTEXT", 200)
     rng = random.Random(1)
     fillers = [" ", "  ", "\n\n ", ".\n", "'s ", "7" * 1501, " " * 900, "a" * 1000, "日本語。" * 200, "e\u0301" * 400]

@@ -17,7 +17,7 @@ from data_prep.inputs import (
     seeded_order,
 )
 from data_prep.manifest import MANIFEST, SPLITS, TASK, TOKENIZER, Manifest, Source, TokenizerRecord, read_manifest
-from data_prep.migrations import with_every_format
+from data_prep.migrations import passed_over_then, with_every_format
 from data_prep.plan import Plan, Workspace, choose_task_bytes
 from data_prep.recipe import LATER_SETTINGS, Recipe
 from data_prep.shards import size_problem
@@ -118,8 +118,9 @@ class Claim:
         read_all = self._has_read_all(manifest)
         if not self.recipe.dataset and (difference := self._input_difference(manifest.source, read_all)):
             self._refuse(difference)
-        if (known := manifest.source.passed_over) is not None:
-            self._refuse_unread([name for name in self._passed_over if Path(name).name not in known])
+        if (known := manifest.source.passed_over) is None:
+            known = passed_over_then(self._passed_over, manifest, self.folder)
+        self._refuse_unread([name for name in self._passed_over if Path(name).name not in known])
         return manifest
 
     def _check(self, made: Plan | Manifest) -> None:
@@ -201,13 +202,11 @@ class Claim:
 
     @cached_property
     def _passed_over(self) -> list[str]:
-        """The data files that are not read. Plain text is left out, since people keep notes beside a corpus."""
+        """The files in the input that could hold text, but are not read."""
+        if self.recipe.dataset:
+            return []
         taken, files = set(self._local_files), list_files(self.recipe.input, self.folder)
-        return [
-            name
-            for name in files
-            if name not in taken and format_of(name) not in (None, "text") and not is_paperwork(name)
-        ]
+        return [name for name in files if name not in taken and format_of(name) and not is_paperwork(name)]
 
     def _has_read_all(self, manifest: Manifest) -> bool:
         wanted = self.recipe.train_tokens_wanted

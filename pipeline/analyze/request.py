@@ -11,6 +11,7 @@ from looped_common.files import sha256_json
 from looped_common.settings import Settings
 from pipeline.inference.depths import default_loop_counts
 from pipeline.inference.heldout import HeldOut
+from pipeline.inference.migrations import with_overlap_checked
 from pipeline.inference.probe import probe_scoring
 from pipeline.model import MAX_LOOPS, Layout, ModelError, ModelFolder
 from pipeline.runtime.devices import Precision
@@ -61,7 +62,7 @@ class AnalysisRequest(AnalysisSettings, ModelRequest):
             record, model = self.result.record, self.model_folder
             config = ModelFolder.open(model).config.as_dict() if (model / WEIGHTS).is_file() else record["model_config"]
             heldout = HeldOut.open(self.sources, self.masks_documents(record["lineage"]), self.most_sequences)
-            status = self.result.answers(model, **self.describe(config, heldout))
+            status = with_overlap_checked(self.result.answers(model, **self.describe(config, heldout)), record, self)
         except (UserError, ModelError, OSError, LookupError):
             return Status("missing")  # running the analysis again will show what is wrong
         return Status("missing") if status.holds and not holds_measurements(self.out, record) else status

@@ -1,7 +1,7 @@
 """From the names that a user gives to task definitions in lm-evaluation-harness's format."""
 
 import difflib
-import os
+import glob
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,7 +45,7 @@ class Definition:
         given = (self.config.get("dataset_kwargs") or {}).get("data_files") if self.may_change else None
         entries = given.values() if isinstance(given, dict) else [given or []]
         names = (name for entry in entries for name in (entry if isinstance(entry, list) else [entry]))
-        return [Path(name) for name in map(str, names) if os.path.isfile(name)]  # noqa: PTH113 (a URL may be too long)
+        return list(filter(Path.is_file, (Path(each) for name in names for each in glob.glob(str(name)))))  # noqa: PTH207
 
     @property
     def split(self) -> str:

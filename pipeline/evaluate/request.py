@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -21,6 +21,9 @@ from pipeline.runtime.results import Result, Status
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.runtime.scores import CHECKPOINT_SCORES
 from pipeline.runtime.weights import CONFIG, TOKENIZER, content_hash
+
+if TYPE_CHECKING:
+    from pipeline.evaluate.lookup import Definition
 
 # The model's own bound, which cannot be imported without torch.
 MAX_LOOPS = 1024
@@ -153,26 +156,54 @@ def _status(request: EvalRequest) -> Status:
     result, model = request.result, request.model_folder
     if not result.exists() or (request.checkpoints and CHECKPOINT_SCORES not in result.record["files"]):
         return Status("missing")
-    from pipeline.inference.probe import probe_scoring  # brings torch
+    from pipeline.inference.migrations import with_overlap_checked  # these bring torch
+    from pipeline.inference.probe import probe_scoring
 
     record = result.record
     expected: dict[str, Any] = {"code": probe_scoring()}
     # The model's other files may have been deleted along with its weights.
     if model_hashes := hash_model(model) if (model / CONFIG).is_file() else record["model_hashes"]:
         expected["inputs_sha256"] = hash_inputs(request, model_hashes, record["shots"])
+    else:
+        expected |= _recorded_inputs(request, record)
     if request.text:
-        expected["task_hashes"] = record["task_hashes"] | {TEXT: sha256_json(read_documents(request)[0])}
-    if record.get("ignored_shots") and _has_shots_by_default(request):
-        expected["shots"] = None
-    return result.answers(model, **expected)
+        hashes = expected.get("task_hashes", record["task_hashes"])
+        expected["task_hashes"] = hashes | {TEXT: sha256_json(read_documents(request)[0])}
+    if record.get("ignored_shots") and not set(request.task_names) <= set(TASKS):
+        expected["shots"] = {definition.name: definition.shots for definition in _definitions(request)}
+    return with_overlap_checked(result.answers(model, **expected), record, request)
 
 
-def _has_shots_by_default(request: EvalRequest) -> bool:
-    if set(request.task_names) <= set(TASKS):
-        return False
-    from pipeline.evaluate.lookup import find_definitions
+def _recorded_inputs(request: EvalRequest, record: Mapping[str, Any]) -> dict[str, Any]:
+    """What the record must say, field by field. It is for one that kept no `model_hashes`, of a deleted model."""
+    from pipeline.inference.depths import default_loop_counts
+    from pipeline.inference.heldout import HeldOut
+    from pipeline.model import Layout
 
-    return any(definition.shots for definition in find_definitions(request.task_names, request.bbh_subtasks))
+    most, masked = request.sequences or request.limit, request.masks_documents(record["lineage"])
+    heldout = HeldOut.open(request.sources, masked, most, request.share)
+    definitions = _definitions(request) if request.task_names else []
+    expected = {
+        "loops": list(request.loops or default_loop_counts(Layout.parse(record["layout"]))),
+        "limit": request.limit,
+        "headline": request.headline,
+        "shots": {definition.name: definition.shots for definition in definitions},
+        "sequences": len(heldout) or None,
+        "data_fingerprint": heldout.fingerprint if len(heldout) else None,
+        "mask_documents": masked and bool(len(heldout)),
+    }
+    if definitions and request.task_data:
+        from pipeline.evaluate.sources import read_split
+
+        rows = {each.name: read_split(each, each.split, request.task_data).sha256 for each in definitions}
+        expected["task_hashes"] = record["task_hashes"] | rows
+    return expected
+
+
+def _definitions(request: EvalRequest) -> list["Definition"]:
+    from pipeline.evaluate.lookup import find_definitions  # lm_eval takes seconds to import
+
+    return find_definitions(request.task_names, request.bbh_subtasks, request.num_fewshot)
 
 
 def hash_model(model: Path) -> list[str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from pipeline.evaluate.queries import Tree, in_batches
 from pipeline.evaluate.work import UNIT_TOKENS, ByDepth
 from pipeline.inference.depths import Depth, Exit, ReadOut, read_outs
-from pipeline.inference.heldout import HeldOut, sequence_losses
+from pipeline.inference.heldout import HeldOut, log_probabilities, sequence_losses
 from pipeline.model import Context, LoopedLM
 from pipeline.runtime.devices import Precision, autocast, chunk_rows, expect_changing_shapes
 
@@ -109,10 +109,10 @@ class _Targets:
         """A row of `out` for each of: a token's log-probability, whether another was likelier, and its loops."""
         states = read_out.hidden.flatten(0, 1)
         for (nodes, rows, tokens), part in zip(self._chunks, out.split(self._sizes, dim=1), strict=True):
-            logits = model.lm_head(states[nodes])
-            part[0] = logits.log_softmax(-1)[rows, tokens]
+            logprobs = log_probabilities(model, states[nodes])
+            part[0] = logprobs[rows, tokens]
             if greedy:
-                part[1] = logits.argmax(-1)[rows] != tokens
+                part[1] = logprobs.argmax(-1)[rows] != tokens
             if read_out.loops is not None:
                 part[-1] = read_out.loops.flatten()[nodes[rows]]
 

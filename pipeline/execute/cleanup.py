@@ -71,6 +71,8 @@ class Deletable:
         # Renamed first, so that a crash leaves nothing half-deleted under a checkpoint's or a run's name.
         renamed = self.path.with_name(f".partial-{self.path.name}")
         with WriterLock(self.run.launch_lock), WriterLock(self.run.lock):
+            if (trained := self.run.trained_weights()) and "weights_sha256" not in self.run.info():
+                self.run.update({"weights_sha256": trained})  # the last checkpoint may be the only record of it
             shutil.rmtree(renamed, ignore_errors=True)
             self.path.rename(renamed)
         shutil.rmtree(renamed)

@@ -26,6 +26,11 @@ _GPU_SHARE_OF_ROWS = 8  # these logits are fp32, and must not need more memory t
 _COUNTED_AT_ONCE = 256
 
 
+def log_probabilities(model: LoopedLM, hidden: Tensor) -> Tensor:
+    """Of every token, in nats, from a read-out. Tasks are scored with it too."""
+    return model.lm_head(hidden).log_softmax(-1)
+
+
 def sequence_losses(
     model: LoopedLM, batch: MicroBatch, depths: Sequence[Depth], watch: Watch | None = None
 ) -> Iterator[tuple[ReadOut, Tensor]]:
@@ -35,7 +40,7 @@ def sequence_losses(
     targets = batch.labels.clamp(min=0).flatten().split(rows)
     for read_out in read_outs(model, batch.inputs, depths, batch.context(), watch):
         chunks = zip(read_out.hidden.flatten(0, 1).split(rows), targets, strict=True)
-        logprobs = [model.lm_head(hidden).log_softmax(-1).gather(-1, wanted[:, None]) for hidden, wanted in chunks]
+        logprobs = [log_probabilities(model, hidden).gather(-1, wanted[:, None]) for hidden, wanted in chunks]
         yield read_out, -batch.mean_over_targets(torch.cat(logprobs).view(batch.labels.shape))
 
 
@@ -111,7 +116,7 @@ class HeldOut:
         return MicroBatch(inputs, labels, documents if self.mask_documents else None, is_padding=padding)
 
     @cached_property
-    def _counts(self) -> np.ndarray:
+    def counts(self) -> np.ndarray:
         """Each sequence's targets and tokens."""
         counts = np.tile([[self.seq_len - 1], [self.seq_len]], len(self))
         if not self.is_plain:
@@ -123,17 +128,17 @@ class HeldOut:
 
     @property
     def targets(self) -> np.ndarray:
-        return self._counts[0]
+        return self.counts[0]
 
     @cached_property
     def target_weights(self) -> np.ndarray:
         """Each sequence's weight in a mean over targets, such as the loss. The weights add up to 1."""
-        return self._weights(self._counts[0])
+        return self._weights(self.counts[0])
 
     @cached_property
     def token_weights(self) -> np.ndarray:
         """Each sequence's weight in a mean over all tokens but padding."""
-        return self._weights(self._counts[1])
+        return self._weights(self.counts[1])
 
     def _weights(self, counts: np.ndarray) -> np.ndarray:
         return counts * (self.shares / np.bincount(self.source_of, counts).clip(min=1))[self.source_of]

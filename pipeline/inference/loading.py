@@ -33,6 +33,16 @@ def open_model(model: str | PathLike[str]) -> ModelFolder:
     return ModelFolder.open(path)
 
 
+def open_parent(model: str | PathLike[str]) -> ModelFolder:
+    """As `open_model`, but it writes nothing: a run's deleted weights are read from its last checkpoint."""
+    run = run_of(Path(model).expanduser())
+    if not (run and run.has_lost_weights()):
+        return ModelFolder.open(model)
+    if not run.final_checkpoint.is_dir():
+        raise UserError(f"{run.path}: {run.why_weights_are_gone()}")
+    return ModelFolder.open(run.final_checkpoint)
+
+
 def load_model(
     folder: str | PathLike[str],
     device: str | torch.device = "cpu",

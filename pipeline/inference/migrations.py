@@ -9,8 +9,10 @@ from data_prep import Manifest, ShardReader, is_url, read_manifest
 from data_prep.generators import build_generator
 from looped_common.errors import UserError
 from looped_common.files import read_json
-from pipeline.inference.training_data import TrainedOn, describe_training_data, short_hash
+from pipeline.inference.training_data import TrainedOn, describe_training_data, find_overlap, short_hash
 from pipeline.runtime.migrations import never_trained_exit_gate, runs_behind, sources_of
+from pipeline.runtime.requests import ModelRequest
+from pipeline.runtime.results import Status
 
 
 def upgrade_lineage(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[Path] = ()) -> dict[str, Any]:
@@ -20,6 +22,16 @@ def upgrade_lineage(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[P
     found = {each["fingerprint"]: each for each in _trained_on(lineage, model, at_hand)}
     gate = never_trained_exit_gate(lineage, model)
     return dict(lineage) | {"trained_on": list(found.values()), "has_untrained_exit_gate": gate}
+
+
+def with_overlap_checked(status: Status, record: Mapping[str, Any], request: ModelRequest) -> Status:
+    """Earlier releases scored validation text without asking whether the model had trained on it."""
+    if not (status.holds and "fault" in record):
+        return status
+    trained_on = upgrade_lineage(record["lineage"], request.model_folder, list(request.sources))["trained_on"]
+    if any(find_overlap(trained_on, ShardReader(data, "val")) for data in request.sources):
+        return Status("out of date", "was made on text that the model may have been trained on")
+    return status
 
 
 def _trained_on(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[Path]) -> Iterator[TrainedOn]:

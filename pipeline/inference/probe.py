@@ -6,12 +6,13 @@ A model's own probe covers its blocks and schemes. This probe needs no weights a
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from data_prep import IGNORE
 from pipeline.inference.batches import MicroBatch
-from pipeline.inference.heldout import sequence_losses
+from pipeline.inference.heldout import HeldOut, HeldOutSource, sequence_losses
 from pipeline.model import LoopedLM, ModelConfig
 from pipeline.model.cost import skeleton
 
@@ -48,4 +49,8 @@ def in_brief(values: Iterable[Tensor | float]) -> str:
 @torch.no_grad()
 def probe_scoring() -> str:
     ((_, losses),) = sequence_losses(fixed_model().eval(), fixed_batch(), [2])
-    return in_brief(losses)
+    no_reader: Any = None
+    mixture = HeldOut([HeldOutSource("a", 3, no_reader, 2), HeldOutSource("b", 1, no_reader, 1)], mask_documents=False)
+    mixture.counts, by_sequence = np.array([[3, 4, 2], [5, 4, 3]]), fixed_numbers(3).numpy()
+    means = [mixture.loss(by_sequence), *mixture.source_losses(by_sequence), mixture.token_weights @ by_sequence]
+    return in_brief([*losses, *means])

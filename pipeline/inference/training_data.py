@@ -45,8 +45,8 @@ def find_overlap(trained_on: Sequence[TrainedOn], validation: ShardReader) -> st
     for each in (each for each in suspects if hashes.intersection(each["hashes"].split())):
         remedy = f"val_fraction={each['val_fraction']:g} or less" if each["unit"] == unit else "the same settings"
         return (
-            f"its validation split holds text that the model, or a parent of it, was trained on as '{each['name']}'; "
-            f"prepare it with {remedy}, or use other text"
+            "its validation split comes from the text that the model, or a parent of it, trains on as "
+            f"'{each['name']}'; prepare it with {remedy}, or use other text"
         )
     return None
 

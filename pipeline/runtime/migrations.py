@@ -43,7 +43,7 @@ RELEASED_TRAINING_CODE = {
     "optim.schedule wsd": "0.5 1 0.775 0.325",
     "optim.schedule cosine": "0.5 0.8682 0.37779 0.13425",
 }
-RELEASED_SCORING_CODE = "13.098 11.707"
+RELEASED_SCORING_CODE = "13.098 11.707 0.049159 -0.071828 0.41212 0.20138"
 
 
 def upgrade_recipe(recipe: Mapping[str, Any]) -> Record:
@@ -103,6 +103,16 @@ def _find_run(run_id: str, places: list[Path]) -> tuple[Path, Record] | None:
         with suppress(UserError):
             if path.is_file() and (info := read_json(path)).get("id") == run_id:
                 return path.parent, upgrade_run(info)
+    return None
+
+
+def weights_first_scored(info: Record, run: Path) -> str | None:
+    """Before 0.3.0, run.json did not name the final weights. Once a run is pruned, only its evaluations may."""
+    for path in sorted(run.glob("*/evaluation.json"), key=lambda path: path.stat().st_mtime):
+        with suppress(UserError, KeyError):
+            record = read_json(path)
+            if (record["lineage"]["run_id"], record["lineage"]["step"]) == (info["id"], info["steps"]):
+                return record["weights_sha256"]
     return None
 
 

@@ -25,7 +25,7 @@ from pipeline.runtime import migrations
 from pipeline.runtime.checkpoint import Checkpoint
 from pipeline.runtime.experiment import Experiment
 from pipeline.runtime.provenance import code_state, package_versions
-from pipeline.runtime.weights import CHECKS, CONFIG, WEIGHTS, content_hash
+from pipeline.runtime.weights import CHECKS, CONFIG, WEIGHTS, content_hash, identify_weights, stamp_of
 
 FORMAT_VERSION = 1
 Outcome = Literal["finished", "stopped", "diverged", "failed"]
@@ -186,12 +186,19 @@ class RunFolder:
             return Checkpoint.open(self.final_checkpoint).sha256[WEIGHTS]
         with suppress(UserError):
             return self.info().get("weights_sha256") or read_json(self.model / CHECKS).get("weights_sha256")
-        return None
+        return migrations.weights_first_scored(self.info(), self.path)
 
     def has_changed_weights(self) -> bool:
         """Whether model/ holds other weights than training ended with, through damage or on purpose."""
         trained = self.has_weights() and self.trained_weights()
-        return bool(trained) and trained != content_hash(self.model / WEIGHTS)
+        return bool(trained) and trained != identify_weights(self.model / WEIGHTS, self.info())["weights_sha256"]
+
+    def describe_state(self) -> str:
+        """`state`, and what has become of a finished run's weights. It hashes them only if they were touched."""
+        if self.has_lost_weights():
+            return "finished, weights gone"
+        stamp = self.has_weights() and self.info().get("weights_stamp")
+        return "finished, weights changed" if stamp and self.has_changed_weights() else self.state()
 
     def install_model(self, checkpoint: Checkpoint) -> None:
         """Make `checkpoint` the final model. Other weights that stand there are set aside, never overwritten."""
@@ -200,8 +207,9 @@ class RunFolder:
             places = (self.path / f"model-set-aside-{number}" for number in itertools.count(1))
             aside = self.model.rename(next(place for place in places if not place.exists()))
             warn(f"{self.model}: held other weights than training ended with; they are kept in {aside}")
-        self.update({"weights_sha256": trained})
+        self.update({"weights_sha256": trained, "weights_stamp": None})
         checkpoint.copy_model(self.model)
+        self.update({"weights_stamp": stamp_of(weights)})
 
     def restore_changed_model(self) -> None:
         if self.has_changed_weights() and not self._restore():

@@ -43,11 +43,10 @@ def _status(label: str, run: RunFolder, members: list[Member]) -> RunStatus:
     status = RunStatus(dict.fromkeys(_COLUMNS, "") | {"run": label})
     try:
         status.row |= _identity(run, members)
-        status.row["state"] = state = run.state()
+        status.row["state"], state = run.describe_state(), run.state()
         status.row |= _progress(run, state)
         status.history += _describe_attempts(run, state)
         if run.has_lost_weights():
-            status.row["state"] = "finished, weights gone"
             status.history.append(run.why_weights_are_gone())
     except (UserError, OSError) as error:  # one damaged run must not hide the others
         status.row["state"] = "unreadable"

@@ -137,7 +137,8 @@ class PendingWork:
     def _held_folders(self) -> dict[Path, list[tuple[StudyFolder, Member]]]:
         """By run, the studies that have it as a member, including this study as it was last launched."""
         held: dict[Path, list[tuple[StudyFolder, Member]]] = {}
-        for study in _studies_in(self.study.folder.parent):
+        others = (study for study in _studies_in(self.study.folder.parent) if study.path != self.study.folder)
+        for study in (self.earlier, *others):
             for member in study.members:
                 held.setdefault(member.run.path, []).append((study, member))
         return held
@@ -157,13 +158,20 @@ class PendingWork:
                     ours = getattr(member, field)
                 elif getattr(member, field) == usual and study.measured_with.get(usual) != key:
                     is_taken = True
-            is_free = not is_taken and (ours == usual or not any(request.out.glob("*.json")))
+            is_free = not is_taken and (ours == usual or _is_vacant(request, run_work.run))
             names = dict.fromkeys(filter(None, (ours, usual, f"{usual}-{key}")))
             moved = {name: request.model_copy(update={"out": run_work.run.path / name}) for name in names}
             answered = (name for name in names if run_work.is_answered(moved[name]))
             name = next(answered, usual if is_free else f"{usual}-{key}")
             change: Tree = {field: name}
             run_work.requests[at], run_work.member = moved[name], replace(run_work.member, **change)
+
+
+def _is_vacant(request: Request, run: RunFolder) -> bool:
+    """Whether the request's folder holds no result, or only one that is known to be wrong."""
+    with suppress(UserError, KeyError):
+        return not request.result.status(of=run).holds
+    return False
 
 
 def _studies_in(folder: Path) -> Iterator[StudyFolder]:
@@ -240,6 +248,8 @@ def requests_of(study: Study, config: RunConfig) -> list[Request]:
     requests: list[Request] = []
     if (settings := study.settings.evaluate) is not False:
         chosen = {"task_data": Path(config.run.root) / TASK_DATA} | settings
+        if chosen.get("tasks") and not chosen["task_data"]:  # only a copy of the rows shows when they change
+            chosen["task_data"] = Path(config.run.root) / TASK_DATA
         if chosen.get("tasks") in ("none", []):
             chosen |= {"tasks": None, "task_data": None}
         chosen |= {} if is_looped else {"loops": 1}

@@ -12,6 +12,7 @@ import torch
 from pydantic import TypeAdapter
 
 import data_prep
+from data_prep.manifest import MANIFEST
 from looped_common.errors import UserError
 from looped_common.files import read_json, write_json
 from looped_common.lock import WriterLock
@@ -38,7 +39,7 @@ from pipeline.study.pending import (
     fetch_validation_data,
     requests_of,
 )
-from pipeline.train.job import Job, OtherRun, preflight, with_absolute_paths
+from pipeline.train.job import Job, OtherRun, check_held_out, preflight, with_absolute_paths
 from pipeline.train.plugins import load_plugins
 
 _EXPECTED = (UserError, ModelError, OSError)
@@ -98,6 +99,8 @@ def _needs_training(job: Job, run_work: RunWork) -> bool:
     run.restore_deleted_model()
     if job.is_done and run.has_lost_weights():
         raise UserError(f"{run.path}: has results to make, but {run.why_weights_are_gone()}")
+    scored = {data for request in run_work.requests for data in request.sources if (data / MANIFEST).is_file()}
+    check_held_out(job, sorted(scored))
     return not job.is_done
 
 
@@ -258,4 +261,4 @@ def _fetch_inputs(study: Study) -> None:
     if study.settings.evaluate is not False:
         request = requests_of(study, with_absolute_paths(study.arms[0].config))[0]
         assert isinstance(request, evaluate.EvalRequest)
-        snapshot_tasks(request, download="task_data" not in study.settings.evaluate)
+        snapshot_tasks(request, download=not study.settings.evaluate.get("task_data"))

@@ -29,6 +29,7 @@ RUN_FILES = ["config.yaml", "data_manifest.json", "deepspeed.json"]
 SCORE_KEY = re.compile(r"eval(_partial)?(_at_K|_detail|_by_step)?/")
 _STATUS = {"not started": "SCHEDULED", "stopped": "KILLED", "diverged": "FAILED"}  # the others keep their names
 _EVALUATION_TAGS = ("weights_sha256", "data_fingerprint", "partial", "limit", "sequences", "precision", "headline")
+_MAX_TEXT = 5000
 _LOSSES = (scores.VALIDATION, scores.SOURCE)
 _SOURCE_KEYS = ("dataset", "revision")
 
@@ -60,7 +61,7 @@ class Entry:
     ended: float | None = None
     launched: float = 0  # when the last attempt began
     model: tuple[str, int] | None = None  # its folder and its step
-    params: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, str] = field(default_factory=dict)
     tags: dict[str, Any] = field(default_factory=dict)
     scores: list[Point] = field(default_factory=list)
     datasets: list[Dataset] = field(default_factory=list)
@@ -104,7 +105,7 @@ def _describe_run(folder: Path) -> Entry:
     entry.artifacts |= {f"plugins/{name}": source.encode() for name, source in plugins.items()}
     sources = {key: ", ".join(filter(None, (each.profile["source"][key] for each in data))) for key in _SOURCE_KEYS}
     entry.tags = {
-        "looped.state": state,
+        "looped.state": run.describe_state(),
         "looped.checkpoint": run.checkpoint(saved[-1]) if saved else None,
         "looped.data.fingerprint": info["recipe"].get("data.fingerprint", data[0].profile["fingerprint"]),
         "looped.data.source": sources["dataset"],
@@ -122,9 +123,7 @@ def _describe_run(folder: Path) -> Entry:
         _add_attempt(entry, attempt)
     if state != "running" and attempts:
         entry.ended = attempts[-1].ended or last.get("time")
-    if run.has_lost_weights():
-        entry.tags["looped.state"] = "finished, weights gone"
-    elif state == "finished":
+    if run.has_weights():
         entry.model, entry.tags["looped.model"] = (str(run.model), info["steps"]), run.model
     none = "deleted" if state == "finished" else "none yet"
     # The UI hides the commit's tag, and cuts paths short.
@@ -172,7 +171,7 @@ def _add_attempt(entry: Entry, attempt: Attempt) -> None:
     }
 
 
-def _searchable(recipe: dict[str, Any]) -> dict[str, Any]:
+def _searchable(recipe: dict[str, Any]) -> dict[str, str]:
     """The experiment's dotted keys, and before them the short ones that tell arms apart."""
     names = {"optimizer": "optim.name", "seed": "train.seed"}
     names |= {name: f"model.{name}" for name in ("family", "layout", "variant")}
@@ -185,7 +184,7 @@ def _searchable(recipe: dict[str, Any]) -> dict[str, Any]:
         schemes = (f"{part}:{recipe[f'model.{part}']}" for part in ("initial", "history", "time"))
         short["conditioning"] = "+".join(each for each in schemes if not each.endswith(":none")) or "none"
     nested = flatten({key: recipe[key] for key in ("model.options", "data.mix") if recipe.get(key)})
-    return {_key(key): value for key, value in (short | recipe | nested).items()}
+    return {_key(key): as_text(value) for key, value in (short | recipe | nested).items()}
 
 
 def trainer_of(evaluation: Path) -> RunFolder | None:
@@ -284,7 +283,8 @@ def _describe_study(folder: Path) -> Entry:
     entry.tags[NOTE] = markdown_table(["arm", "seed", "baseline", "run", "state"], rows)
     report = sorted(path.relative_to(study.report).as_posix() for path in study.report.rglob("[!.]*"))
     entry.artifacts = _read_files(study.report, report, "report/")
-    entry.members = {source: (each.title, each.baseline or "") for source, each in parts_of(study).items()}
+    entry.members = {("run", run.path): ("", "") for run in study.runs}  # these may still be tagged as its arms
+    entry.members |= {source: (each.title, each.baseline or "") for source, each in parts_of(study).items()}
     return entry
 
 
@@ -300,6 +300,11 @@ def parts_of(study: StudyFolder) -> dict[Source, Member]:
 
 def study_id(folder: Path) -> str:
     return sha256_json(str(folder))[:32]
+
+
+def as_text(value: object) -> str:
+    """`value` as a tag or a parameter."""
+    return str(value)[:_MAX_TEXT]
 
 
 def safe_name(text: str) -> str:

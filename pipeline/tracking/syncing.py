@@ -91,15 +91,18 @@ class Follower:
                 except UserError as error:
                     problems.append(f"{error}; this {kind} is not mirrored")
             if any_gone:
-                mirror.sweep(self._folder.resolve())
+                mirror.runs.sweep(self._folder.resolve())
         kinds = {looped_id: kind for looped_id, kind in kinds.items() if looped_id not in mirror.left_deleted}
         plurals = {"run": "runs", "evaluation": "evaluations", "study": "studies"}
         held = ", ".join(f"{n} {kind if n == 1 else plurals[kind]}" for kind, n in Counter(kinds.values()).items())
-        changes = f"{count} updated" if (count := len(mirror.changed)) else "nothing had changed"
+        changes = f"{count} updated" if (count := len(mirror.runs.changed)) else "nothing had changed"
         changes += f", {len(problems)} skipped" if problems else ""
         if mirror.left_deleted:
             changes += f"; {len(mirror.left_deleted)} that you deleted there stay so, until you add --restore-deleted"
-        self.experiment, self.summary = mirror.experiment, f"Mirrored {held or 'nothing'} to {self._store} ({changes})"
+        self.experiment, self.summary = (
+            mirror.runs.experiment,
+            f"Mirrored {held or 'nothing'} to {self._store} ({changes})",
+        )
         return problems
 
 
@@ -135,7 +138,10 @@ def _stamp(kind: Kind, folder: Path) -> object:
             study = StudyFolder.open(folder)
             files += [*study.report.rglob("*"), *(path / MARKS[part] for part, path in parts_of(study))]
             runs = [member.run for member in study.everyone]
-        states = [run.state() for run in runs], kind != "study" and status_of(folder / "eval" if runs else folder)
+        states = (
+            [run.describe_state() for run in runs if run.exists()],
+            kind != "study" and status_of(folder / "eval" if runs else folder),
+        )
         return states, {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
     return object()  # a file came or went just now
 

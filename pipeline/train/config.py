@@ -10,8 +10,7 @@ from pydantic import model_validator
 
 from looped_common.errors import UserError
 from looped_common.settings import Settings, Tree, flatten, merge, validate
-from pipeline.inference.loading import open_model
-from pipeline.model import MAX_LOOPS, ModelConfig
+from pipeline.model import MAX_LOOPS, ModelConfig, ModelFolder
 from pipeline.model.registry import LOADED, Plugin, blame_plugin
 from pipeline.runtime.experiment import LENGTHS, Experiment
 from pipeline.runtime.run_folder import run_of, weights_at
@@ -163,8 +162,8 @@ def _validate(tree: Tree, source: str) -> RunConfig:
 
 def _inherited_model(origin: Path) -> Tree:
     """The model keys that `train.init_from` supplies, if the folder is there yet."""
-    if run := run_of(origin):
-        run.restore_deleted_model()
-    if not origin.is_dir():
-        return {}
-    return open_model(origin).config.as_dict() | {"max_position_embeddings": None}
+    if (run := run_of(origin)) and run.has_lost_weights():
+        keys = run.config()["model"]
+    else:
+        keys = ModelFolder.open(origin).config.as_dict() if origin.is_dir() else {}
+    return keys and keys | {"max_position_embeddings": None}

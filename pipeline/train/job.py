@@ -5,6 +5,7 @@ This happens before any rank starts, and changes no run.
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
@@ -13,12 +14,14 @@ from typing import Any
 
 from safetensors import safe_open
 
-from data_prep import Manifest, is_url, read_manifest, tokenizer_hash
+from data_prep import Manifest, ShardReader, is_url, read_manifest, tokenizer_hash
 from data_prep.manifest import MANIFEST
 from looped_common.errors import UserError
 from looped_common.progress import format_count, warn
 from looped_common.settings import Tree, merge, read_layers
-from pipeline.inference.loading import open_model
+from pipeline.inference.loading import open_parent
+from pipeline.inference.migrations import upgrade_lineage
+from pipeline.inference.training_data import TrainedOn, describe_training_data, find_overlap
 from pipeline.model import ModelConfig, ModelFolder
 from pipeline.model.config import FAMILIES
 from pipeline.model.cost import Cost, skeleton
@@ -94,6 +97,17 @@ class Job:
             inherited = inherited._replace(flops=flops_of_run(self.run) - own)
         return training_flops(config, seq_len, self.steps, inherited, until)
 
+    def trained_on(self, origin: str | Path | None, fetch: bool = False) -> list[TrainedOn]:
+        """The run's data, and that of the weights at `origin`, from which it starts. A URL's shards need a `fetch`."""
+        before = lineage_of(origin).get("trained_on", [])
+        own = [
+            describe_training_data(
+                each.name, each.manifest, each.reader("train") if fetch or not is_url(each.location) else None
+            )
+            for each in self.stream.sources
+        ]
+        return list({each["fingerprint"]: each for each in (*before, *own)}.values())
+
     def describe(self) -> dict[str, Any]:
         """run.json, but for the run's id and the time of its creation."""
         experiment, seq_len, flops = self.experiment, self.manifest.seq_len, self.flops()
@@ -129,6 +143,8 @@ def preflight(config: RunConfig, ranks: int) -> Job:
     job = replace(job, parent=parent, stream=_continued(job, parent))
     _check_data(job)
     check_gradients(config, run)
+    if config.train.validate_every and (config.train.parent or config.data.mix):
+        check_held_out(job, [source.folder for source in stream.sources if not is_url(source.location)])
     if run.is_finished():
         _check_final_model(job)
     return job
@@ -178,6 +194,9 @@ def read_config_layers(path: Path) -> list[Tree]:
     if not all(map(_fingerprint, map(Path, given))):
         weights = {location: source["weight"] for location, source in found.items()}
         changes |= {"data.mix": weights} if config["data"].get("mix") else {"data.path": next(iter(found))}
+        if isinstance(may_repeat := config["train"]["allow_repeats"], list):
+            renamed = {source["name"]: Path(location).name for location, source in found.items()}
+            changes["train.allow_repeats"] = [renamed.get(Path(name).name, name) for name in may_repeat]
     if parent and (place := config["train"][parent["kind"]]) and not Path(place).exists():
         is_beside = weights_at(moved(place)) == parent["weights_sha256"]
         changes[f"train.{parent['kind']}"] = str(moved(place)) if is_beside else place
@@ -300,7 +319,7 @@ def _context_length(config: RunConfig, run: RunFolder, seq_len: int) -> int:
         return seq_len
     if run.has_begun():
         return run.info()["recipe"]["model.max_position_embeddings"]
-    return max(seq_len, open_model(config.train.parent).config.max_position_embeddings or 0)
+    return max(seq_len, open_parent(config.train.parent).config.max_position_embeddings or 0)
 
 
 def _check_final_model(job: Job) -> None:
@@ -322,6 +341,15 @@ def check_code(folder: ModelFolder, config: RunConfig) -> None:
 
 
 # Its data
+
+
+def check_held_out(job: Job, folders: Iterable[Path]) -> None:
+    """Stop before the first step if the run would later be scored on text that it trains on."""
+    if not job.run.has_progress():
+        trained_on = job.trained_on(job.config.train.parent)
+        for folder in folders:
+            if overlap := find_overlap(trained_on, ShardReader(folder, "val")):
+                raise UserError(f"{folder}: {overlap}")
 
 
 def _continued(job: Job, parent: dict[str, Any] | None) -> Stream:
@@ -371,6 +399,11 @@ def _check_data(job: Job) -> None:
 # Its parent
 
 
+def lineage_of(origin: str | Path | None) -> dict[str, Any]:
+    folder = open_parent(origin) if origin else None
+    return upgrade_lineage(folder.lineage, folder.path) if folder else {}
+
+
 def inherited_by(config: RunConfig, seq_len: int) -> Inherited:
     """The steps and FLOPs that a fork inherits. Nothing, unless the run is a fork whose checkpoint is there."""
     path = config.train.fork_from
@@ -386,7 +419,7 @@ def _check_parent(job: Job) -> dict[str, Any] | None:
     kind = "fork_from" if config.train.fork_from else "init_from"
     if not (path := config.train.parent):
         return None
-    parent = open_model(path)
+    parent = open_parent(path)
     if (parent.path / TOKENIZER).is_file() and tokenizer_hash(parent.tokenizer) != manifest.tokenizer_hash:
         raise UserError(f"train.{kind}: {path} has another tokenizer than the data; pack with {parent.tokenizer}")
     _check_layers(config.model, parent.config, kind)

@@ -22,8 +22,8 @@ from looped_common.lock import WriterLock
 from looped_common.progress import Progress, format_count, note, warn
 from pipeline.inference.batches import MicroBatch
 from pipeline.inference.heldout import HeldOut, HeldOutSource, sequence_losses
-from pipeline.inference.migrations import upgrade_lineage
-from pipeline.inference.training_data import describe_training_data, find_overlap
+from pipeline.inference.loading import open_parent
+from pipeline.inference.training_data import find_overlap
 from pipeline.model import MAX_LOOPS, LoopedLM, LoopState, ModelError, ModelFolder
 from pipeline.model.cost import count_parameters, skeleton
 from pipeline.model.looped_lm import assemble
@@ -39,7 +39,7 @@ from pipeline.train.cost import Meter
 from pipeline.train.draws import Paths
 from pipeline.train.engine import Engine
 from pipeline.train.fused import find_obstacle
-from pipeline.train.job import Job, check_code, preflight
+from pipeline.train.job import Job, check_code, lineage_of, preflight
 from pipeline.train.memory import choose_batch, estimate_memory, heaviest_paths, is_compiled, reserve
 from pipeline.train.probe import trains_exit_gate
 from pipeline.train.profiling import Profiler, phase
@@ -137,8 +137,7 @@ def _find_start(job: Job, attempt: int) -> Checkpoint | None:
 def _describe_lineage(job: Job, start: Checkpoint | None) -> Record:
     """Where the weights come from. They inherit the training data of the weights that they start from."""
     origin = start.path if start else job.config.train.init_from
-    before = upgrade_lineage((folder := ModelFolder.open(origin)).lineage, folder.path) if origin else {}
-    own = [describe_training_data(each.name, each.manifest, each.reader("train")) for each in job.stream.sources]
+    had_untrained_gate = job.config.model.has_exit_gate and lineage_of(origin).get("has_untrained_exit_gate", True)
     return {
         "run_id": job.run.info()["id"],
         "run_dir": str(job.run.path),
@@ -146,10 +145,8 @@ def _describe_lineage(job: Job, start: Checkpoint | None) -> Record:
         "recipe": job.experiment.stored(),
         "data_fingerprint": job.experiment.data_fingerprint,
         "sources": {each.manifest.fingerprint: each.location for each in job.stream.sources},
-        "trained_on": list({each["fingerprint"]: each for each in (*before.get("trained_on", ()), *own)}.values()),
-        "has_untrained_exit_gate": job.config.model.has_exit_gate
-        and before.get("has_untrained_exit_gate", True)
-        and not trains_exit_gate(job.config),
+        "trained_on": job.trained_on(origin, fetch=True),
+        "has_untrained_exit_gate": had_untrained_gate and not trains_exit_gate(job.config),
         **{key: value for key, value in (job.parent or {}).items() if key == "end_tokens"},
     }
 
@@ -260,7 +257,7 @@ def first_model(config: RunConfig, checkpoint: Checkpoint | None) -> LoopedLM:
     torch.manual_seed(config.train.seed)
     weights: dict[str, torch.Tensor] = dict(LoopedLM(config.model).named_parameters())
     if config.train.init_from:
-        weights |= ModelFolder.open(config.train.init_from).read_weights()
+        weights |= open_parent(config.train.init_from).read_weights()
     return assemble(config.model, weights, "train.init_from", copy=bool(config.train.init_from))
 
 
@@ -293,7 +290,11 @@ def _build_engine(job: Job, shape: BatchShape, ranks: Ranks, start: Checkpoint |
 
 
 def _open_heldout(job: Job, trained_on: Sequence[Record], ranks: Ranks) -> HeldOut:
-    """The first validation sequences of each source, but for a source whose text the model is trained on elsewhere."""
+    """The first validation sequences of each source.
+
+    Preflight refuses a source whose text the model trains on. It cannot see a URL's text, and it lets a run
+    that has begun go on.
+    """
     train, sources = job.config.train, []
     for source in job.stream.sources if train.validate_every else ():
         reader = source.reader("val")

@@ -9,9 +9,14 @@ from contextlib import closing
 import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from data_prep import ShardReader, read_manifest
+from looped_common.settings import parse_overrides
 from pipeline import TextGenerator, load_model
+from pipeline.runtime.run_folder import RunFolder
+from pipeline.study.arms import load_study
+from pipeline.study.pending import PendingWork
 from tests.commands import looped
 from tests.release import stored
 from tests.release.stored import V1, assert_same_table
@@ -154,3 +159,25 @@ def test_a_sync_of_the_moved_store_gives_the_same_runs(released):
     # The release leaves what was typed in the old experiment; anywhere will do.
     client = stored.mlflow_client(runs)
     assert client.search_runs([each.experiment_id for each in client.search_experiments()], "tags.verdict = 'keep'")
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_current"), [([], True), (["evaluate.loops=1"], False), (["evaluate.limit=3"], False)]
+)
+def test_scores_of_a_deleted_model_stand_only_for_what_was_asked(released, changes, is_current):
+    pending = PendingWork(load_study("tiny.yaml", parse_overrides(changes)))
+    for run in released.glob("runs/qwen-*"):
+        shutil.rmtree(run / "model")
+    pending.list_members()
+    states = {work.requests[0].status().state for work in pending.members}
+    assert states == {"weights gone"} if is_current else "weights gone" not in states
+
+
+def test_changed_weights_of_a_pruned_run_are_not_taken_for_the_trained_ones(released, run):
+    shutil.rmtree(run / "checkpoints")
+    assert not RunFolder(run).has_changed_weights()
+    save_file(
+        {name: 0.5 * each for name, each in load_file(run / "model/model.safetensors").items()}, run / "model/new"
+    )
+    (run / "model/new").replace(run / "model/model.safetensors")
+    assert RunFolder(run).has_changed_weights()

@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import math
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from data_prep import Recipe, prepare, read_manifest
 from looped_common.errors import UserError
 from pipeline import TextGenerator, load_model
 from pipeline.evaluate import read_record, read_scores
+from pipeline.inference.heldout import HeldOut
 from pipeline.inference.probe import probe_scoring
 from pipeline.model import block
 from pipeline.runtime import migrations
@@ -112,17 +114,17 @@ def test_text_that_a_model_or_its_parent_trained_on_is_not_held_out(data, tmp_pa
     Path("renamed.jsonl").write_text("".join(reversed(Path("text.jsonl").read_text().splitlines(True))))
     pack("disguised", input=["renamed.jsonl"], val_fraction=0.5)
     for model, command, scored in ((parent, "eval", data), (child, "eval", "disguised"), (child, "analyze", data)):
-        assert "was trained on as 'data'" in refusal(capsys, command, model, "--data", scored, "--out", "out")
+        assert "trains on as 'data'" in refusal(capsys, command, model, "--data", scored, "--out", "out")
 
     unseen = pack("unseen", input=[make_data(tmp_path / "third", seed=2).parent / "text.jsonl"], val_fraction=0.5)
     for scored in (pack("smaller", val_fraction=0.05), unseen):
         assert looped("eval", child, "--data", scored, "--loops=2", "--out", "out") == 0
 
 
-@pytest.mark.parametrize("at_a_url", [False, True])
-def test_a_study_scores_the_items_that_its_task_file_has_now(data, tmp_path, trainers, at_a_url):
+@pytest.mark.parametrize(("at_a_url", "more"), [(False, {}), (True, {}), (True, {"task_data": None})])
+def test_a_study_scores_the_items_that_its_task_file_has_now(data, tmp_path, trainers, at_a_url, more):
     with FileServer(tmp_path) as server:
-        write_study(data, evaluate={"tasks": "next.yaml", "loops": 2})
+        write_study(data, evaluate={"tasks": "next.yaml", "loops": 2, **more})
         for items in (10, 14):
             write_task(f"{server.url}/items.jsonl" if at_a_url else "items.jsonl", items)
             assert table(study()).set_index("measure").n["next"] == items
@@ -141,14 +143,14 @@ def test_a_snapshot_that_a_study_names_must_be_of_the_tasks_rows(data, capsys):
 
 @pytest.mark.parametrize("pattern", ["texts", "texts/*"])
 @pytest.mark.parametrize(
-    ("name", "content"), [("b.csv", b"text\nw1\n"), ("b.jsonl.xz", lzma.compress(b'{"text": "w1"}'))]
+    ("name", "content"), [("b.txt", b"w1"), ("b.csv", b"text\nw1\n"), ("b.jsonl.xz", lzma.compress(b'{"text": "w1"}'))]
 )
 def test_a_file_that_is_added_to_the_input_is_never_ignored(data, pattern, name, content):
     Path("texts").mkdir()
     shutil.copy("text.jsonl", "texts/a.jsonl")
     pack("packed", input=[pattern])
     Path("texts", name).write_bytes(content)
-    with pytest.raises(UserError, match=r"1 input file\(s\), not 2|b\.csv: was added"):
+    with pytest.raises(UserError, match=r"1 input file\(s\), not 2|b\.\w+: was added"):
         pack("packed", input=[pattern])
 
 
@@ -306,6 +308,7 @@ def test_weights_that_were_changed_on_purpose_are_set_aside(data):
     folder = study()
     run, before = folder.members[0].run, table(folder)
     changed = change_weights(run)
+    assert run.describe_state() == "finished, weights changed"
     assert looped("report", "mine") == 0 and table(folder).empty
     assert table(study()).equals(before)
     assert (run.path / "model-set-aside-1/model.safetensors").read_bytes() == changed
@@ -344,3 +347,36 @@ def test_every_command_agrees_on_a_run_whose_weights_are_gone(data, trainers, ca
     assert "weights are gone" in refusal(capsys, "eval", run.path, "--data", data, "--out=out")
     assert "weights are gone" in study("evaluate.loops=3", code=1).members[0].error
     assert len(trainers.steps) == 1
+
+
+def test_a_study_that_would_score_its_own_training_text_stops_before_any_step(data, trainers, capsys):
+    wider = pack("wider", val_fraction=0.5)
+    write_study(data, evaluate={"tasks": "none", "data": str(wider)})
+    assert "trains on as 'data'" in study(code=1).members[0].error
+    train(data, "mixed", code=1, **{"data.path": None, "data.mix": {str(data): 1, str(wider): 1}})
+    assert "trains on as 'data'" in capsys.readouterr().err and not trainers.steps
+
+
+def test_an_edit_to_how_losses_are_averaged_makes_scores_out_of_date(data, monkeypatch):
+    write_study(data, seeds=[1])
+    before = scores_of(study())["validation_loss"]
+    monkeypatch.setattr(HeldOut, "loss", lambda self, losses, real=HeldOut.loss: real(self, losses) / math.log(2))
+    assert scores_of(study())["validation_loss"] == approx(before / math.log(2))
+
+
+def test_a_parents_deleted_weights_block_no_child(data, trainers):
+    parent = RunFolder(train(data, "parent", **{"model.time": "loop_gate"}))
+    shutil.rmtree(parent.model)
+    write_study(data, {"train.init_from": str(parent.path)})
+    before = table(folder := study())
+    assert load_model(folder.members[0].run.path).config.time == "loop_gate" and not parent.has_weights()
+    shutil.rmtree(parent.checkpoints)
+    assert table(study()).equals(before) and len(trainers.steps) == 2
+
+
+def test_a_renamed_source_may_still_repeat(data, tmp_path):
+    other = make_data(tmp_path / "more", seed=1).rename("other")
+    mix = {"data.path": None, "data.mix": {str(data): 1, str(other): 1}, "train.allow_repeats": ["other"]}
+    run = train(data, "run", **mix)
+    other.rename("a_other")
+    assert looped("train", run / "config.yaml") == 0

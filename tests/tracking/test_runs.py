@@ -141,7 +141,7 @@ def test_a_run_restored_from_a_backup_loses_its_later_points_and_keeps_what_the_
     first = store.run("arm").info.run_id
     store.client.set_tag(first, "verdict", "keep")
     store.client.log_param(first, "reviewer", "2")
-    store.client.log_metric(first, "human_score", 4, step=7)
+    store.client.log_metric(first, "eval/human_score", 4, step=7)
     store.client.log_text(first, "a thought", "notes/one.txt")
     store.client.delete_tag(first, "mlflow.note.content")
 
@@ -150,7 +150,7 @@ def test_a_run_restored_from_a_backup_loses_its_later_points_and_keeps_what_the_
     sync(runs)
     now = store.run("arm")
     assert store.history("arm") == losses(range(1, 21))
-    assert now.data.metrics == {"loss": 1 / 20, "lr": 0.001, "human_score": 4}
+    assert now.data.metrics == {"loss": 1 / 20, "lr": 0.001, "eval/human_score": 4}
     assert (now.data.tags["verdict"], now.data.params["reviewer"]) == ("keep", "2")
     assert store.artifact("arm", "notes/one.txt", tmp_path) == "a thought"
     assert "mlflow.note.content" not in now.data.tags and not store.models()

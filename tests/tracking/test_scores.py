@@ -53,9 +53,11 @@ def test_more_loop_counts_extend_the_same_run(run, store):
 
 @pytest.mark.parametrize(("again", "points"), [({1: 0.25, 4: 0.0}, [(4, 0.25), (10, 0.0)]), ({1: 0.25}, [(4, 0.25)])])
 def test_a_redone_evaluation_leaves_no_old_score(run, store, again, points):
+    store.client.set_logged_model_tags(store.models()[0].model_id, {"verdict": "mine"})
     evaluate_run(run, again)
     sync(run.evaluation)
     [model] = store.models()
+    assert model.tags["verdict"] == "mine"
     assert store.history("arm", "eval/overall") == points
     assert sorted((m.step, m.value) for m in model.metrics if m.key == "eval/overall") == points
     assert store.history("arm") == losses(range(1, 7))

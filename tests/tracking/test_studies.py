@@ -14,6 +14,7 @@ from tests.tracking.folders import (
     take_steps,
     write_study,
 )
+from tests.tracking.reading import Reader
 
 
 def test_a_study_is_a_parent_run_with_its_report(runs, store, data, tmp_path):
@@ -106,3 +107,14 @@ def test_a_study_holds_its_trials_and_its_own_scores_of_a_shared_run(runs, store
 
     scores = {run.info.run_name: run.data.metrics.get("eval/overall") for run in store.runs("tags.`study.s` != ''")}
     assert scores == {"base, seed 42": 0.5, "base, seed 42, scored for s": 0.25, "base lr=0.01, seed 42": None}
+
+
+def test_a_run_that_a_study_dropped_as_it_moved_is_no_longer_its_arm(runs, store, data, tmp_path):
+    old = write_study(runs, "s", {"a": finished_run(runs / "old", data)})
+    sync(runs)
+    moved = runs.rename(tmp_path / "moved")
+    study = write_study(moved, "s", {"a": finished_run(moved / "new", data)})
+    replace(study, dropped=[RunFolder(moved / old.members[0].run.path.name)]).write()
+    sync(moved)
+    [arm] = Reader(moved / "mlflow.db").runs("tags.`study.s` != ''")
+    assert arm.data.tags["looped.folder"] == str(moved / "new")

@@ -124,7 +124,7 @@ def describe_python(packages, documented):
 
 def record_run_folders(release):
     """By the resolved keys, so that a built-in config may change without this record becoming wrong."""
-    from pipeline.study.arms import is_study, load_study
+    from pipeline.study.arms import is_study, load_study  # noqa: I001 (the last module is the releases' alone)
     from pipeline.study.lookup import load_config
     from pipeline.train.naming import run_dir
 

@@ -25,7 +25,7 @@ from huggingface_hub import hf_hub_download
 from lm_eval.models.huggingface import HFLM
 from pipeline.evaluate.exams import HarnessExam
 
-from data_prep import load_tokenizer
+from data_prep import Vocabulary
 from looped_common.progress import note
 from pipeline import LoopedLM, ModelConfig
 from pipeline.convert.importing import import_model
@@ -98,7 +98,7 @@ class Contest:
         self.model, self.scratch = model, data.parent
         definitions = find_definitions(*options_for(names).values() if len(names) > 1 else (names, ()), shots)
         self.tasks = load_tasks(definitions, data, None, FEWSHOT_SEED)
-        self.encoder = Encoder(load_tokenizer(self.scratch / "model"), EOS, model.config.context_length)
+        self.encoder = Encoder(Vocabulary.open(self.scratch / "model"), model.config.context_length)
         self.requests = []
         changes = {} if shots is None else {"num_fewshot": shots, "fewshot_split": "train" if shots else None}
         for task in stock_tasks(names, data, self.scratch, **changes).values():

@@ -24,7 +24,7 @@ def main(name: str, scratch: Path) -> int:
     job.run.create({"id": name}, {})
     job.run.rewind(job.run.begin_attempt(1, ranks.device.type), 0)
     engine = Engine(LoopedLM(job.config.model), job.config, BatchShape.derive(job.config.train, 1), ranks)
-    saver = Saver(job, engine, {})
+    saver = Saver(job, engine, {}, job.vocabulary(None))
 
     began = time.perf_counter()
     saver.save(1, [], {})

@@ -1,4 +1,4 @@
-"""Text in, token shards out, and the reader of those shards. Never imports torch."""
+"""Text in, token shards out, and the reader of those shards. Plain packing never imports torch."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from data_prep.generated import Level, read_task
     from data_prep.reader import Samples, ShardReader, verify
     from data_prep.remote import is_url, local_folder
-    from data_prep.steps import fetch, finish, prepare, prepare_part
+    from data_prep.steps import fetch, finish, prepare, prepare_part, warn_if_outdated, why_outdated
     from data_prep.tokenizer import load_tokenizer, tokenizer_hash
+    from data_prep.vocabulary import Vocabulary
 
 __all__ = [
     "IGNORE",
@@ -22,6 +23,7 @@ __all__ = [
     "Recipe",
     "Samples",
     "ShardReader",
+    "Vocabulary",
     "fetch",
     "finish",
     "is_url",
@@ -34,6 +36,8 @@ __all__ = [
     "read_texts",
     "tokenizer_hash",
     "verify",
+    "warn_if_outdated",
+    "why_outdated",
 ]
 
 # These names bring in NumPy, Arrow or tokenizers, so they load on first use.
@@ -41,6 +45,7 @@ _LAZY_MODULES = {
     "Level": "generated",
     "Samples": "reader",
     "ShardReader": "reader",
+    "Vocabulary": "vocabulary",
     "fetch": "steps",
     "finish": "steps",
     "is_url": "remote",
@@ -52,6 +57,8 @@ _LAZY_MODULES = {
     "read_texts": "documents",
     "tokenizer_hash": "tokenizer",
     "verify": "reader",
+    "warn_if_outdated": "steps",
+    "why_outdated": "steps",
 }
 
 if not TYPE_CHECKING:

@@ -5,8 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
-from tokenizers import Tokenizer
-
 from data_prep.inputs import (
     find_files,
     format_of,
@@ -16,12 +14,31 @@ from data_prep.inputs import (
     list_files,
     seeded_order,
 )
-from data_prep.manifest import MANIFEST, SPLITS, TASK, TOKENIZER, Manifest, Source, TokenizerRecord, read_manifest
-from data_prep.migrations import passed_over_then, with_every_format
-from data_prep.plan import Plan, Workspace, choose_task_bytes
+from data_prep.manifest import (
+    MANIFEST,
+    RULES,
+    SPLITS,
+    TASK,
+    TOKENIZER,
+    Manifest,
+    Source,
+    TokenizerRecord,
+    read_manifest,
+)
+from data_prep.migrations import (
+    as_read_today,
+    made_with_this_file,
+    passed_over_then,
+    rules_changed_for,
+    with_every_format,
+)
+from data_prep.plan import Plan, Workspace, choose_task_bytes, first_documents
+from data_prep.pretrained_vocabulary import resolve_vocabulary
 from data_prep.recipe import LATER_SETTINGS, Recipe
+from data_prep.rows import is_conversation
 from data_prep.shards import size_problem
-from data_prep.tokenizer import is_hub_name, load_tokenizer, resolve_tokenizer, tokenizer_hash
+from data_prep.tokenizer import is_hub_name, load_tokenizer, tokenizer_hash
+from data_prep.vocabulary import Vocabulary
 from looped_common.errors import UserError
 from looped_common.files import is_visible, write_text
 from looped_common.progress import note
@@ -33,7 +50,7 @@ class Claim:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.folder, self.workspace = recipe, recipe.out, Workspace(recipe.out)
-        self._found: tuple[Tokenizer, TokenizerRecord] | None = None
+        self._resolved: dict[bool, tuple[Vocabulary, TokenizerRecord]] = {}
         if self.folder.exists() and not self.folder.is_dir():
             raise UserError(f"{self.folder}: is a file; --out takes a folder")
         if self.workspace.is_foreign():
@@ -52,6 +69,8 @@ class Claim:
         if plan is None:
             return None
         self._check(plan)
+        if plan.rules < RULES and rules_changed_for(plan.settings, plan.candidates):
+            return None  # its finished tasks would have other targets than the rest
         if self.recipe.dataset:
             return plan
         if plan.candidates == self._local_files and all(map(is_untouched, plan.source.files)):
@@ -67,11 +86,9 @@ class Claim:
         recipe, damaged = self.recipe, self._manifest()
         if damaged:
             note(f"{self.folder}: a file is missing or cut short, so the data is made again")
-        if earlier := damaged or self.workspace.plan():
-            tokenizer, record = self.tokenizer(earlier.tokenizer), earlier.tokenizer
-        else:
-            self._check_vacant()
-            tokenizer, record = self._resolve()
+        earlier = damaged or self.workspace.plan()
+        if not earlier and recipe.kind not in ("answers", "ids"):
+            self._resolve(recipe.kind == "messages")  # a wrong tokenizer should not wait for the Hub's listing
         source, size = Source(), None
         if recipe.dataset:
             from data_prep.hub import list_dataset
@@ -82,6 +99,15 @@ class Claim:
         else:
             names, source.passed_over = self._local_files, [Path(name).name for name in self._passed_over]
             size = sum(Path(name).stat().st_size for name in names if Path(name).exists())
+        first = first_documents(source, recipe, names)
+        has_conversations = recipe.kind == "messages" or any(map(is_conversation, first))
+        if not earlier:
+            vocabulary, record = self._resolve(has_conversations)
+            self._check_vacant(record)
+        elif bool(earlier.tokenizer.chat) != has_conversations or (has_conversations and earlier.rules < RULES):
+            vocabulary, record = self._resolve_again(earlier.tokenizer, has_conversations)
+        else:
+            vocabulary, record = self.vocabulary(earlier.tokenizer), earlier.tokenizer
         plan = Plan(
             settings=recipe.defining_settings(),
             tokenizer=record,
@@ -89,26 +115,26 @@ class Claim:
             patterns=self._patterns,
             candidates=names,
             task_bytes=choose_task_bytes(recipe, size),
+            has_labelled_ids=recipe.kind == "ids" and bool(recipe.labels_column or dict in map(type, first)),
+            rules=RULES,
         )
-        write_text(self.folder / TOKENIZER, tokenizer.to_str())
+        write_text(self.folder / TOKENIZER, vocabulary.tokenizer.to_str())
         self.workspace.save("plan", plan)
         (self.folder / MANIFEST).unlink(missing_ok=True)
         return plan
 
-    def tokenizer(self, record: TokenizerRecord) -> Tokenizer:
-        if self._found is None and (self.folder / TOKENIZER).exists():
-            if tokenizer_hash(self.folder / TOKENIZER) != record.hash:
-                raise UserError(f"{self.folder / TOKENIZER}: was altered; delete it and run the command again")
-            return load_tokenizer(self.folder / TOKENIZER)
-        # A lost copy is fetched at the pinned commit, wherever the Hub's branch has moved since.
-        pinned = {
-            "tokenizer_revision": record.revision or self.recipe.tokenizer_revision,
-            "eos_token": record.eos_token,
-        }
-        tokenizer, found = self._found or resolve_tokenizer(self.recipe.model_copy(update=pinned))
+    def vocabulary(self, record: TokenizerRecord) -> Vocabulary:
+        known = [vocabulary for vocabulary, found in self._resolved.values() if found.hash == record.hash]
+        if known:
+            return Vocabulary.of_record(known[0].tokenizer, record)
+        if (path := self.folder / TOKENIZER).exists():
+            if (stored := Vocabulary.of_record(load_tokenizer(path), record)).hash != record.hash:
+                raise UserError(f"{path}: was altered; delete it and run the command again")
+            return stored
+        vocabulary, found = self._resolve_again(record, bool(record.chat))
         if found.hash != record.hash:
             self._refuse(f"another version of the tokenizer {record.name}")
-        return tokenizer
+        return Vocabulary.of_record(vocabulary.tokenizer, record)
 
     def _manifest(self) -> Manifest | None:
         if not is_visible(self.folder / MANIFEST):
@@ -124,26 +150,34 @@ class Claim:
         return manifest
 
     def _check(self, made: Plan | Manifest) -> None:
-        recipe, tokenizer = self.recipe, made.tokenizer
-        settings = flatten(made.settings)
+        recipe, settings = self.recipe, flatten(made.settings)
         wanted = dict.fromkeys(key for key in settings if key.partition(".")[0] in LATER_SETTINGS)
         for key, value in (wanted | flatten(recipe.defining_settings())).items():
             if settings.get(key) != value:
                 self._refuse(f"{key} {settings.get(key)}, not {value}")
         if recipe.dataset and recipe.revision not in (made.source.requested_revision, made.source.revision):
             self._refuse(f"revision {made.source.revision}, not {recipe.revision}")
+        self._check_vocabulary(made)
+
+    def _check_vocabulary(self, made: Plan | Manifest) -> None:
+        recipe, record = self.recipe, made.tokenizer
         is_pinned = (
             is_hub_name(recipe.tokenizer)
-            and recipe.tokenizer == tokenizer.name
-            and recipe.tokenizer_revision in (tokenizer.requested_revision, tokenizer.revision)
+            and recipe.tokenizer == record.name
+            and recipe.tokenizer_revision in (record.requested_revision, record.revision)
         )
-        if not is_pinned and self._resolve()[1].hash != tokenizer.hash:
-            self._refuse(f"another tokenizer ({tokenizer.name}, as it was then)")
-        if not is_pinned and self._resolve()[1].chat != tokenizer.chat:
-            self._refuse("another chat template")
-        eos_token = (recipe.eos_token or tokenizer.eos_token) if is_pinned else self._resolve()[1].eos_token
-        if eos_token != tokenizer.eos_token:
-            self._refuse(f"eos_token {tokenizer.eos_token}, not {eos_token}")
+        eos_token, starts_with_bos = recipe.eos_token or record.eos_token, bool(recipe.bos)
+        if not is_pinned:
+            now, is_older = self._resolve(bool(record.chat))[1], made.rules < RULES
+            if now.hash != record.hash and not (is_older and made_with_this_file(record, recipe.tokenizer)):
+                self._refuse(f"another tokenizer ({record.name}, as it was then)")
+            if now.chat and record.chat and not now.chat.renders_as(as_read_today(record.chat, now.chat, made.rules)):
+                self._refuse("another chat template")
+            eos_token, starts_with_bos = eos_token if is_older else now.eos_token, now.starts_with_bos
+        if eos_token != record.eos_token:
+            self._refuse(f"eos_token {record.eos_token}, not {eos_token}")
+        if starts_with_bos != record.starts_with_bos:
+            self._refuse(f"bos {record.starts_with_bos}, not {starts_with_bos}")
 
     def _input_difference(self, source: Source, read_all: bool) -> str | None:
         names, files = self._local_files, source.files
@@ -154,11 +188,11 @@ class Claim:
                 return f"an earlier version of {name}" if name == file.name else f"{file.name}, not {name}"
         return None
 
-    def _check_vacant(self) -> None:
+    def _check_vacant(self, record: TokenizerRecord) -> None:
         taken = [split for split in SPLITS if any((self.folder / split).glob("*"))]
         taken += [TASK] if self.recipe.generator and (self.folder / TASK).exists() else []
         tokenizer = self.folder / TOKENIZER
-        if tokenizer.exists() and tokenizer_hash(tokenizer) != self._resolve()[1].hash:
+        if tokenizer.exists() and tokenizer_hash(tokenizer) != record.hash:
             taken.append(TOKENIZER)
         if taken:
             problem = f"already holds {taken[0]}, and no {MANIFEST} says what that is"
@@ -175,9 +209,17 @@ class Claim:
                 "is not that of the other files; name it in `input` and choose another --out, or move it away"
             )
 
-    def _resolve(self) -> tuple[Tokenizer, TokenizerRecord]:
-        self._found = self._found or resolve_tokenizer(self.recipe)
-        return self._found
+    def _resolve(self, has_conversations: bool) -> tuple[Vocabulary, TokenizerRecord]:
+        if has_conversations not in self._resolved:
+            self._resolved[has_conversations] = resolve_vocabulary(self.recipe, has_conversations)
+        return self._resolved[has_conversations]
+
+    def _resolve_again(self, record: TokenizerRecord, has_conversations: bool) -> tuple[Vocabulary, TokenizerRecord]:
+        """At the pinned commit, wherever the Hub's branch has moved since."""
+        revision = record.revision or self.recipe.tokenizer_revision
+        pinned = self.recipe.model_copy(update={"tokenizer_revision": revision, "eos_token": record.eos_token})
+        vocabulary, found = resolve_vocabulary(pinned, has_conversations)
+        return vocabulary, found.model_copy(update={"requested_revision": record.requested_revision})
 
     def _in_order(self, names: list[str]) -> list[str]:
         return seeded_order(names, self.recipe.seed) if self.recipe.tokens and names else names

@@ -1,10 +1,11 @@
 """Files cut into pieces, and pieces read as batches of documents in Arrow."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,8 @@ import pyarrow.parquet as pq
 
 from data_prep.inputs import find_files, format_of
 from data_prep.recipe import Reading
-from data_prep.text_files import as_document, choose_columns, compression_of, line_starts, read_text_file, too_long
+from data_prep.rows import as_document, choose_columns
+from data_prep.text_files import compression_of, line_starts, read_text_file, too_long
 from looped_common.errors import UserError
 from looped_common.settings import validate
 
@@ -145,7 +147,7 @@ def _opening(path: Path) -> Iterator[None]:
 
 def _table_columns(schema: pa.Schema, reading: Reading, path: Path) -> list[str]:
     try:
-        names = choose_columns(schema.names, reading)
+        names = list(choose_columns(schema.names, reading).values())
     except LookupError as error:
         raise UserError(f"{path}: {error}") from error
     kind = schema.field(names[0]).type
@@ -199,12 +201,29 @@ def _read_arrow(path: Path, piece: FilePiece, reading: Reading) -> Iterator[tupl
 
 def _by_rows(table: pa.RecordBatch, reading: Reading, path: Path, first_row: int) -> Batch:
     documents: list[str | None] = []
+    columns = {name: table[own] for name, own in choose_columns(table.schema.names, reading).items()}
     try:
-        for values in zip(*table.columns, strict=True):
-            documents.append(as_document([value.as_py() for value in values], reading))
+        for row in range(len(table)):
+            cells = {name: _as_written(column[row].as_py(), column.type) for name, column in columns.items()}
+            documents.append(as_document(cells, reading))
     except ValueError as error:
         raise UserError(f"{path}, row {first_row + len(documents)}: {error}") from error
     return Batch.of(documents)
+
+
+def _as_written(value: Any, kind: pa.DataType) -> Any:
+    """Undo what Arrow does to nested values: it keeps JSON as text, and gives each object its column's every key."""
+    if value is None or not (isinstance(kind, pa.JsonType) or pa.types.is_nested(kind)):
+        return value
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        items = ((field.name, _as_written(value[field.name], field.type)) for field in kind)
+        return {key: item for key, item in items if item is not None}
+    if pa.types.is_map(kind):
+        return {key: _as_written(item, kind.item_type) for key, item in value}
+    inner = getattr(kind, "value_type", pa.null())
+    return value if pa.types.is_primitive(inner) else [_as_written(item, inner) for item in value]
 
 
 def _checked(column: pa.Array, path: Path, first_row: int) -> Batch:

@@ -1,5 +1,6 @@
 """manifest.json: what a data folder holds and where it came from. It is written last, so it marks completion."""
 
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,6 +11,7 @@ from looped_common.files import is_visible, read_json, sha256_file, sha256_json,
 
 FORMAT_VERSION = 2
 PLAIN_VERSION = 1  # of folders of plain text, which every release reads
+RULES = 2  # the edition of the rules by which rows become tokens and targets
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 TASK = "task.json"
@@ -43,11 +45,26 @@ def id_type(vocab_size: int) -> Literal["<u2", "<u4"]:
 
 
 class ChatTemplate(BaseModel):
-    template: str
-    tokens: dict[str, str]  # such as bos_token
+    template: str | dict[str, str]  # or several by name, such as default and tool_use
+    tokens: dict[str, str]  # those that it may name, such as bos_token
+    day: date | None = _if_set(None)  # what it takes for today, if it asks
+
+    def renders_as(self, other: "ChatTemplate") -> bool:
+        """Whether both are one template, with the same tokens under the names that it uses."""
+        used = [name for name in self.tokens | other.tokens if name in str(self.template)]
+        return self.template == other.template and all(self.tokens.get(key) == other.tokens.get(key) for key in used)
 
 
-class TokenizerRecord(BaseModel):
+class Conventions(BaseModel):
+    """How a tokenizer is used, which tokenizer.json does not say. A model's config.json has it as `vocabulary`."""
+
+    bos_token: str | None = _if_set(None)
+    starts_with_bos: bool = _if_set(False)  # of plain texts; a chat template writes its own
+    end_tokens: list[str] = _if_set([])  # those that end a generation, besides the separator
+    chat: ChatTemplate | None = _if_set(None)
+
+
+class TokenizerRecord(Conventions):
     name: str
     requested_revision: str | None = None
     revision: str | None = None
@@ -55,7 +72,6 @@ class TokenizerRecord(BaseModel):
     vocab_size: int
     eos_token: str
     eos_id: int
-    chat: ChatTemplate | None = _if_set(None)
 
     @property
     def dtype(self) -> Literal["<u2", "<u4"]:
@@ -122,6 +138,12 @@ class Manifest(BaseModel):
     val: Split
     has_labels: bool = _if_set(False)
     task: TaskRecord | None = _if_set(None)
+    rules: int = _if_set(1)
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether Looped decided how its documents start, and neither a chat template nor ready-made ids."""
+        return not (self.tokenizer.chat or "ids_column" in self.settings)
 
     @property
     def vocab_size(self) -> int:

@@ -1,13 +1,28 @@
 """Reading what earlier releases began or made, so that their folders still belong to their recipes."""
 
+import glob
+import io
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import redirect_stderr, suppress
+from datetime import date
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from data_prep.inputs import is_untouched, list_files
-from data_prep.manifest import MANIFEST, Manifest
-from looped_common.files import sha256_json
+from tokenizers import Tokenizer
 
+from data_prep.inputs import has_same_content, is_untouched, list_files
+from data_prep.manifest import MANIFEST, RULES, ChatTemplate, Manifest, TokenizerRecord, read_manifest
+from data_prep.recipe import Recipe
+from data_prep.tokenizer import content_hash, is_hub_name, load_tokenizer
+from looped_common.errors import UserError
+from looped_common.files import read_json, sha256_json, write_json
+from looped_common.progress import note
+
+_VERDICT = "rechecked.json"
+_MOST_RECHECKED_BYTES = 200_000_000
+_RELEASED_DAY = date(2025, 1, 1)  # what chat templates took for today
 _READABLE = re.compile(r"(?i).*\.(parquet|pq|jsonl?|ndjson|te?xt|md)(\.(gz|gzip|zstd?))?")
 _PAPERWORK = re.compile(r"(?i).*/(readme|licen[cs]e)\.\w+")
 
@@ -29,3 +44,70 @@ def passed_over_then(names: list[str], manifest: Manifest, folder: Path) -> list
 def one_column_downloads(whole: Path, text_column: str) -> Path:
     """Where 0.1.0 kept a data set's files, with holes for every other column."""
     return whole.with_name(f"{whole.name}-{sha256_json(text_column)[:8]}")
+
+
+def conventions_of_model(config: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    """From a model's config.json. Before 0.3.0, only an import's other end tokens were kept, by id."""
+    ends = filter(None, map(tokenizer.id_to_token, config.get("lineage", {}).get("end_tokens", ())))
+    return config.get("vocabulary") or {"end_tokens": list(ends)}
+
+
+def made_with_this_file(record: TokenizerRecord, name: str) -> bool:
+    """Before 0.3.0, packing took tokenizer.json as it was, without the tokens that the files beside it add."""
+    if is_hub_name(name):
+        return False
+    hashes = [content_hash(tokenizer := load_tokenizer(name))]
+    tokenizer.add_special_tokens([record.eos_token])
+    return record.hash in (*hashes, content_hash(tokenizer))
+
+
+def as_read_today(then: ChatTemplate, now: ChatTemplate, rules: int) -> ChatTemplate:
+    """Before 0.3.0, only the default template was kept, and only the tokens of tokenizer_config.json."""
+    default = now.template.get("default") if isinstance(now.template, dict) else now.template
+    return now if rules < RULES and then.template == default else then
+
+
+def rules_changed_for(settings: Mapping[str, Any], files: Iterable[str]) -> bool:
+    """Whether 0.3.0 reads such input otherwise than the releases before it may have."""
+    return bool(settings.keys() & {"messages_column", "ids_column"}) or any(".tsv" in name.lower() for name in files)
+
+
+def why_outdated(folder: Path, prepare: Callable[[Recipe], Manifest]) -> str | None:
+    """Packing the input again is the only sure way to know. The folder keeps the verdict, if it can be written to."""
+    manifest = read_manifest(folder)
+    if manifest.rules == RULES or not rules_changed_for(
+        manifest.settings, (each.name for each in manifest.source.files)
+    ):
+        return None
+    verdict = read_json(folder / _VERDICT) if (folder / _VERDICT).is_file() else {}
+    if (is_same := verdict.get(manifest.fingerprint)) is None and (recipe := _recipe_of(manifest, folder)):
+        note(f"{folder}: was packed before 0.3.0; checking once whether its recipe still gives the same targets")
+        is_same = False  # unless it can be packed at all
+        with TemporaryDirectory() as out, redirect_stderr(io.StringIO()), suppress(UserError):
+            again = prepare(recipe.model_copy(update={"out": Path(out, "data")}))
+            is_same = [each.sha256 for each in again.shards] == [each.sha256 for each in manifest.shards]
+        with suppress(OSError):
+            write_json(folder / _VERDICT, {manifest.fingerprint: is_same})
+    if is_same:
+        return None
+    return (
+        f"was packed before 0.3.0, and its recipe {'may' if is_same is None else 'would'} now give other tokens or "
+        "targets; to pack it again, run its `looped data prepare` with another --out"
+    )
+
+
+def _recipe_of(manifest: Manifest, folder: Path) -> Recipe | None:
+    """A recipe for the same input and settings, if the input is at hand and small enough."""
+    files, record = manifest.source.files, manifest.tokenizer
+    if manifest.source.dataset or sum(file.bytes for file in files) > _MOST_RECHECKED_BYTES:
+        return None
+    if manifest.settings["tokens"] and len(files) > 1:  # a budget's order depends on the files that it never reached
+        return None
+    if not all(Path(file.name).is_file() and has_same_content(file.name, file) for file in files):
+        return None
+    tokenizer = folder
+    with suppress(UserError):
+        tokenizer = Path(record.name) if made_with_this_file(record, record.name) else folder
+    places = {"input": [glob.escape(file.name) for file in files], "tokenizer": str(tokenizer), "out": folder}
+    as_then = {"eos_token": record.eos_token, "bos": False, "chat_date": _RELEASED_DAY}
+    return Recipe.model_validate(manifest.settings | places | as_then)

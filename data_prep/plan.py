@@ -4,6 +4,7 @@ The plan is the files to read, in order, cut into tasks. It divides the work, an
 receipt is written after the files that it records, so a run that dies at any point leaves no partial file trusted.
 """
 
+import json
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,15 +12,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from tokenizers import Tokenizer
 
 from data_prep.documents import Batch, FilePiece, cut_into_pieces, read_piece
 from data_prep.encoders import ReferenceEncoder
 from data_prep.examples import DocumentEncoder
 from data_prep.inputs import describe_file, warn_of_odd_files
 from data_prep.manifest import PLAIN_VERSION, SPLITS, WORK, Source, SourceFile, TokenizerRecord
-from data_prep.migrations import one_column_downloads
+from data_prep.migrations import one_column_downloads, rules_changed_for
 from data_prep.recipe import Recipe
+from data_prep.vocabulary import Vocabulary
 from looped_common.errors import UserError
 from looped_common.files import is_visible, read_json, read_text, sha256_json, write_json, write_text
 from looped_common.lock import WriterLock, is_held
@@ -45,6 +46,12 @@ class Plan(BaseModel):
     task_bytes: int
     tasks: list[Task] = []
     is_fetched: bool = False
+    has_labelled_ids: bool = False
+    rules: int = 1
+
+    @property
+    def has_labels(self) -> bool:
+        return self.has_labelled_ids or bool(self.settings.keys() & {"prompt_column", "messages_column"})
 
     @property
     def has_more_files(self) -> bool:
@@ -55,21 +62,42 @@ class Plan(BaseModel):
         files, tokenizer = self.source.files, self.tokenizer
         pieces = [(index, files[index].sha256 or files[index].name, piece) for index, piece in task.pieces]
         content = [self.settings, tokenizer.hash, tokenizer.eos_id, self.source.revision, pieces]
-        return sha256_json([*content, tokenizer.chat.model_dump()] if tokenizer.chat else content)[:24]
+        if tokenizer.starts_with_bos or tokenizer.chat or rules_changed_for(self.settings, self.candidates):
+            content += [self.rules, self.has_labels, tokenizer.model_dump(mode="json", exclude={"name"})]
+        return sha256_json(content)[:24]
 
     def local_path(self, recipe: Recipe, name: str) -> Path:
-        return self.download_folder(recipe, name) / name if self.source.dataset else Path(name)
-
-    def download_folder(self, recipe: Recipe, name: str = "") -> Path:
-        whole = recipe.download_folder / str(self.source.dataset).replace("/", "--") / str(self.source.revision)
-        sparse = one_column_downloads(whole, recipe.text_column)
-        return sparse if recipe.kind == "text" and (sparse / name).exists() else whole
+        return local_path(self.source, recipe, name)
 
     def download(self, recipe: Recipe, name: str) -> SourceFile:
-        from data_prep.hub import download_file
+        return SourceFile(name=name, bytes=download(self.source, recipe, name).stat().st_size)
 
-        download_file(self.source, name, self.download_folder(recipe, name))
-        return SourceFile(name=name, bytes=self.local_path(recipe, name).stat().st_size)
+
+def local_path(source: Source, recipe: Recipe, name: str) -> Path:
+    return _download_folder(source, recipe, name) / name if source.dataset else Path(name)
+
+
+def download(source: Source, recipe: Recipe, name: str) -> Path:
+    from data_prep.hub import download_file
+
+    download_file(source, name, _download_folder(source, recipe, name))
+    return local_path(source, recipe, name)
+
+
+def _download_folder(source: Source, recipe: Recipe, name: str) -> Path:
+    whole = recipe.download_folder / str(source.dataset).replace("/", "--") / str(source.revision)
+    sparse = one_column_downloads(whole, recipe.text_column)
+    return sparse if recipe.kind == "text" and (sparse / name).exists() else whole
+
+
+def first_documents(source: Source, recipe: Recipe, names: list[str]) -> list[Any]:
+    """The first batch of documents, parsed, where they alone tell what is packed: texts or messages, labels or none."""
+    for name in names if recipe.kind in ("answers", "ids") else ():
+        path = download(source, recipe, name) if source.dataset else Path(name)
+        for batch in read_piece(path, FilePiece(), recipe):
+            if rows := batch.rows_to_sample():
+                return [json.loads(batch.text(row)) for row in rows]
+    return []
 
 
 def choose_task_bytes(recipe: Recipe, source_bytes: int | None) -> int:
@@ -79,9 +107,9 @@ def choose_task_bytes(recipe: Recipe, source_bytes: int | None) -> int:
     return recipe.task_bytes or min(max(1 << (text_bytes // 32).bit_length(), 1 << 20), 1 << 27)
 
 
-def take_files(plan: Plan, recipe: Recipe, tokenizer: Tokenizer, tokens: int | None) -> None:
+def take_files(plan: Plan, recipe: Recipe, vocabulary: Vocabulary, tokens: int | None) -> None:
     """Add files, downloading them if need be, until they should hold `tokens` more training tokens, or none is left."""
-    estimator = _Estimator(recipe, tokenizer, plan.tokenizer)
+    estimator = _Estimator(recipe, vocabulary, plan.has_labels)
     task, expected = None, 0.0
     for file in _next_files(plan, recipe, one_by_one=tokens is not None):
         path = plan.local_path(recipe, file.name)
@@ -116,9 +144,9 @@ def _next_files(plan: Plan, recipe: Recipe, one_by_one: bool) -> Iterator[Source
 class _Estimator:
     """Measures the text in each file's first piece, and tokenizes a little of it."""
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, record: TokenizerRecord) -> None:
-        self._recipe, self._encoder = recipe, ReferenceEncoder(tokenizer)
-        self._documents = DocumentEncoder(recipe, tokenizer, record)
+    def __init__(self, recipe: Recipe, vocabulary: Vocabulary, has_labels: bool) -> None:
+        self._recipe, self._encoder = recipe, ReferenceEncoder(vocabulary.tokenizer)
+        self._documents = DocumentEncoder(recipe, vocabulary, has_labels)
         self._allowance = 200_000.0  # bytes that may be tokenized; grows with the text read
         self._sampled_bytes = self._sampled_tokens = 0
 

@@ -3,6 +3,7 @@
 import codecs
 import os
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,7 +14,10 @@ from looped_common import limits
 from looped_common.settings import Settings
 
 # These keys are recorded only if set, as the first release's folders have none of them.
-LATER_SETTINGS = ("encoding", "prompt_column", "messages_column", "ids_column", "generator")
+LATER_SETTINGS = (
+    *("encoding", "quoting", "prompt_column", "messages_column", "ids_column", "labels_column"),
+    *("generator", "chat_date"),
+)
 _GENERATED = "generated"  # the name of a generator's own tokenizer
 
 
@@ -24,9 +28,11 @@ class Reading(Settings):
     prompt_column: str | None = None
     messages_column: str | None = None
     ids_column: str | None = None
+    labels_column: str | None = None
     text_unit: Literal["file", "paragraph", "line"] = "file"
     max_document_bytes: int = Field(default=64_000_000, gt=0, le=1_000_000_000)
     encoding: str | None = None
+    quoting: Literal["csv", "none"] | None = None  # of a table; by default, as its content shows
 
     @field_validator("encoding")
     @classmethod
@@ -41,6 +47,8 @@ class Reading(Settings):
     def _one_kind(self) -> Self:
         if sum(map(bool, (self.prompt_column, self.messages_column, self.ids_column))) > 1:
             raise ValueError("give at most one of prompt_column, messages_column and ids_column")
+        if self.labels_column and not self.ids_column:
+            raise ValueError("labels_column goes with ids_column")
         if self.prompt_column == self.text_column:
             raise ValueError("prompt_column is text_column too; text_column names the answer")
         return self
@@ -52,14 +60,10 @@ class Reading(Settings):
         return "messages" if self.messages_column else "ids" if self.ids_column else "text"
 
     @property
-    def has_labels(self) -> bool:
-        return self.kind in ("answers", "messages")
-
-    @property
     def columns(self) -> dict[str, str]:
-        """The columns that are read, under the keys that name them."""
-        keys = ["prompt_column", "text_column"] if self.kind == "answers" else [f"{self.kind}_column"]
-        return {key: getattr(self, key) for key in keys}
+        """The columns that every row must have, under the keys that name them."""
+        keys = ["prompt_column", "text_column"] if self.kind == "answers" else [f"{self.kind}_column", "labels_column"]
+        return {key: name for key in keys if (name := getattr(self, key))}
 
 
 class Recipe(Reading):
@@ -77,6 +81,8 @@ class Recipe(Reading):
     tokenizer: str
     tokenizer_revision: str = "main"
     eos_token: str | None = None
+    bos: bool | None = None  # by default, only if the tokenizer is that of a Looped folder which has it
+    chat_date: date | None = None
 
     out: Path
     downloads: Path | None = None
@@ -120,7 +126,7 @@ class Recipe(Reading):
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.generator:
-            given = [key for key in ("input", "dataset", "eos_token", "tokens") if getattr(self, key)]
+            given = [key for key in ("input", "dataset", "eos_token", "bos", "tokens") if getattr(self, key)]
             given += [] if self.kind == "text" else self.columns
             given += [] if self.tokenizer == _GENERATED else ["tokenizer"]
             if given:
@@ -151,7 +157,7 @@ class Recipe(Reading):
         keys |= {"subset", "split"} if self.dataset else set()
         keys |= {"seed"} if self.tokens else set()
         keys |= {key for key in LATER_SETTINGS if getattr(self, key)}
-        settings = self.model_dump(include=keys)
+        settings = self.model_dump(mode="json", include=keys)
         if self.generator:
             generator = self.build_generator()
             # Include the defaults and the plugin's hash, so that edited code never passes for the old.

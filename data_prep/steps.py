@@ -4,7 +4,9 @@ import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
+from data_prep import migrations
 from data_prep.claim import Claim
 from data_prep.generated import generate
 from data_prep.inputs import OutageError, refuse_changed
@@ -23,7 +25,7 @@ from data_prep.tasks import Packer, Receipt, TaskRunner
 from data_prep.workers import default_workers
 from looped_common.errors import UserError
 from looped_common.files import NFS_DELAY, is_visible, write_text
-from looped_common.progress import note, warn
+from looped_common.progress import note, warn, warn_once
 
 _FEW_SEQUENCES = 8
 
@@ -40,6 +42,16 @@ def prepare(recipe: Recipe, workers: int | None = None) -> Manifest:
 def finish(recipe: Recipe, workers: int | None = None) -> Manifest:
     """Write the shards and the manifest once every part has run. Needs no internet."""
     return _complete(recipe, workers, alone=False)
+
+
+def why_outdated(folder: Path) -> str | None:
+    """Why a complete folder's recipe would not give its tokens and targets today, and what to do. None if it would."""
+    return migrations.why_outdated(folder, prepare)
+
+
+def warn_if_outdated(folder: Path) -> None:
+    if reason := why_outdated(folder):
+        warn_once(f"{folder.absolute()}: {reason}")
 
 
 def fetch(recipe: Recipe) -> None:
@@ -78,6 +90,7 @@ def _complete(recipe: Recipe, workers: int | None, alone: bool) -> Manifest:
         with _working(claim):
             manifest = claim.complete() or _make(_open(claim, may_download=alone), workers, alone)
     claim.workspace.remove()
+    warn_if_outdated(recipe.out)
     return manifest
 
 
@@ -128,9 +141,9 @@ def _open(claim: Claim, may_download: bool) -> TaskRunner:
     if recipe.dataset and not may_download and not (plan and plan.is_fetched):
         raise UserError(f"{claim.folder}: nothing is fetched yet; run `looped data fetch` with this recipe first")
     plan = plan or claim.new_plan()
-    runner = TaskRunner(recipe, plan, claim.workspace, claim.tokenizer(plan.tokenizer))
+    runner = TaskRunner(recipe, plan, claim.workspace, claim.vocabulary(plan.tokenizer))
     if not (claim.folder / TOKENIZER).exists():
-        write_text(claim.folder / TOKENIZER, runner.tokenizer.to_str())
+        write_text(claim.folder / TOKENIZER, runner.vocabulary.tokenizer.to_str())
     if not plan.is_fetched:
         _take_files(runner, recipe.train_tokens_wanted)
     elif recipe.dataset:
@@ -139,7 +152,7 @@ def _open(claim: Claim, may_download: bool) -> TaskRunner:
 
 
 def _take_files(runner: TaskRunner, tokens: int | None) -> None:
-    take_files(runner.plan, runner.recipe, runner.tokenizer, tokens)
+    take_files(runner.plan, runner.recipe, runner.vocabulary, tokens)
     runner.workspace.save("plan", runner.plan)
 
 
@@ -217,11 +230,11 @@ def _make(runner: TaskRunner, workers: int, alone: bool) -> Manifest:
         if not recipe.dataset:
             refuse_changed(files)
         tokens, wanted = sum(receipt.tokens["train"] for receipt in receipts), recipe.train_tokens_wanted
-        if recipe.has_labels and not tokens:
+        if plan.has_labels and not tokens:
             counts = _count_documents(receipts)
             problem = f"{counts.too_long:,} are longer than {recipe.seq_len} tokens and {counts.empty:,} have no answer"
             raise _TooLittleTextError(f"the input gives no training example: {problem}; add some, or raise --seq-len")
-        if tokens < recipe.seq_len and not recipe.has_labels:
+        if tokens < recipe.seq_len and not plan.has_labels:
             problem = f"the input gives {tokens:,} training tokens, too few for one sequence of {recipe.seq_len}"
             raise _TooLittleTextError(f"{problem}; add text, or lower --seq-len")
         if wanted and tokens >= wanted:
@@ -233,9 +246,9 @@ def _make(runner: TaskRunner, workers: int, alone: bool) -> Manifest:
         runner.run([plan.tasks[number] for number in lost], workers)
 
     reason = runner.workspace.fallback_reason
-    splits = packer.run(workers)
+    splits, is_plain = packer.run(workers), recipe.kind == "text" and not plan.tokenizer.starts_with_bos
     manifest = Manifest(
-        format_version=PLAIN_VERSION if recipe.kind == "text" else FORMAT_VERSION,
+        format_version=PLAIN_VERSION if is_plain else FORMAT_VERSION,
         fingerprint="",
         seq_len=recipe.seq_len,
         settings=plan.settings,
@@ -245,7 +258,8 @@ def _make(runner: TaskRunner, workers: int, alone: bool) -> Manifest:
         source=plan.source.model_copy(update={"files": files}),
         train=splits["train"],
         val=splits["val"],
-        has_labels=recipe.has_labels,
+        has_labels=plan.has_labels,
+        rules=plan.rules,
     )
     manifest.write(recipe.out)
     _warn_of_shortages(recipe, manifest)

@@ -17,7 +17,6 @@ from typing import Literal
 import numpy as np
 import xxhash
 from pydantic import BaseModel
-from tokenizers import Tokenizer
 
 from data_prep.documents import Batch, read_piece
 from data_prep.encoders import Encoded, FastEncoder, FastPathError, ReferenceEncoder
@@ -27,6 +26,7 @@ from data_prep.manifest import SPLITS, DocumentCounts, Shard, Split
 from data_prep.plan import Plan, Task, Workspace
 from data_prep.recipe import Recipe
 from data_prep.shards import RecordFormat, Slot, lay_out_shards, pad_examples, size_problem, write_shard
+from data_prep.vocabulary import Vocabulary
 from data_prep.workers import in_workers
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_json
@@ -46,9 +46,9 @@ class Receipt(BaseModel):
 
 
 class TaskRunner:
-    def __init__(self, recipe: Recipe, plan: Plan, workspace: Workspace, tokenizer: Tokenizer) -> None:
-        self.recipe, self.plan, self.workspace, self.tokenizer = recipe, plan, workspace, tokenizer
-        self._documents = DocumentEncoder(recipe, tokenizer, plan.tokenizer)
+    def __init__(self, recipe: Recipe, plan: Plan, workspace: Workspace, vocabulary: Vocabulary) -> None:
+        self.recipe, self.plan, self.workspace, self.vocabulary = recipe, plan, workspace, vocabulary
+        self._documents = DocumentEncoder(recipe, vocabulary, plan.has_labels)
 
     def receipt(self, task: Task) -> Receipt | None:
         key = self.plan.key(task)
@@ -77,7 +77,7 @@ class TaskRunner:
         if not tasks:
             return
         is_fast = not self.workspace.fallback_reason and self._fast is not None
-        if not is_fast and self.recipe.kind != "ids":
+        if not is_fast and self.recipe.kind != "ids" and not self.plan.tokenizer.chat:
             note(f"using the slower tokenizers library: {self.workspace.fallback_reason}")
         weight_left, weight_done, tokens = sum(task.weight for task in tasks), 1, 0
         with in_workers(self._run_one, tasks, workers) as results, Progress("tokenizing", len(tasks)) as progress:
@@ -94,9 +94,9 @@ class TaskRunner:
         try:
             if self.recipe.encoder == "tokenizers":
                 raise FastPathError("the recipe sets encoder: tokenizers")
-            if self.recipe.kind in ("messages", "ids"):
-                raise FastPathError(f"gigatoken is not used with {self.recipe.kind}_column")
-            return FastEncoder(self.tokenizer)
+            if self.plan.tokenizer.chat or self.recipe.kind == "ids":
+                raise FastPathError("gigatoken is not used with conversations or ids_column")
+            return FastEncoder(self.vocabulary.tokenizer)
         except FastPathError as error:
             self.workspace.fall_back(str(error))
             return None
@@ -108,7 +108,7 @@ class TaskRunner:
                 return self._encode(task, self._fast)
             except FastPathError as error:
                 self.workspace.fall_back(str(error))
-        return self._encode(task, ReferenceEncoder(self.tokenizer))
+        return self._encode(task, ReferenceEncoder(self.vocabulary.tokenizer))
 
     def _encode(self, task: Task, encoder: FastEncoder | ReferenceEncoder) -> Receipt:
         key, ledgers, train_tokens = self.plan.key(task), [np.empty(0, _LEDGER)], 0
@@ -147,7 +147,7 @@ class TaskRunner:
 
     def _is_in(self, ledger: np.ndarray, split: str) -> np.ndarray:
         """Which documents go into `split`. An example with labels is packed whole, or not at all."""
-        longest = self.recipe.seq_len if self.recipe.has_labels else np.inf
+        longest = self.recipe.seq_len if self.plan.has_labels else np.inf
         return (ledger["tokens"] > 0) & (ledger["tokens"] <= longest) & (ledger["is_val"] == (split == "val"))
 
     def _summarize(self, ledger: np.ndarray, key: str, encoder: Literal["gigatoken", "tokenizers"]) -> Receipt:
@@ -183,7 +183,7 @@ class Packer:
     def __init__(self, runner: TaskRunner, receipts: list[Receipt]) -> None:
         self._runner, self._receipts, self._workspace = runner, receipts, runner.workspace
         self._seq_len = runner.recipe.seq_len
-        self._record = RecordFormat(self._seq_len, runner.plan.tokenizer.dtype, runner.recipe.has_labels)
+        self._record = RecordFormat(self._seq_len, runner.plan.tokenizer.dtype, runner.plan.has_labels)
         self._token = np.dtype((self._record.dtype, self._record.shape[:-1]))
         self._starts = {
             split: list(itertools.accumulate((receipt.tokens[split] for receipt in receipts), initial=0))

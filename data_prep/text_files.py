@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -17,8 +17,9 @@ import webencodings
 
 from data_prep.inputs import format_of
 from data_prep.recipe import Reading
+from data_prep.rows import as_document, choose_columns
 from looped_common.errors import UserError
-from looped_common.progress import note
+from looped_common.progress import note, warn
 
 _CHUNK = 1 << 20
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is harmless
@@ -48,54 +49,6 @@ class BadLineError(Exception):
 def too_long(reading: Reading) -> str:
     limit = f"the limit of {reading.max_document_bytes:,} bytes"
     return f"the document is over {limit}; split it, or raise max_document_bytes"
-
-
-def choose_columns(columns: Iterable[str], reading: Reading) -> list[str]:
-    """The column for each wanted name: an exact match, or one that differs in case or spacing. Raises LookupError."""
-    names, chosen = list(columns), []
-    for key, wanted in reading.columns.items():
-        near = [name for name in names if name == wanted]
-        near = near or [name for name in names if name.strip().lower() == wanted.strip().lower()]
-        if names.count(wanted) > 1:
-            raise LookupError(f"has {len(near)} columns named '{wanted}'; keep one")
-        if len(near) != 1:
-            found = ", ".join(repr(name[:40]) for name in names[:30]) or "none"
-            raise LookupError(f"no column '{wanted}' (columns found: {found}); choose one with {key}=NAME")
-        chosen += near
-    return chosen
-
-
-def as_document(values: list[Any], reading: Reading) -> str | None:
-    """A record's wanted values as one text: plain text as it is, and anything else as JSON. Raises ValueError."""
-    content = values[-1]
-    if reading.kind in ("text", "answers"):
-        for column, value in zip(reading.columns.values(), values, strict=True):
-            if not isinstance(value, str | None):
-                raise _type_error(column, value, "a string")
-        return content and (json.dumps(values, ensure_ascii=False) if reading.prompt_column else content)
-    if isinstance(content, str):  # a CSV cell holds the list as JSON
-        with suppress(ValueError, RecursionError):
-            content = json.loads(content or "null")
-    if content is None or content == []:
-        return None
-    if reading.ids_column:
-        if not isinstance(content, list) or set(map(type, content)) != {int}:
-            raise _type_error(reading.ids_column, content, "a list of token ids")
-        return json.dumps(content)
-    if not isinstance(content, list) or not all(map(_is_message, content)):
-        raise _type_error(reading.messages_column, content, 'a list of {"role": "...", "content": "..."}')
-    # Parquet gives each message the keys of all the others.
-    messages = [{"content": ""} | {key: item for key, item in each.items() if item is not None} for each in content]
-    return json.dumps(messages, ensure_ascii=False, default=str)
-
-
-def _is_message(value: Any) -> bool:
-    has_role = isinstance(value, dict) and isinstance(value.get("role"), str)
-    return has_role and isinstance(value.get("content", None if "tool_calls" in value else 0), str | None)
-
-
-def _type_error(column: str | None, value: Any, expected: str) -> ValueError:
-    return ValueError(f"'{column}' holds {json.dumps(value, default=str)[:40]}, which is not {expected}")
 
 
 def compression_of(path: Path) -> str | None:
@@ -235,13 +188,14 @@ def _plain_documents(lines: Lines, reading: Reading) -> Iterator[tuple[int, str 
 
 
 def _documents(records: Records, reading: Reading) -> Iterator[tuple[int, str | None]]:
-    wanted = list(reading.columns.values())
+    wanted, is_text = list(reading.columns.values()), reading.kind == "text"
     for line, record in records:
         if not isinstance(record, dict):
             raise BadLineError(line, f'expected a JSON object such as {{"{wanted[0]}": "..."}}')
         try:
-            names = wanted if all(name in record for name in wanted) else choose_columns(record, reading)
-            text = as_document([record[name] for name in names], reading)
+            if not (is_text and wanted[0] in record):
+                record = {name: record[own] for name, own in choose_columns(record, reading).items()}
+            text = as_document(record, reading)
         except (LookupError, ValueError) as error:
             raise BadLineError(line, str(error)) from error
         yield line, text
@@ -296,14 +250,19 @@ def _table_rows(lines: Lines, reading: Reading, path: Path) -> Records:
     title_lines, separator = _find_header(top, reading)
     if title_lines:
         note(f"{path}: the header is on line {title_lines + 1}; passing over what is above it")
-    rows = csv.reader(itertools.chain(top[title_lines:], (line for _, line in lines)), delimiter=separator, strict=True)
-    number, advice = (
-        title_lines + 1,
-        'put a cell in "quotes" if it holds a separator, a line break or a (doubled) quote',
+    is_tsv = separator == "\t" or (separator == "\0" and ".tsv" in path.name.lower())
+    is_quoted = reading.quoting == "csv" if reading.quoting else not is_tsv or _is_quoted(path, reading, title_lines)
+    rest = itertools.chain(top[title_lines:], (line for _, line in lines))
+    rows = csv.reader(
+        rest, delimiter=separator, strict=True, quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     )
+    number = title_lines + 1
+    advice = 'put a cell in "quotes" if it holds a separator, a line break or a (doubled) quote'
+    advice += ", or set quoting=none if quotation marks are text" if is_tsv and is_quoted else ""
     try:
         header = next(rows)
-        needed = 1 + max(map(header.index, choose_columns(header, reading)))
+        chosen = choose_columns(header, reading)
+        needed = 1 + max(header.index(chosen[name]) for name in reading.columns.values())
         number = title_lines + rows.line_num + 1
         for row in rows:
             if any(map(str.strip, row)) and row != header:  # files joined with `cat` repeat the header
@@ -313,6 +272,33 @@ def _table_rows(lines: Lines, reading: Reading, path: Path) -> Records:
             number = title_lines + rows.line_num + 1
     except csv.Error as error:
         raise BadLineError(number, f"not valid CSV ({error}); {advice}") from error
+
+
+def _is_quoted(path: Path, reading: Reading, title_lines: int) -> bool:
+    """Whether a TSV file quotes its cells, as pandas and Excel do, or has a row a line with quotation marks as text."""
+    with _open(path, reading, 0, None) as (stream, _):
+        lines, copies = itertools.tee(line for _, line in itertools.islice(_lines(stream, reading), title_lines, None))
+        header, rows, doubt = next(lines), csv.reader(lines, delimiter="\t", strict=True), None
+        if next(copies).startswith('"'):
+            return True
+        done, tabs = 0, header.count("\t")
+        with suppress(csv.Error):  # no writer of quoted cells would have made it
+            for row in rows:
+                own, done = list(itertools.islice(copies, rows.line_num - done)), rows.line_num
+                if len(own) == 1 and '"' not in own[0]:
+                    continue
+                if len(row) != tabs + 1:
+                    return False
+                has_doubled_quote = any(
+                    '"' in cell and cell.replace('"', '""').join('""') in "".join(own) for cell in row
+                )
+                if has_doubled_quote or any(line.count("\t") != tabs or not line.strip() for line in own):
+                    return True
+                if len(own) > 1 and not tabs:
+                    doubt = doubt or title_lines + 2 + done - len(own)
+            if doubt:
+                warn(f"{path}, line {doubt}: its quotation mark is read as text; if it opens a cell, set quoting=csv")
+    return False
 
 
 def _find_header(top: list[str], reading: Reading) -> tuple[int, str]:

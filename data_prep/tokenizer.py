@@ -1,4 +1,4 @@
-"""Finding a tokenizer, making it safe for packing, and hashing its content."""
+"""tokenizer.json: loading it safely, hashing its content, and making a small one."""
 
 import hashlib
 import re
@@ -8,18 +8,13 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tokenizers.models import BPE
 
-from data_prep.manifest import TOKENIZER, ChatTemplate, TokenizerRecord
-from data_prep.recipe import Recipe
+from data_prep.manifest import TOKENIZER
 from looped_common.errors import UserError
-from looped_common.files import is_visible, read_json, read_text, write_text
+from looped_common.files import is_visible, read_text, write_text
 from looped_common.lock import WriterLock
-from looped_common.progress import warn
 
-CONFIG = "tokenizer_config.json"
-_CHAT_TEMPLATE = "chat_template.jinja"
 _SEPARATOR = "<|endoftext|>"  # of the tokenizers that Looped makes
 _SAMPLE_CHARACTERS = 8_000_000
-_WELL_KNOWN_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>")
 
 
 def load_tokenizer(path: str | Path) -> Tokenizer:
@@ -27,12 +22,15 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
 
     Pickling loses that last property, so call this in each process.
     """
-    path = _file(path)
+    path = tokenizer_file(path)
     text = read_text(path)
     try:
-        tokenizer = Tokenizer.from_str(text)
+        return made_safe(Tokenizer.from_str(text))
     except Exception as error:  # tokenizers raises nothing narrower
         raise UserError(f"{path}: not a tokenizer.json that `tokenizers` can load ({error})") from error
+
+
+def made_safe(tokenizer: Tokenizer) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.post_processor = None
@@ -44,7 +42,7 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
 
 def tokenizer_hash(path: str | Path) -> str:
     """A hash of a tokenizer.json's content: formatting, truncation, padding and the post-processor do not count."""
-    return _content_hash(load_tokenizer(path))
+    return content_hash(load_tokenizer(path))
 
 
 def is_hub_name(name: str) -> bool:
@@ -52,43 +50,7 @@ def is_hub_name(name: str) -> bool:
     return bool(looks_like_one) and not Path(name).exists()
 
 
-def resolve_tokenizer(recipe: Recipe) -> tuple[Tokenizer, TokenizerRecord]:
-    """The recipe's tokenizer, downloaded if need be, with its separator settled."""
-    if recipe.generator:
-        return _word_tokenizer(recipe.tokenizer, recipe.build_generator().vocabulary())
-    name, requested, revision = recipe.tokenizer, None, None
-    if is_hub_name(name):
-        from data_prep.hub import download_tokenizer
-
-        requested = recipe.tokenizer_revision
-        extras = [CONFIG, _CHAT_TEMPLATE] if recipe.messages_column else [] if recipe.eos_token else [CONFIG]
-        path, revision = download_tokenizer(name, requested, extras)
-    else:
-        path = _file(name)
-    tokenizer = load_tokenizer(path)
-    eos_token = recipe.eos_token or _infer_eos(tokenizer, path.with_name(CONFIG), name)
-    eos_id = tokenizer.token_to_id(eos_token)
-    added = tokenizer.get_added_tokens_decoder()
-    if eos_id is None:
-        raise UserError(f"{name}: has no token '{eos_token}'; {_eos_advice(tokenizer)}")
-    if eos_id in added and not added[eos_id].special:
-        tokenizer.add_special_tokens([eos_token])  # otherwise its spelling would end a document early
-    if eos_id in tokenizer.encode(eos_token).ids:
-        warn(f"{name}: '{eos_token}' is also a word of its vocabulary, so that text in a document reads as a separator")
-    record = TokenizerRecord(
-        name=name,
-        requested_revision=requested,
-        revision=revision,
-        hash=_content_hash(tokenizer),
-        vocab_size=max(tokenizer.get_vocab().values()) + 1,
-        eos_token=eos_token,
-        eos_id=eos_id,
-        chat=_chat_template(path.parent, name) if recipe.messages_column else None,
-    )
-    return tokenizer, record
-
-
-def _word_tokenizer(name: str, words: list[str]) -> tuple[Tokenizer, TokenizerRecord]:
+def word_tokenizer(words: list[str]) -> Tokenizer:
     """A generator's words in their order, and then the separator, which also pads and stands for unknown words."""
     ids = {word: id_ for id_, word in enumerate([*words, _SEPARATOR])}
     if len(ids) <= len(words) or any(not isinstance(word, str) or word.split() != [word] for word in words):
@@ -96,13 +58,10 @@ def _word_tokenizer(name: str, words: list[str]) -> tuple[Tokenizer, TokenizerRe
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token=_SEPARATOR))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens([_SEPARATOR])
-    record = TokenizerRecord(
-        name=name, hash=_content_hash(tokenizer), vocab_size=len(ids), eos_token=_SEPARATOR, eos_id=len(words)
-    )
-    return tokenizer, record
+    return tokenizer
 
 
-def _file(name: str | Path) -> Path:
+def tokenizer_file(name: str | Path) -> Path:
     path = Path(name).expanduser()
     path = path / TOKENIZER if path.is_dir() else path
     if not path.is_file():
@@ -110,47 +69,13 @@ def _file(name: str | Path) -> Path:
     return path
 
 
-def _content_hash(tokenizer: Tokenizer) -> str:
+def content_hash(tokenizer: Tokenizer) -> str:
     # The library's own writer normalises the file: it orders the vocabulary, spells merges one way and adds defaults.
     return hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
 
 
-def _declared_tokens(config: Path) -> dict[str, str]:
-    content = read_json(config) if config.is_file() else {}
-    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in content.items()}
-    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
-
-
-def _chat_template(folder: Path, name: str) -> ChatTemplate:
-    config, file = folder / CONFIG, folder / _CHAT_TEMPLATE
-    template = read_text(file) if file.is_file() else config.is_file() and read_json(config).get("chat_template")
-    if isinstance(template, list):
-        template = next((each.get("template") for each in template if each.get("name") == "default"), None)
-    if not isinstance(template, str):
-        advice = f"choose a tokenizer that has one, or put a {_CHAT_TEMPLATE} beside its {TOKENIZER}"
-        raise UserError(f"{name}: has no chat template, which messages_column needs; {advice}")
-    return ChatTemplate(template=template, tokens=_declared_tokens(config))
-
-
-def _infer_eos(tokenizer: Tokenizer, config: Path, name: str) -> str:
-    if declared := _declared_tokens(config).get("eos_token"):
-        return declared
-    found = [spelling for spelling in _WELL_KNOWN_EOS if tokenizer.token_to_id(spelling) is not None]
-    # Qwen's vocabulary has "</s>" as plain text; a special token outranks it.
-    found = [spelling for spelling in found if spelling in special_tokens(tokenizer)] or found
-    if len(found) != 1:
-        raise UserError(f"{name}: cannot tell which token separates documents; {_eos_advice(tokenizer)}")
-    return found[0]
-
-
 def special_tokens(tokenizer: Tokenizer) -> list[str]:
     return [token.content for _, token in sorted(tokenizer.get_added_tokens_decoder().items()) if token.special]
-
-
-def _eos_advice(tokenizer: Tokenizer) -> str:
-    special = special_tokens(tokenizer)
-    listed = ", ".join(special[:8]) + (", ..." if len(special) > 8 else "")
-    return f"name one with --eos-token (special tokens: {listed or 'none'})"
 
 
 def train_tokenizer(inputs: Iterable[str | Path], vocab_size: int, out: Path) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import cache
 from typing import Self
 
 from rich import progress as bars
@@ -14,6 +15,9 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     note(f"warning: {message}")
+
+
+warn_once = cache(warn)  # for what several stages of one command would each say
 
 
 def format_count(count: float) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -99,9 +99,30 @@ def verify(folder: Annotated[str, typer.Argument(metavar="DIR_OR_URL")], workers
     """Check every byte of a data folder, and show a decoded sample."""
     import data_prep
 
-    manifest, sample = data_prep.verify(data_prep.local_folder(folder), workers)
+    manifest, sample = data_prep.verify(local := data_prep.local_folder(folder), workers)
+    data_prep.warn_if_outdated(local)
     print(_summary(folder, manifest))
     print(f"  sample       {sample!r}\nAll checks passed.")
+
+
+@app.command()
+def show(
+    folder: Annotated[str, typer.Argument(metavar="DIR_OR_URL")],
+    samples: Annotated[int, typer.Option(min=1, metavar="N", help="How many to print.")] = 2,
+    start: Annotated[int, typer.Option(min=0, metavar="I", help="The number of the first.")] = 0,
+    split: Annotated[Literal["train", "val"], typer.Option()] = "train",
+) -> None:
+    """Print packed samples as text, with their targets and documents marked."""
+    from rich.console import Console
+
+    import data_prep
+    from data_prep.show import LEGEND, show_samples
+
+    local, console = data_prep.local_folder(folder, shards=split), Console(soft_wrap=True)
+    data_prep.warn_if_outdated(local)
+    for text in show_samples(local, split, start, samples):
+        console.print(text)
+    print(f"\n{LEGEND}")
 
 
 @app.command("tokenizer")
@@ -163,5 +184,9 @@ def _summary(folder: str | Path, manifest: "Manifest") -> str:
     if manifest.task:
         lines["task"] = f"{manifest.task.name}, with held-out items in task.json"
     lines["tokenizer"] = f"{manifest.vocab_size:,} ids, separator {manifest.eos_token}, run by {encoder.name}"
+    if manifest.tokenizer.chat:
+        lines["turns end at"] = " ".join(manifest.tokenizer.end_tokens) or manifest.eos_token
+    elif manifest.tokenizer.starts_with_bos:
+        lines["texts start"] = f"with {manifest.tokenizer.bos_token}"
     lines["fingerprint"] = manifest.fingerprint
     return "\n".join([str(folder), *(f"  {label:<12} {text}" for label, text in lines.items())])

@@ -14,6 +14,7 @@ from pipeline.cli.shared import (
     MaskDocuments,
     Mix,
     Nproc,
+    System,
     TrustCode,
     from_options,
     submission_for,
@@ -42,6 +43,8 @@ def evaluate_model(
     limit: Annotated[int | None, typer.Option(help="Score only the first N items of each task.")] = None,
     num_fewshot: Annotated[int | None, typer.Option(help="Examples before each item. Default: the task's.")] = None,
     fewshot_seed: Annotated[int | None, typer.Option(help="Draws the examples. Default: lm-eval's 1234.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put each item in the model's chat template.")] = False,
+    system: System = None,
     text: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Files for the loss and bits per byte. May be repeated.")
     ] = None,

@@ -1,6 +1,7 @@
 """`looped generate` and `looped latency`."""
 
 import json
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -11,14 +12,14 @@ import typer
 
 from looped_common.errors import UserError
 from looped_common.files import read_text
-from looped_common.progress import format_bytes, note
+from looped_common.progress import format_bytes, note, warn
 from looped_common.settings import parse_numbers
 from looped_common.tables import show, terminal_table
-from pipeline.cli.shared import AllowChangedCode, TrustCode, from_options
+from pipeline.cli.shared import AllowChangedCode, System, TrustCode, from_options
 
 if TYPE_CHECKING:
     from pipeline.generate.decoding import GenerationSettings
-    from pipeline.generate.text import Completion
+    from pipeline.generate.text import Completion, Prompt, TextGenerator
 
 app = typer.Typer()
 
@@ -33,8 +34,14 @@ def generate(
     model: Model,
     prompt: Annotated[list[str] | None, typer.Option(help="The text to continue. Repeat it for a batch.")] = None,
     prompt_file: Annotated[list[Path] | None, typer.Option(help="A text file that holds one prompt.")] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Answer the prompt as a user's message. Without one, hold a conversation.")
+    ] = False,
+    system: System = None,
     loops: Annotated[int | None, typer.Option(help="Default: as many as in training.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add to each prompt.")] = 64,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The most to add. Default: 64, or 512 with --chat.")
+    ] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")] = False,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token; above 0 samples.")] = 0,
     top_k: Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")] = None,
@@ -56,30 +63,77 @@ def generate(
     trust_code: TrustCode = False,
     allow_changed_code: AllowChangedCode = False,
 ) -> None:
-    """Continue a text."""
+    """Continue a text, or chat."""
     prompts = [*(prompt or []), *(read_text(path).replace("\r\n", "\n") for path in prompt_file or [])]
-    if not prompts:
+    if not prompts and not chat:
         raise UserError("there is no prompt; give --prompt TEXT or --prompt-file FILE")
+    if system is not None and not chat:
+        raise UserError("--system: is a conversation's first message, so it needs --chat")
 
     from pipeline.generate.decoding import GenerationSettings
-    from pipeline.generate.text import TextGenerator
+    from pipeline.generate.text import CHAT_TOKENS, TextGenerator, as_conversation
 
-    settings = from_options(GenerationSettings, context.params)
+    bound = {"max_new_tokens": CHAT_TOKENS} if chat and max_new_tokens is None else {}
+    settings = from_options(GenerationSettings, context.params | bound)
     generator = TextGenerator(model, device, precision, trust_code, allow_changed_code)
-    pieces = generator.stream(prompts, **settings.model_dump())
-    is_live, start = len(prompts) == 1 and not as_json, time.monotonic()
-    if is_live:
-        print(prompts[0], end="", flush=True)
-    completions = {}
+    if not prompts:
+        _hold_conversation(generator, system, settings, as_json)
+        return
+    start = time.monotonic()
+    asked: list[Prompt] = [as_conversation(each, system) if chat else each for each in prompts]
+    note(_summary(_write(generator, asked, settings, as_json), settings, time.monotonic() - start))
+
+
+def _write(
+    generator: "TextGenerator", prompts: Sequence["Prompt"], settings: "GenerationSettings", as_json: bool
+) -> list["Completion"]:
+    """Print each text with its continuation, and of a conversation only the answer. One alone appears as it grows."""
+    pieces, completions = generator.stream(prompts, **settings.model_dump()), {}
+    shown = [each if isinstance(each, str) else "" for each in prompts]
+    if is_live := len(prompts) == 1 and not as_json:
+        print(shown[0], end="", flush=True)
     for piece in pieces:
         completions[piece.index] = piece.completion
         if is_live:
             print(piece.text, end="\n" if piece.completion.finish else "", flush=True)
-    if not is_live:
-        for index, completion in completions.items():
-            text = f"--- {index + 1} ---\n{completion.prompt}{completion.text}"
-            print(json.dumps(asdict(completion)) if as_json else text)
-    note(_summary(list(completions.values()), settings, time.monotonic() - start))
+    for index, completion in sorted(completions.items()) if not is_live else ():
+        print(json.dumps(asdict(completion)) if as_json else f"--- {index + 1} ---\n{shown[index]}{completion.text}")
+    return [completions[index] for index in sorted(completions)]
+
+
+def _hold_conversation(
+    generator: "TextGenerator", system: str | None, settings: "GenerationSettings", as_json: bool
+) -> None:
+    """Answer each line of standard input. The oldest turns are forgotten once they leave too little room."""
+    from pipeline.generate.text import as_conversation
+
+    generator.encode(as_conversation("", system))  # so that a model that cannot chat says so at once
+    context, turns = generator.model.config.context_length, list[dict[str, str]]()
+    longest = context - min(settings.max_new_tokens, context // 4)
+    if sys.stdin.isatty():
+        import readline  # noqa: F401 (it gives `input` line editing)
+
+        note("Type a message and press Enter. Ctrl-D ends the conversation.")
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if not line.strip():
+            continue
+        kept = [*turns, {"role": "user", "content": line}]
+        while len(kept) > 1 and len(generator.encode(as_conversation(kept, system))) > longest:
+            del kept[:2]
+        try:
+            (answer,) = _write(generator, [as_conversation(kept, system)], settings, as_json)
+        except UserError as error:
+            warn(str(error))
+            continue
+        if len(kept) <= len(turns):
+            note("The oldest turns no longer fit in the model's context, and are forgotten.")
+        if answer.finish != "eos":
+            note(f"The answer was cut short by {'the context' if answer.finish == 'context' else '--max-new-tokens'}.")
+        turns = [*kept, {"role": "assistant", "content": answer.text.strip()}]
 
 
 def _summary(completions: Sequence["Completion"], settings: "GenerationSettings", seconds: float) -> str:
@@ -93,6 +147,8 @@ def _summary(completions: Sequence["Completion"], settings: "GenerationSettings"
         parts.append(f"seed {completions[0].seed}")
     if any(completion.finish == "context" for completion in completions):
         parts.append("stopped where the model's context ends")
+    if any(each.finish == "length" and not isinstance(each.prompt, str) for each in completions):
+        parts.append("cut short by --max-new-tokens")
     return "; ".join(parts)
 
 

@@ -27,6 +27,7 @@ Mix = Annotated[
 MaskDocuments = Annotated[
     bool | None, typer.Option(help="Keep attention within each document of the data. Default: as in training.")
 ]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="With --chat, the system prompt.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the plugins that the model carries.")]
 AllowChangedCode = Annotated[
     bool, typer.Option("--allow-changed-code", help="Go on if the model no longer computes what it did when saved.")

@@ -1,8 +1,11 @@
 """An export's README.md: what the model is, how to load it, where it came from and how it scored."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
+from data_prep import Vocabulary
+from data_prep.manifest import Conventions
 from looped_common.errors import UserError
 from looped_common.privacy import without_locations
 from looped_common.progress import warn
@@ -32,14 +35,24 @@ def find_scores(model: ModelFolder, given: Path | None, changed_code: str | None
             raise UserError(f"{problem}; evaluate this model, or leave out --scores")
         warn(f"{problem}, so the model card gives no scores")
         return []
-    scores = read_scores(folder)
-    return [score for kind in _KINDS for score in scores if score.kind == kind and score.headline]
+    scores = [score for kind in _KINDS for score in read_scores(folder) if score.kind == kind and score.headline]
+    record = Result(folder, "evaluation").record
+    in_chat = {*record["shots"], *record["groups"], "bbh"} if record["chat"] else set()
+    return [replace(each, metric=f"{each.metric}, chat") if each.task in in_chat else each for each in scores]
 
 
 def model_card(
-    name: str, model: ModelFolder, weights_sha256: str, loops: int, unrolled: bool, scores: list[Score]
+    name: str,
+    model: ModelFolder,
+    vocabulary: Vocabulary | None,
+    weights_sha256: str,
+    loops: int,
+    unrolled: bool,
+    scores: list[Score],
 ) -> str:
     config, layout = model.config, model.config.shape
+    conventions = vocabulary.conventions if vocabulary else Conventions()
+    purpose = "It has a chat template." if conventions.chat else "It is a base model, which continues text."
     parameters = count_parameters(skeleton(config))
     facts = {
         "Family": config.family,
@@ -61,10 +74,10 @@ def model_card(
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- looped\n---",
         f"# {markdown_text(name)}",
         f"A looped language model: its {layout.core} core layers share their weights across loops, and its training "
-        f"loop count is {layout.loops}. It is a base model, which continues text.",
+        f"loop count is {layout.loops}. {purpose}",
         markdown_table(("Property", "Value"), without_locations(facts).items()),
         "## Use",
-        _usage(name, loops, layout.executed_depth(loops), unrolled),
+        _usage(name, loops, layout.executed_depth(loops), unrolled, conventions),
         "## Lineage",
         markdown_table(("Key", "Value"), without_locations(lineage).items()),
         "## Scores",
@@ -73,13 +86,18 @@ def model_card(
     return "\n\n".join(sections) + "\n"
 
 
-def _usage(name: str, loops: int, depth: int, unrolled: bool) -> str:
+def _usage(name: str, loops: int, depth: int, unrolled: bool, conventions: Conventions) -> str:
     if unrolled:
         text, trust, setting = f"This is a stock checkpoint: {loops} loops written out as {depth} layers.", "", ""
     else:
         text = f"`loops` sets how often the core runs, by default {loops}. It needs transformers 5.27 or later."
         trust, setting = ", trust_remote_code=True", f", loops={loops}"
-    return f"""{text} The tokenizer adds no start token, as in training.
+    inputs = 'tokenizer("The water cycle", return_tensors="pt")'
+    if conventions.chat:
+        messages = '[{"role": "user", "content": "What is the water cycle?"}]'
+        inputs = f'tokenizer.apply_chat_template({messages}, add_generation_prompt=True, return_tensors="pt")'
+    start = "a start token" if conventions.starts_with_bos else "no start token"
+    return f"""{text} The tokenizer adds {start} to plain text, as in training.
 
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -87,7 +105,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 folder = {json.dumps(name, ensure_ascii=False)}
 tokenizer = AutoTokenizer.from_pretrained(folder{trust})
 model = AutoModelForCausalLM.from_pretrained(folder{trust}{setting})
-output = model.generate(**tokenizer("The water cycle", return_tensors="pt"), max_new_tokens=32)
+inputs = {inputs}
+output = model.generate(**inputs, max_new_tokens=32)
 print(tokenizer.decode(output[0]))
 ```"""
 

@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer
 from torch import Tensor
 
 import pipeline.model
-from data_prep import load_tokenizer
 from looped_common.errors import UserError
 from looped_common.files import write_json, write_text
 from looped_common.privacy import is_location
@@ -22,8 +20,9 @@ from looped_common.settings import flatten
 from pipeline.convert.card import find_scores, model_card
 from pipeline.convert.folders import new_folder, refuse_existing
 from pipeline.convert.unrolling import check_unrollable, stock_config, stock_weights
-from pipeline.inference.loading import open_model
-from pipeline.model import LoopedLM, ModelConfig, ModelFolder, check_loops, load_model
+from pipeline.convert.vocabulary import check_exported_vocabulary, export_vocabulary, token_settings
+from pipeline.inference.loading import open_model, open_vocabulary
+from pipeline.model import LoopedLM, ModelConfig, check_loops, load_model
 from pipeline.model.folder import CONFIG, TOKENIZER, WEIGHTS
 from pipeline.model.registry import Plugin, blame_plugin
 from pipeline.runtime.weights import check_unchanged, identify_weights
@@ -32,7 +31,6 @@ FORMAT_VERSION = 1
 WRAPPER, PLUGINS = "modeling_looped", "looped_plugins"
 TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is smaller
 _CHECKED_TOKENS = 32
-_CHECKED_TEXT = " Loops, 1234 of them: naïve 循环 🙂\n\n\tend.  "
 
 
 def export_model(
@@ -57,8 +55,8 @@ def export_model(
         raise UserError("--loops: an unrolled export runs the loops that --unroll gives; leave one of them out")
     identity = identify_weights(original.weights)
     weights_sha256 = identity["weights_sha256"]
-    tokenizer = load_tokenizer(original.tokenizer) if (original.path / TOKENIZER).is_file() else None
-    if tokenizer is None:
+    vocabulary = open_vocabulary(original, for_chat=True) if (original.path / TOKENIZER).is_file() else None
+    if vocabulary is None:
         warn(f"{original.path}: has no {TOKENIZER}, so the export has no tokenizer either")
     for key, value in flatten(config.options).items() if unroll is None else ():
         if is_location(str(value)):
@@ -75,21 +73,22 @@ def export_model(
         else:
             settings = stock_config(config, loops)
             _write_weights(folder, stock_weights(model, loops))
-        eos_id = tokenizer.token_to_id(original.eos_token) if tokenizer and original.eos_token else None
-        others = [each for each in original.lineage.get("end_tokens", []) if each != eos_id]
-        ends = [each for each in (eos_id, *others) if each is not None] if others else eos_id
+        tokens = token_settings(vocabulary)
         # No pad_token_id in config.json: a stock model would stop training that token's embedding.
-        settings |= {"max_position_embeddings": config.context_length, "bos_token_id": None, "eos_token_id": ends}
+        settings |= tokens | {"max_position_embeddings": config.context_length}
         settings |= {"dtype": "float32", "torch_dtype": "float32", "looped_format_version": FORMAT_VERSION}
         write_json(folder / CONFIG, settings)
-        write_json(folder / "generation_config.json", {"eos_token_id": ends, "pad_token_id": eos_id})
-        if tokenizer is not None:
-            _write_tokenizer(folder, tokenizer, original)
+        padding = vocabulary.separator if vocabulary and vocabulary.eos_token else None
+        write_json(folder / "generation_config.json", tokens | {"pad_token_id": padding})
+        if vocabulary:
+            export_vocabulary(folder, vocabulary, config.context_length)
         with _own_code(folder):
-            if tokenizer is not None:
-                _check_tokenizer(folder, tokenizer, original.eos_token)
+            if vocabulary:
+                check_exported_vocabulary(folder, vocabulary)
             difference = _check_logits(folder, model, loops)
-        card = model_card(out.resolve().name, original, weights_sha256, loops, unroll is not None, evaluation)
+        card = model_card(
+            out.resolve().name, original, vocabulary, weights_sha256, loops, unroll is not None, evaluation
+        )
         write_text(folder / "README.md", card)
     return difference
 
@@ -135,31 +134,6 @@ def _literal(text: str) -> str:
 def _write_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
     save_file({name: tensor.detach() for name, tensor in weights.items()}, folder / WEIGHTS, metadata={"format": "pt"})
     (folder / WEIGHTS).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
-
-
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, original: ModelFolder) -> None:
-    tokenizer.save(str(folder / TOKENIZER))
-    settings = {
-        # The generic class takes tokenizer.json as it is, where Llama's or Qwen's would impose their own pipeline.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": original.eos_token,
-        "pad_token": original.eos_token,
-        "padding_side": "left",
-        "split_special_tokens": True,
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "model_max_length": original.config.context_length,
-    }
-    write_json(folder / "tokenizer_config.json", settings)
-
-
-def _check_tokenizer(folder: Path, tokenizer: Tokenizer, eos_token: str | None) -> None:
-    from transformers import AutoTokenizer
-
-    text = f"{_CHECKED_TEXT}{eos_token or ''}"
-    exported = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
-    if exported(text, verbose=False).input_ids != tokenizer.encode(text).ids:
-        raise UserError("transformers tokenizes differently with the exported tokenizer, so nothing was written")
 
 
 @torch.inference_mode()

@@ -13,7 +13,7 @@ from pipeline.convert.architectures import read_config, read_weights
 from pipeline.convert.folders import new_folder, refuse_existing
 from pipeline.convert.pretrained import Pretrained
 from pipeline.convert.sample import Sample
-from pipeline.convert.vocabulary import read_tokenizer
+from pipeline.convert.vocabulary import import_vocabulary
 from pipeline.model import MAX_LOOPS, Layout, LoopedLM, ModelConfig
 from pipeline.model.folder import TOKENIZER
 from pipeline.model.looped_lm import assemble
@@ -27,6 +27,7 @@ def import_model(
     eos_token: str | None = None,
     revision: str | None = None,
     sample: Sample | None = None,
+    bos: bool = True,
 ) -> list[list[int]]:
     """Write the model folder `out`. Returns, for each layer of its core, the source's layers that it is made of.
 
@@ -45,14 +46,16 @@ def import_model(
     else:
         origins = choose_layers(config.shape.core, shape, core)
     made_of = [layers for block, layers in origins.items() if block.startswith("core.")]
-    tokenizer, eos_token, end_ids = read_tokenizer(pretrained, config.vocab_size, eos_token)
-    lineage: dict[str, Any] = {"imported_from": source, "revision": pretrained.revision, "end_tokens": end_ids}
+    vocabulary = import_vocabulary(pretrained, config.vocab_size, eos_token, bos)
+    lineage: dict[str, Any] = {"imported_from": source, "revision": pretrained.revision}
     lineage["core_layers"] = wanted and made_of
 
     with new_folder(out) as folder:
-        if tokenizer:
-            tokenizer.save(str(folder / TOKENIZER))
-        rows = sample.rows(folder / TOKENIZER, eos_token, config.context_length) if sample else []
+        conventions = None
+        if vocabulary:
+            vocabulary.tokenizer.save(str(folder / TOKENIZER))
+            eos_token, conventions = vocabulary.eos_token, vocabulary.conventions.model_dump(mode="json")
+        rows = sample.rows(vocabulary, config.context_length) if sample else []
         model = _read(pretrained, config)
         before = sample and sample.losses(model, rows, [config.shape.loops])[config.shape.loops]
         weights = dict(model.named_parameters()) if is_looped else _regroup(model, origins)
@@ -61,7 +64,7 @@ def import_model(
             counts = sorted({1, shape.loops, min(2 * shape.loops, MAX_LOOPS)})
             after = sample.losses(model, rows, counts) if wanted or core else {}
             lineage["text_loss"] = {"tokens": sum(len(row) - 1 for row in rows), "before": before, "after": after}
-        model.save(folder, None, eos_token, {key: value for key, value in lineage.items() if value})
+        model.save(folder, None, eos_token, {key: value for key, value in lineage.items() if value}, conventions)
     return made_of
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-from data_prep import load_tokenizer, read_texts
+from data_prep import Vocabulary, read_texts
 from looped_common.errors import UserError
 from looped_common.progress import Progress
 from pipeline.generate.text import choose_device
@@ -25,16 +24,14 @@ class Sample:
     tokens: int = 4096
     device: str | None = None
 
-    def rows(self, tokenizer_file: Path, eos_token: str | None, context_length: int) -> list[list[int]]:
+    def rows(self, vocabulary: Vocabulary | None, context_length: int) -> list[list[int]]:
         """The first `tokens` tokens, packed as for training: each document is followed by the separator."""
         choose_device(self.device)
-        if not tokenizer_file.is_file():
+        if vocabulary is None:
             raise UserError("--text: the checkpoint has no tokenizer to read it with; leave it out")
-        tokenizer, ids = load_tokenizer(tokenizer_file), list[int]()
-        if (separator := tokenizer.token_to_id(eos_token or "")) is None:
-            raise UserError(f"--eos-token: {eos_token!r} is not a token of the checkpoint's tokenizer")
+        ids: list[int] = []
         for text in read_texts(self.files, self.column):
-            ids += [*tokenizer.encode(text).ids, separator]
+            ids += [*vocabulary.encode([text])[0], vocabulary.separator]
             if len(ids) >= self.tokens:
                 break
         ids, length = ids[: self.tokens], min(_ROW_TOKENS, context_length)

@@ -1,85 +1,93 @@
-"""A checkpoint's tokenizer and end tokens, which transformers spreads over half a dozen files."""
+"""A vocabulary from a transformers checkpoint's files, and back into such files."""
 
-import shutil
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 
-from data_prep import load_tokenizer
-from looped_common.errors import UserError, some_of
-from looped_common.files import read_json, write_json
+from data_prep import Vocabulary
+from data_prep.chat import ChatError
+from data_prep.pretrained_vocabulary import (
+    CHAT_TEMPLATE,
+    GENERATION,
+    OLDER_FILES,
+    SETTINGS,
+    read_vocabulary,
+    with_separator,
+)
+from looped_common.errors import UserError
+from looped_common.files import read_json, write_json, write_text
 from looped_common.progress import warn
 from pipeline.convert.pretrained import Pretrained
 from pipeline.model.folder import TOKENIZER
 
-_SETTINGS = "tokenizer_config.json"
-_FILES = (TOKENIZER, _SETTINGS, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_OLDER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")  # in place of tokenizer.json
-_SAMPLE = "Loops, 1234 of them: naïve 循环 🙂\n\n\tdon't end."
+_CHECKED_TEXT = " Loops, 1234 of them: naïve 循环 🙂\n\n\tend.  "
 
 
-def read_tokenizer(
-    pretrained: Pretrained, vocab_size: int, eos_token: str | None
-) -> tuple[Tokenizer | None, str | None, list[int]]:
-    """The tokenizer, the document separator, and the ids of the other tokens that end a generation."""
-    name, end_ids = pretrained.name, _end_ids(pretrained)
-    path = pretrained.file(TOKENIZER)
-    files = [file for each in (_FILES if path else _FILES + _OLDER_FILES) if (file := pretrained.file(each))]
-    if path is None and not any(file.name in _OLDER_FILES for file in files):
-        warn(f"{name} has no {TOKENIZER}, so the model can be trained but cannot evaluate or generate text")
-        return None, eos_token, end_ids
-    plain = load_tokenizer(path) if path else None  # refuses a damaged file
-    theirs = _as_transformers_reads(name, files)
-    # The model was trained with the file's pipeline, which transformers' classes may replace with their own.
-    tokenizer = Tokenizer.from_file(str(path)) if path else Tokenizer.from_str(theirs.backend_tokenizer.to_str())
-    tokenizer.no_padding()
-    for number, token in sorted(theirs.added_tokens_decoder.items()):
-        # A special token that has an id already would change nothing but the tokenizer's hash.
-        if number < vocab_size and not (token.special and tokenizer.token_to_id(token.content) is not None):
-            tokenizer.add_tokens([token])
-    listed = read_json(file).get("added_tokens_decoder", {}) if (file := pretrained.file(_SETTINGS)) else {}
-    for number, token in listed.items():
-        if int(number) < vocab_size and (found := tokenizer.token_to_id(token["content"])) != int(number):
-            warn(f"{name}: added_tokens_decoder gives {token['content']} the id {number}, but it gets {found}")
-
-    if added := theirs.convert_ids_to_tokens(theirs.encode("")) or tokenizer.encode("").tokens:
-        warn(f"{name}'s tokenizer adds {' '.join(added)} to each text; Looped adds nothing, so scores may differ")
-    if plain and plain.encode(_SAMPLE).ids != theirs.encode(_SAMPLE, add_special_tokens=False):
-        settings = f"tokenizer_class, add_prefix_space or legacy in {_SETTINGS}"
-        warn(f"{name}: {settings} make transformers split text otherwise than {TOKENIZER}, which Looped follows")
-    eos_token = eos_token or theirs.eos_token or next(filter(None, map(tokenizer.id_to_token, end_ids)), None)
-    if eos_token is None:
-        raise UserError(f"{name}: names no end-of-text token; give one with --eos-token")
-    if theirs.chat_template:
-        special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
-        warn(f"{name}: the chat template is left out, since Looped reads special tokens ({some_of(special)}) as text")
-    return tokenizer, eos_token, [each for each in end_ids if each != tokenizer.token_to_id(eos_token)]
-
-
-def _as_transformers_reads(name: str, files: list[Path]) -> Any:
-    """Load the tokenizer from copies of just these files, so that none of the checkpoint's code can run."""
-    from transformers import AutoTokenizer
-
-    with TemporaryDirectory() as folder:
-        for file in files:
-            shutil.copyfile(file, Path(folder, file.name))
-        settings = read_json(path) if (path := Path(folder, _SETTINGS)).is_file() else {}
-        if settings.pop("auto_map", None):
-            warn(f"{name}: the tokenizer's own code (auto_map in {_SETTINGS}) is not run")
-            settings.pop("tokenizer_class", None)
-        write_json(path, {"tokenizer_class": "PreTrainedTokenizerFast"} | settings)
-        try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (ValueError, TypeError, KeyError, OSError, ImportError) as error:
-            raise UserError(f"{name}: transformers cannot read its tokenizer ({str(error).splitlines()[0]})") from error
-
-
-def _end_ids(pretrained: Pretrained) -> list[int]:
-    generation = read_json(path) if (path := pretrained.file("generation_config.json")) else {}
+def import_vocabulary(pretrained: Pretrained, size: int, eos_token: str | None, bos: bool) -> Vocabulary | None:
+    """None if the checkpoint has no tokenizer. Without `bos`, no text gets a start token."""
+    name, generation = pretrained.name, read_json(path) if (path := pretrained.file(GENERATION)) else {}
     harmless = ("_", "transformers_version", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache")
     if ignored := sorted(key for key, value in generation.items() if value and not key.startswith(harmless)):
-        warn(f"{pretrained.name}: generation_config.json's {', '.join(ignored)}: left out; Looped is greedy by default")
-    ids = generation.get("eos_token_id", pretrained.settings.get("eos_token_id"))
-    return [each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)]
+        warn(f"{name}: {GENERATION}'s {', '.join(ignored)}: left out; Looped is greedy by default")
+    if not any(map(pretrained.file, (TOKENIZER, *OLDER_FILES))):
+        warn(f"{name} has no {TOKENIZER}, so the model can be trained but cannot evaluate or generate text")
+        return None
+    found = read_vocabulary(name, pretrained.file, size)
+    if not (eos_token := eos_token or next(iter(found.end_tokens), None)):
+        raise UserError(f"{name}: names no end-of-text token; give one with --eos-token")
+    ends = list(dict.fromkeys([eos_token, *found.end_tokens]))
+    found = with_separator(found.with_conventions(end_tokens=ends), eos_token).with_turn_ends()
+    return found if bos else found.with_conventions(starts_with_bos=False)
+
+
+def token_settings(vocabulary: Vocabulary | None) -> dict[str, Any]:
+    """The ids that config.json and generation_config.json both name."""
+    ends = vocabulary.end_ids if vocabulary else []
+    return {
+        "bos_token_id": vocabulary and vocabulary.bos_id,
+        "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
+    }
+
+
+def export_vocabulary(folder: Path, vocabulary: Vocabulary, context_length: int) -> None:
+    tokenizer, chat = Tokenizer.from_str(vocabulary.tokenizer.to_str()), vocabulary.conventions.chat
+    bos_token = vocabulary.conventions.bos_token
+    if vocabulary.start_ids:
+        start = {"id": "start", "ids": vocabulary.start_ids, "tokens": [bos_token]}
+        tokenizer.post_processor = processors.TemplateProcessing("start $A", "start $A start:1 $B:1", [start])
+    tokenizer.save(str(folder / TOKENIZER))
+    settings: dict[str, Any] = {
+        # The generic class takes tokenizer.json as it is, where Llama's or Qwen's would impose their own pipeline.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **({"bos_token": bos_token} if bos_token else {}),
+        "eos_token": vocabulary.eos_token,
+        "pad_token": vocabulary.eos_token,
+        **(chat.tokens if chat else {}),
+        "padding_side": "left",
+        "split_special_tokens": not chat,  # transformers tokenizes a template's own tokens along with the messages
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": context_length,
+    }
+    if chat and isinstance(chat.template, str):
+        write_text(folder / CHAT_TEMPLATE, chat.template)
+    elif chat and isinstance(chat.template, dict):
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in chat.template.items()]
+    write_json(folder / SETTINGS, settings)
+
+
+def check_exported_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
+    from transformers import AutoTokenizer
+
+    exported, chat = AutoTokenizer.from_pretrained(folder, trust_remote_code=True), vocabulary.conventions.chat
+    text = _CHECKED_TEXT if chat else f"{_CHECKED_TEXT}{vocabulary.eos_token or ''}"
+    is_same = [exported(text, verbose=False).input_ids] == vocabulary.encode([text])
+    if chat and "strftime_now" not in str(chat.template):  # transformers takes today's date
+        messages = [{"role": "user", "content": text}]
+        with suppress(ChatError):  # a template may need more, such as a system prompt
+            ours = vocabulary.chat.ids([vocabulary.chat.prompt(messages)])
+            is_same &= [exported.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)] == ours
+    if not is_same:
+        raise UserError("transformers tokenizes differently with the exported tokenizer, so nothing was written")

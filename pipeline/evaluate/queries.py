@@ -4,9 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokenizers import Tokenizer
-
-from looped_common.errors import UserError
+from data_prep import Vocabulary
 
 # The row length at which attention costs about as much as the rest of a block, at the families' widths.
 _ATTENTION_PARITY = 2048
@@ -101,39 +99,45 @@ def in_batches(trees: Sequence[Tree], tokens: int, padding: int) -> Iterator[lis
 class Encoder:
     """Splits text into contexts and continuations exactly as lm-evaluation-harness does."""
 
-    tokenizer: Tokenizer
-    eos_token: str | None
+    vocabulary: Vocabulary
     context_length: int
-    end_tokens: Sequence[str] = ()  # other tokens that end an answer
+    is_chat: bool = False  # whether contexts come from the vocabulary's chat template
 
-    def tokens(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
-        return [tuple(each.ids) for each in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    def tokens(self, contexts: Sequence[str]) -> list[tuple[int, ...]]:
+        if not self.is_chat:
+            return list(map(tuple, self.vocabulary.encode(contexts)))
+        # Unlike transformers, the harness puts BOS before a conversation whose template writes none.
+        start = self.vocabulary.start_ids
+        return [tuple(ids if ids[: len(start)] == start else start + ids) for ids in self.vocabulary.chat.ids(contexts)]
 
     def continuations(self, pairs: Sequence[tuple[str, str]]) -> Iterator[tuple[Query, bool]]:
         """Each pair's query, and whether it was truncated. `scored` is 0 if the continuation adds no token."""
+        as_text = self.vocabulary.chat.as_text if self.is_chat else str
         for start in range(0, len(pairs), _PAIRS_AT_ONCE):
             # Trailing spaces go to the continuation. Its tokens are those of the whole text after the context's.
-            batch = [(pair[0].rstrip(), "".join(pair)) for pair in pairs[start : start + _PAIRS_AT_ONCE]]
+            batch = [(one.rstrip(), one + as_text(other)) for one, other in pairs[start : start + _PAIRS_AT_ONCE]]
             texts = list({text for pair in batch for text in pair})
             ids = dict(zip(texts, self.tokens(texts), strict=True))
             for context, whole in batch:
                 continuation = ids[whole][len(ids[context]) :]
-                tokens = (ids[context] or (self.separator,)) + continuation
+                tokens = (ids[context] or (self.prefix,)) + continuation
                 # The last token is never read, so one more than the context length fits.
                 query = Query(tokens[-self.context_length - 1 :], min(len(continuation), self.context_length))
                 yield query, len(query.tokens) < len(tokens)
 
-    def windows(self, text: str) -> list[Query]:
-        """Queries that score each token of `text` once, the first after a separator."""
+    def windows(self, text: str, as_harness: bool) -> list[Query]:
+        """Queries that score each token of `text` once, after what stood before a document in training.
+
+        The harness scores a tokenizer's start token too, as a part of the text, after another one.
+        """
         from lm_eval.utils import get_rolling_token_windows
 
-        (tokens,) = self.tokens([text])
-        windows = get_rolling_token_windows(list(tokens), self.separator, self.context_length, context_len=1)
+        (tokens,), start = self.vocabulary.encode([text], start=as_harness), self.vocabulary.start_ids
+        prefix = self.prefix if as_harness or start else self.vocabulary.separator
+        windows = get_rolling_token_windows(tokens, prefix, self.context_length, context_len=1)
         return [Query((*inputs, targets[-1]), len(targets)) for inputs, targets in windows]
 
     @property
-    def separator(self) -> int:
-        token = None if self.eos_token is None else self.tokenizer.token_to_id(self.eos_token)
-        if token is None:
-            raise UserError("a text with no context must follow a separator; save the model with eos_token=")
-        return token
+    def prefix(self) -> int:
+        """What stands in for a missing context."""
+        return self.vocabulary.separator if self.vocabulary.bos_id is None else self.vocabulary.bos_id

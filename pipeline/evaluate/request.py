@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 import data_prep
 from data_prep.manifest import MANIFEST
@@ -46,6 +46,8 @@ class EvalRequest(ModelRequest):
     batch_tokens: int | None = Field(None, ge=1)
     num_fewshot: int | None = Field(None, ge=0, le=limits.SHOTS)
     fewshot_seed: int = FEWSHOT_SEED
+    chat: bool = False
+    system: str | None = None
     text: tuple[str, ...] = ()
     text_column: str = "text"
     text_encoding: str | None = None
@@ -95,6 +97,12 @@ class EvalRequest(ModelRequest):
             if name not in (*BBH_MULTIPLE_CHOICE, "all"):
                 raise ValueError(f"'{name}' is not a multiple-choice subtask; {suggest(name, BBH_MULTIPLE_CHOICE)}")
         return tuple(sorted(BBH_MULTIPLE_CHOICE if "all" in names else names))
+
+    @model_validator(mode="after")
+    def _check_system(self) -> Self:
+        if self.system is not None and not self.chat:
+            raise ValueError("system is a conversation's first message, so it needs chat")
+        return self
 
     @property
     def task_names(self) -> tuple[str, ...]:
@@ -187,6 +195,8 @@ def _recorded_inputs(request: EvalRequest, record: Mapping[str, Any]) -> dict[st
         "loops": list(request.loops or default_loop_counts(Layout.parse(record["layout"]))),
         "limit": request.limit,
         "headline": request.headline,
+        "chat": request.chat,
+        "system": request.system,
         "shots": {definition.name: definition.shots for definition in definitions},
         "sequences": len(heldout) or None,
         "data_fingerprint": heldout.fingerprint if len(heldout) else None,
@@ -225,7 +235,7 @@ def hash_inputs(request: EvalRequest, model_hashes: list[str], shots: Mapping[st
         settings[TEXT] = True
     if request.task_names:
         settings |= {"tasks": request.task_names, "bbh": request.bbh_subtasks, "lm_eval": version("lm-eval")}
-        settings |= request.model_dump(include={"num_fewshot", "fewshot_seed"}, exclude_defaults=True)
+        settings |= request.model_dump(include={"num_fewshot", "fewshot_seed", "chat", "system"}, exclude_defaults=True)
         files += sorted(path for path in DEFINITIONS.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
         files += task_files(request, shots)
     return sha256_json([settings, [*model_hashes, *map(content_hash, files)]])

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_prep import load_tokenizer, read_manifest, read_task, tokenizer_hash
+from data_prep import read_manifest, read_task, tokenizer_hash
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, is_visible, read_json, sha256_json, write_json
 from looped_common.progress import note, warn
@@ -32,7 +32,7 @@ from pipeline.evaluate.task_requests import GeneratedRequests, HarnessRequests, 
 from pipeline.evaluate.validation import Validation
 from pipeline.evaluate.work import Store, complete
 from pipeline.inference.depths import Exit, default_loop_counts
-from pipeline.inference.loading import load_measured, open_heldout, open_model, why_no_exits
+from pipeline.inference.loading import load_measured, open_heldout, open_model, open_vocabulary, why_no_exits
 from pipeline.inference.migrations import upgrade_lineage
 from pipeline.inference.probe import probe_scoring
 from pipeline.inference.training_data import hardest_trained
@@ -92,9 +92,7 @@ def make_plan(request: EvalRequest, requests: list[EvalRequest] | None = None) -
     requests = requests or split_by_checkpoint(request)
     model = open_model(requests[-1].model)
     model.load_plugins(request.trust_code)
-    tokenizer = load_tokenizer(model.tokenizer)
-    end_tokens = [tokenizer.decode([each], skip_special_tokens=False) for each in model.lineage.get("end_tokens", ())]
-    encoder = Encoder(tokenizer, model.eos_token, model.config.context_length, end_tokens)
+    encoder = Encoder(open_vocabulary(model, request.chat), model.config.context_length, request.chat)
     plan = Plan(requests, request.loops or tuple(default_loop_counts(model.config.shape)))
     if request.text:
         plan.tasks.append(TextRequests(*read_documents(request), encoder))
@@ -106,6 +104,8 @@ def make_plan(request: EvalRequest, requests: list[EvalRequest] | None = None) -
         _add_harness_tasks(plan, request, encoder)
     elif request.num_fewshot:
         raise UserError("--num-fewshot: puts examples before a task's items, so it needs --tasks")
+    elif request.chat:
+        raise UserError("--chat: puts a task's items in the chat template, so it needs --tasks")
     names = [each.task.name for each in plan.tasks]
     if clash := next((name for name in names if names.count(name) > 1), None):
         raise UserError(f"--tasks: '{clash}' is also the name of what --text or --data scores; rename the task")
@@ -136,10 +136,11 @@ def _add_data(plan: Plan, request: EvalRequest, model: ModelFolder) -> None:
 def _add_harness_tasks(plan: Plan, request: EvalRequest, encoder: Encoder) -> None:
     # lm_eval takes seconds to import, and the validation loss does not need it.
     from pipeline.evaluate.lookup import find_definitions
-    from pipeline.evaluate.tasks import find_caveats, load_tasks
+    from pipeline.evaluate.tasks import ChatFormat, find_caveats, load_tasks
 
     definitions = find_definitions(request.task_names, request.bbh_subtasks, request.num_fewshot)
-    tasks = load_tasks(definitions, request.task_data, request.limit, request.fewshot_seed)
+    chat = ChatFormat(encoder.vocabulary.chat, request.system) if request.chat else None
+    tasks = load_tasks(definitions, request.task_data, request.limit, request.fewshot_seed, chat)
     plan.caveats += find_caveats(definitions, tasks, request.num_fewshot)
     if (chosen := request.headline) != "auto":
         tasks = [replace(t, headline=chosen) if t.is_plain_choice or chosen in t.declared else t for t in tasks]
@@ -220,6 +221,8 @@ def _describe(request: EvalRequest, model: ModelFolder, plan: Plan, precision: s
         "loops": list(plan.loop_counts),
         "tasks": [task.name for task in tasks],
         "shots": plan.shots,
+        "chat": request.chat,
+        "system": request.system,
         "hardest_trained": {each.task.name: hardest_trained(trained_on, each.generator) for each in generated},
         "exit_thresholds": [each.threshold for each in plan.exits],
         "limit": request.limit,

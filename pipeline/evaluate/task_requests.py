@@ -147,8 +147,9 @@ class HarnessRequests:
             )
         (tokens,) = encoder.tokens(request.args[:1])
         self._truncated[index] = len(tokens) > room
-        ends = tuple(filter(None, (encoder.eos_token, *encoder.end_tokens)))
-        return tokens[-room:] or (encoder.separator,), Stopping(encoder.tokenizer, texts + ends, most_tokens)
+        tokenizer = encoder.vocabulary.tokenizer
+        ends = tuple(tokenizer.decode([each], skip_special_tokens=False) for each in encoder.vocabulary.end_ids)
+        return tokens[-room:] or (encoder.prefix,), Stopping(tokenizer, texts + ends, most_tokens)
 
     @cached_property
     def _likelihoods(self) -> _Likelihoods:
@@ -162,7 +163,7 @@ class HarnessRequests:
                 query, self._truncated[index] = next(pairs)
                 queries.append([query])
             elif request.request_type == "loglikelihood_rolling":
-                queries.append(self._encoder.windows(*request.args))
+                queries.append(self._encoder.windows(request.args[0], as_harness=True))
         return _Likelihoods(queries, self.task.needs_greedy)
 
     def work(self, scorer: Scorer) -> list[WorkUnit]:
@@ -214,7 +215,7 @@ class TextRequests:
 
     @cached_property
     def _likelihoods(self) -> _Likelihoods:
-        return _Likelihoods([self._encoder.windows(text) for text in self._documents])
+        return _Likelihoods([self._encoder.windows(text, as_harness=False) for text in self._documents])
 
     def work(self, scorer: Scorer) -> list[WorkUnit]:
         return self._likelihoods.work(scorer)

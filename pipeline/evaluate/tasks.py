@@ -20,8 +20,10 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS, DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.models.utils import normalize_gen_kwargs
 
+from data_prep.chat import Chat, ChatError
 from looped_common.errors import UserError, some_of
 from looped_common.intervals import Estimate
+from looped_common.progress import warn_once
 from pipeline.evaluate.catalog import BBH_DEFAULT, DIFFICULTY, SIZES
 from pipeline.evaluate.lookup import Definition, explain
 from pipeline.evaluate.results import Item, Metric, Task, group_weights
@@ -35,6 +37,23 @@ _ACCURACIES = ("acc", "acc_norm")
 _HEADLINES = ("acc_norm", "acc", "bits_per_byte")  # the first that a task declares, or else its first metric
 # The harness compiles a template each time it renders one, which takes longer than a GPU does to score it.
 _compile = cache(utils.env.from_string)
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """Words a task as a conversation, as lm-eval's --apply_chat_template does. Each shot is a turn."""
+
+    chat: Chat
+    system: str | None
+
+    def render(self, messages: list[Doc], add_generation_prompt: bool = True) -> str:
+        try:
+            return self.chat.prompt(messages, continues=not add_generation_prompt)
+        except ChatError:
+            if self.system or messages[0]["role"] != "system":
+                raise
+        warn_once("the chat template takes no system message, so tasks' descriptions are left out, as in lm-eval")
+        return self.render(messages[1:], add_generation_prompt)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +147,11 @@ def _on_subset(function: Callable[[list[Any]], float], values: list[Any], kept: 
 
 
 def load_tasks(
-    definitions: Sequence[Definition], folder: Path | None, limit: int | None, seed: int = DEFAULT_OTHER_SEED
+    definitions: Sequence[Definition],
+    folder: Path | None,
+    limit: int | None,
+    seed: int = DEFAULT_OTHER_SEED,
+    chat: ChatFormat | None = None,
 ) -> list[HarnessTask]:
     """The first `limit` items of each task, with data from `folder` or else the Hub. `seed` draws the shots."""
     if folder is not None:
@@ -136,7 +159,7 @@ def load_tasks(
     tasks = []
     for definition in definitions:
         with _in_harness():
-            tasks.append(_load(definition, folder, limit, seed))
+            tasks.append(_load(definition, folder, limit, seed, chat))
     is_cut = sum(task.name.startswith("bbh/") for task in tasks) < len(BBH_DEFAULT)
     return [replace(task, partial=True) if is_cut and task.name.startswith("bbh/") else task for task in tasks]
 
@@ -179,7 +202,9 @@ def _in_harness() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _load(definition: Definition, folder: Path | None, limit: int | None, seed: int) -> HarnessTask:
+def _load(
+    definition: Definition, folder: Path | None, limit: int | None, seed: int, chat: ChatFormat | None
+) -> HarnessTask:
     name = definition.name
     splits = {split: read_split(definition, split, folder) for split in definition.needed_splits}
     scored, datasets = splits[definition.split], {key: split.as_dataset() for key, split in splits.items()}
@@ -197,7 +222,7 @@ def _load(definition: Definition, folder: Path | None, limit: int | None, seed: 
     items, requests = [], []
     for index, doc in enumerate(docs.select(range(min(limit or len(docs), len(docs))))):
         try:
-            requests.append(_requests(harness, doc, index, definition))
+            requests.append(_requests(harness, doc, index, definition, chat))
             items.append(_item(harness, doc, requests[-1], name, "acc_norm" in declared))
         except Exception as error:
             place = scored.places[index] if len(docs) == len(scored.rows) else f"{scored.source}, item {index}"
@@ -254,10 +279,15 @@ def _once_for_each_doc(word: Callable[..., Any]) -> Callable[..., Any]:
     return remembered
 
 
-def _requests(harness: ConfigurableTask, doc: Doc, index: int, definition: Definition) -> list[Instance]:
+def _requests(
+    harness: ConfigurableTask, doc: Doc, index: int, definition: Definition, chat: ChatFormat | None
+) -> list[Instance]:
     """One round of the harness's `build_all_requests`, so that an error can name its row."""
-    context = harness.fewshot_context(doc, num_fewshot=definition.shots, gen_prefix=harness.doc_to_prefix(doc))
-    requests = harness.construct_requests(doc, context, metadata=(definition.name, index, harness.config.repeats))
+    as_chat = {"apply_chat_template": True, "chat_template": chat.render} if chat else {}
+    turns = {"system_instruction": chat.system, "fewshot_as_multiturn": True} if chat else {}
+    prefix, metadata = harness.doc_to_prefix(doc), (definition.name, index, harness.config.repeats)
+    context = harness.fewshot_context(doc, num_fewshot=definition.shots, gen_prefix=prefix, **as_chat, **turns)
+    requests = harness.construct_requests(doc, context, metadata=metadata, **as_chat)
     requests = requests if isinstance(requests, list) else [requests]
     for request in requests:
         texts = request.args[:1] if request.request_type == "generate_until" else request.args

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from data_prep import read_manifest, tokenizer_hash
+from data_prep import Vocabulary, read_manifest, warn_if_outdated
 from looped_common.errors import UserError
 from looped_common.files import is_visible
 from looped_common.progress import warn
 from pipeline.inference.heldout import HeldOut
-from pipeline.inference.migrations import upgrade_lineage
+from pipeline.inference.migrations import upgrade_lineage, warn_if_early_import, with_chat_template
 from pipeline.inference.training_data import find_overlap
 from pipeline.model import LoopedLM, ModelFolder, looped_lm
 from pipeline.runtime.requests import ModelRequest
@@ -41,6 +41,23 @@ def open_parent(model: str | PathLike[str]) -> ModelFolder:
     if not run.final_checkpoint.is_dir():
         raise UserError(f"{run.path}: {run.why_weights_are_gone()}")
     return ModelFolder.open(run.final_checkpoint)
+
+
+def open_vocabulary(model: ModelFolder, for_chat: bool = False) -> Vocabulary:
+    vocabulary = Vocabulary.open(model.tokenizer.parent)
+    warn_if_early_import(model.path, model.lineage)
+    return with_chat_template(vocabulary, model.lineage, model.path) if for_chat else vocabulary
+
+
+def check_fits(data: Path, vocabulary: Vocabulary) -> None:
+    """Refuse data that was tokenized otherwise than the model with this vocabulary reads text."""
+    manifest, advice = read_manifest(data), f"prepare it with --tokenizer {Path(vocabulary.name, TOKENIZER)}"
+    if manifest.tokenizer_hash != vocabulary.hash and not Vocabulary.open(data).agrees_with(vocabulary):
+        raise UserError(f"{data}: packed with another tokenizer than {vocabulary.name}'s; {advice}")
+    if manifest.is_plain_text and manifest.tokenizer.starts_with_bos != bool(vocabulary.start_ids):
+        theirs = vocabulary.conventions.bos_token if vocabulary.start_ids else "no start token"
+        ours = manifest.tokenizer.bos_token or "no start token"
+        raise UserError(f"{data}: its texts start with {ours}, but {vocabulary.name}'s with {theirs}; {advice}")
 
 
 def load_model(
@@ -73,11 +90,12 @@ def why_no_exits(model: ModelFolder) -> str | None:
 
 def open_heldout(request: ModelRequest, model: ModelFolder, most: int | None, share: float = 1) -> HeldOut:
     """The validation sequences that `request` names, once they are known to suit `model` and to be new to it."""
-    ours, manifests = tokenizer_hash(model.tokenizer), {data: read_manifest(data) for data in request.sources}
+    vocabulary, manifests = open_vocabulary(model), {data: read_manifest(data) for data in request.sources}
     for data, manifest in manifests.items():
-        if manifest.tokenizer_hash != ours:
-            advice = f"prepare it with --tokenizer {model.tokenizer}"
-            raise UserError(f"{data}: packed with another tokenizer than {model.path}'s; {advice}")
+        check_fits(data, vocabulary)
+        if manifest.vocab_size > model.config.vocab_size:
+            raise UserError(f"{data}: has special tokens that {model.path} has no room for")
+        warn_if_outdated(data)
     if len({manifest.seq_len for manifest in manifests.values()}) > 1:
         raise UserError("--mix: the folders differ in their seq_len; score them one at a time")
     heldout = HeldOut.open(request.sources, request.masks_documents(model.lineage), most, share)

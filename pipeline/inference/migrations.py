@@ -5,14 +5,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from data_prep import Manifest, ShardReader, is_url, read_manifest
+from data_prep import Manifest, ShardReader, Vocabulary, is_url, read_manifest
 from data_prep.generators import build_generator
 from looped_common.errors import UserError
 from looped_common.files import read_json
+from looped_common.progress import warn_once
 from pipeline.inference.training_data import TrainedOn, describe_training_data, find_overlap, short_hash
 from pipeline.runtime.migrations import never_trained_exit_gate, runs_behind, sources_of
 from pipeline.runtime.requests import ModelRequest
 from pipeline.runtime.results import Status
+from pipeline.runtime.weights import CONFIG
 
 
 def upgrade_lineage(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[Path] = ()) -> dict[str, Any]:
@@ -22,6 +24,28 @@ def upgrade_lineage(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[P
     found = {each["fingerprint"]: each for each in _trained_on(lineage, model, at_hand)}
     gate = never_trained_exit_gate(lineage, model)
     return dict(lineage) | {"trained_on": list(found.values()), "has_untrained_exit_gate": gate}
+
+
+def warn_if_early_import(model: Path, lineage: Mapping[str, Any]) -> None:
+    if "imported_from" in lineage and "vocabulary" not in read_json(model / CONFIG):
+        revision = f" --revision {lineage['revision']}" if lineage.get("revision") else ""
+        warn_once(
+            f"{model}: was imported before 0.3.0, without any start token or chat template that its source has; to get "
+            f"them, run `looped import {lineage['imported_from']} NEW_FOLDER{revision}` with its other options again"
+        )
+
+
+def with_chat_template(vocabulary: Vocabulary, lineage: Mapping[str, Any], model: Path) -> Vocabulary:
+    """Before 0.3.0, a model that was trained on conversations left their template with its data."""
+    if vocabulary.conventions.chat or "trained_on" in lineage:
+        return vocabulary
+    paths = [run / "data_manifest.json" for run, _ in runs_behind(lineage, model)]
+    paths += [Path(location, "manifest.json") for location in lineage.get("sources", {}).values()]
+    for path in filter(Path.is_file, paths):
+        record = Manifest.model_validate(read_json(path)).tokenizer
+        if record.chat and record.hash == vocabulary.hash:
+            return vocabulary.with_conventions(chat=record.chat).with_turn_ends()
+    return vocabulary
 
 
 def with_overlap_checked(status: Status, record: Mapping[str, Any], request: ModelRequest) -> Status:

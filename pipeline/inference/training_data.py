@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from data_prep import Manifest, ShardReader, read_task
+from data_prep.migrations import rules_changed_for
 
 TrainedOn = dict[str, Any]  # one data folder, as the lineage's `trained_on` lists it
 
@@ -61,7 +62,11 @@ def short_hash(content: str | bytes) -> str:
 
 
 def _unit(manifest: Manifest) -> str:
-    return " ".join(str(manifest.settings.get(key)) for key in _UNIT_KEYS)
+    unit = " ".join(str(manifest.settings.get(key)) for key in _UNIT_KEYS)
+    is_reread = manifest.rules > 1 and rules_changed_for(
+        manifest.settings, (each.name for each in manifest.source.files)
+    )
+    return f"{unit} {manifest.rules}" if is_reread else unit
 
 
 def _origins(manifest: Manifest) -> set[str]:

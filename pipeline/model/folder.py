@@ -20,7 +20,7 @@ from .errors import ModelError
 from .probe import Probe
 from .registry import LOADED, Plugin, load_plugin, plugin_folder
 
-FORMAT_VERSION = 2  # a model that uses none of OPTIONAL_KEYS is written as version 1
+FORMAT_VERSION = 3  # a model is written in the lowest version that holds it
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 CHECKS = "checks.json"
 
@@ -33,8 +33,12 @@ def write_model(
     eos_token: str | None,
     lineage: dict[str, Any] | None,
     probe: Probe | None = None,
+    vocabulary: dict[str, Any] | None = None,
 ) -> None:
-    """Files move in only once all are written, config.json last: a folder that has one is whole."""
+    """Files move in only once all are written, config.json last: a folder that has one is whole.
+
+    `vocabulary` says how the tokenizer is used. By default it comes with a tokenizer from another model's folder.
+    """
     folder = Path(folder).expanduser()
     if tokenizer is None and (folder / TOKENIZER).is_file():
         tokenizer = folder  # the existing tokenizer stays, so it must fit the new weights too
@@ -42,8 +46,10 @@ def write_model(
         tokenizer = Path(tokenizer).expanduser()
         tokenizer = tokenizer / TOKENIZER if tokenizer.is_dir() else tokenizer
         _check_tokenizer(tokenizer, eos_token, config.vocab_size)
-    settings = config.as_dict()
-    version = FORMAT_VERSION if settings.keys() & OPTIONAL_KEYS else 1
+        if vocabulary is None and tokenizer.name == TOKENIZER and (other := tokenizer.with_name(CONFIG)).is_file():
+            vocabulary = _read_object(other).get("vocabulary")
+    settings = config.as_dict() | ({"vocabulary": vocabulary} if vocabulary else {})
+    version = FORMAT_VERSION if vocabulary else 2 if settings.keys() & OPTIONAL_KEYS else 1
     content = {"format_version": version, **settings, "eos_token": eos_token, "lineage": lineage or {}}
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
@@ -123,6 +129,7 @@ class ModelFolder:
         if version > FORMAT_VERSION:
             raise ModelError(f"{path}: format version {version} is newer than this release reads; upgrade Looped")
         eos_token, lineage = content.pop("eos_token", None), content.pop("lineage", {})
+        content.pop("vocabulary", None)  # `data_prep.Vocabulary` reads it
         try:
             return cls(path, ModelConfig(**content), eos_token, lineage)
         except (TypeError, ModelError) as error:

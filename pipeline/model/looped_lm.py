@@ -151,10 +151,12 @@ class LoopedLM(nn.Module):
         tokenizer: str | PathLike[str] | None = None,
         eos_token: str | None = None,
         lineage: dict[str, Any] | None = None,
+        vocabulary: dict[str, Any] | None = None,
     ) -> None:
         """Write a model folder. Evaluation and generation need its `tokenizer` (a tokenizer.json) and `eos_token`."""
         weights = dict(self.named_parameters())
-        write_model(folder, self.config, weights, tokenizer, eos_token, lineage, probe_of(self.config, weights))
+        probe = probe_of(self.config, weights)
+        write_model(folder, self.config, weights, tokenizer, eos_token, lineage, probe, vocabulary)
 
     def gates(self, state: LoopState) -> Gates:
         """The next loop's time gates, with `residual_scale` in each core layer's."""

@@ -22,7 +22,7 @@ from pipeline.runtime.scores import VALIDATION, read_headline_items, read_record
 from pipeline.runtime.study_folder import RECORD, Member, StudyFolder, Trial
 from pipeline.study.arms import Arm, Study
 from pipeline.train.config import RunConfig
-from pipeline.train.job import check_gradients, check_settings, run_dir, with_absolute_paths
+from pipeline.train.job import check_gradients, check_one_edition, check_settings, run_dir, with_absolute_paths
 from pipeline.train.settings import DataSettings
 
 Request = evaluate.EvalRequest | analyze.AnalysisRequest
@@ -83,6 +83,7 @@ class PendingWork:
 
     def list_trials(self) -> None:
         """Call this once the data is made, if it can be, since a run is found by its data's fingerprint."""
+        check_data(self.study)
         self.trials = [_trial(self.study, *each) for each in self.study.trials()]
 
     def list_members(self) -> None:
@@ -281,6 +282,15 @@ def check_study(study: Study) -> None:
     for arm in study.arms:
         requests_of(study, arm.config.model_copy(update={"data": DataSettings()}))  # nothing is fetched for a check
     data_recipes(study)
+
+
+def check_data(study: Study) -> None:
+    """Call this once the data is made, if it can be."""
+    scored = study.settings.evaluate or {}
+    places = [place for arm in study.arms for place in arm.config.data.weights]
+    places += [*filter(None, [scored.get("data")]), *(scored["mix"] if isinstance(scored.get("mix"), dict) else ())]
+    folders = dict.fromkeys(_on_shared_disk(str(place), study.root) for place in places)
+    check_one_edition(folder for folder in folders if (folder / MANIFEST).is_file())
 
 
 def check_training(study: Study, ranks: int) -> None:

@@ -12,8 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from data_prep import Vocabulary
 from looped_common.errors import UserError
-from looped_common.files import sha256_file, sync_to_disk, write_json
+from looped_common.files import sha256_file, sync_to_disk, write_json, write_text
 from looped_common.progress import warn
 from pipeline.model.folder import write_model
 from pipeline.model.looped_lm import probe_of
@@ -38,9 +39,9 @@ class Saver:
     Leaving its `with` block waits until the last checkpoint is whole.
     """
 
-    def __init__(self, job: Job, engine: Engine, lineage: dict[str, Any]) -> None:
-        """`lineage` has the fields that are the same at every step."""
-        self._job, self._engine, self._lineage = job, engine, lineage
+    def __init__(self, job: Job, engine: Engine, lineage: dict[str, Any], vocabulary: Vocabulary | None) -> None:
+        """`lineage` has the fields that are the same at every step. Only rank 0 needs the `vocabulary`."""
+        self._job, self._engine, self._lineage, self._vocabulary = job, engine, lineage, vocabulary
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -86,7 +87,8 @@ class Saver:
         lineage = self._lineage | {"step": step, "skipped_steps": skipped, "lr": job.schedule.lr(step)}
         lineage |= {"tokens": sequences * job.manifest.seq_len, "sequences_taken": job.stream.taken(sequences)}
         job.run.flush_metrics()
-        _save_checkpoint(job, lineage | {"flops": job.flops(step)}, record, weights, moments)
+        assert self._vocabulary
+        _save_checkpoint(job, self._vocabulary, lineage | {"flops": job.flops(step)}, record, weights, moments)
         prune(job.run, job.config.train.keep_checkpoints, job.milestones)
 
 
@@ -96,14 +98,21 @@ def _gather(tensors: Iterable[tuple[str, ParameterSlice, Tensor]]) -> Tensors:
 
 
 def _save_checkpoint(
-    job: Job, lineage: dict[str, Any], record: dict[str, Any], weights: Tensors, moments: Tensors
+    job: Job,
+    vocabulary: Vocabulary,
+    lineage: dict[str, Any],
+    record: dict[str, Any],
+    weights: Tensors,
+    moments: Tensors,
 ) -> None:
     """Write under a hidden name, read everything back, and only then rename the checkpoint."""
     path, config = job.run.checkpoint(lineage["step"]), job.config.model
     staging = path.with_name(f".partial-{path.name}")
     try:
         probe = probe_of(config, weights)
-        write_model(staging, config, weights, job.data / TOKENIZER, job.manifest.eos_token, lineage, probe)
+        write_text(staging / TOKENIZER, vocabulary.tokenizer.to_str())
+        conventions = vocabulary.conventions.model_dump(mode="json")
+        write_model(staging, config, weights, staging, vocabulary.eos_token, lineage, probe, conventions)
         save_file(moments, staging / MOMENTS)
         shutil.copymode(staging / CONFIG, staging / MOMENTS)
         sync_to_disk(staging / MOMENTS)

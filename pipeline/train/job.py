@@ -3,23 +3,24 @@
 This happens before any rank starts, and changes no run.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 
-from data_prep import Manifest, ShardReader, is_url, read_manifest, tokenizer_hash
-from data_prep.manifest import MANIFEST
+from data_prep import Manifest, ShardReader, Vocabulary, is_url, read_manifest, warn_if_outdated, why_outdated
+from data_prep.manifest import MANIFEST, RULES
 from looped_common.errors import UserError
 from looped_common.progress import format_count, warn
 from looped_common.settings import Tree, merge, read_layers
-from pipeline.inference.loading import open_parent
+from pipeline.inference.loading import check_fits, open_parent, open_vocabulary
 from pipeline.inference.migrations import upgrade_lineage
 from pipeline.inference.training_data import TrainedOn, describe_training_data, find_overlap
 from pipeline.model import ModelConfig, ModelFolder
@@ -62,7 +63,7 @@ class Job:
 
     @property
     def data(self) -> Path:
-        """The first source's folder. All sources share its tokenizer and its length."""
+        """The first source's folder. All sources share its length."""
         return self.stream.sources[0].folder
 
     @property
@@ -107,6 +108,16 @@ class Job:
             for each in self.stream.sources
         ]
         return list({each["fingerprint"]: each for each in (*before, *own)}.values())
+
+    def vocabulary(self, origin: str | Path | None) -> Vocabulary:
+        """The model's vocabulary: that of its data, joined with that of the weights at `origin`."""
+        known = [Vocabulary.open(source.folder).with_turn_ends() for source in self.stream.sources]
+        if origin and ((folder := open_parent(origin)).path / TOKENIZER).is_file():
+            known.append(open_vocabulary(folder, for_chat=True))
+        # Plain text decides whether texts start with BOS, since only it shows the model how they start.
+        plain = [each.manifest.tokenizer for each in self.stream.sources if each.manifest.is_plain_text]
+        joined = reduce(Vocabulary.joined, known)
+        return joined.with_conventions(starts_with_bos=plain[0].starts_with_bos) if plain else joined
 
     def describe(self) -> dict[str, Any]:
         """run.json, but for the run's id and the time of its creation."""
@@ -368,11 +379,10 @@ def _check_data(job: Job) -> None:
     needed, allowed = job.stream.taken(job.steps * config.train.global_batch), config.train.allow_repeats
     if isinstance(allowed, list) and (unknown := {Path(name).name for name in allowed} - set(config.data.by_name)):
         raise UserError(f"train.allow_repeats: '{unknown.pop()}' is not one of {', '.join(config.data.by_name)}")
+    _check_one_vocabulary(job)
     seen: dict[str, str] = {}
     for source in job.stream.sources:
         where, manifest = source.location, source.manifest
-        if manifest.tokenizer_hash != first.manifest.tokenizer_hash:
-            raise UserError(f"data.mix: {where} and {first.location} have different tokenizers; pack both with one")
         if manifest.seq_len != first.manifest.seq_len:
             lengths = f"{manifest.seq_len} tokens, and {first.location} of {first.manifest.seq_len}"
             raise UserError(f"data.mix: {where} has sequences of {lengths}; pack both with one seq_len")
@@ -394,6 +404,33 @@ def _check_data(job: Job) -> None:
                 f"but {job.steps:,} steps need {needed[manifest.fingerprint]:,}; prepare more, train less, or set "
                 f"train.allow_repeats={f'[{source.name}]' if config.data.mix else 'true'}"
             )
+
+
+def _check_one_vocabulary(job: Job) -> None:
+    """A run that has taken steps goes on with the data that it has."""
+    if job.run.has_progress():
+        return
+    for one, other in itertools.combinations(job.stream.sources, 2):
+        both, ours, theirs = f"{other.location} and {one.location}", one.manifest.tokenizer, other.manifest.tokenizer
+        if ours.hash != theirs.hash and not Vocabulary.open(one.folder).agrees_with(Vocabulary.open(other.folder)):
+            raise UserError(f"data.mix: {both} have different tokenizers; pack both with one")
+        if ours.chat and theirs.chat and not ours.chat.renders_as(theirs.chat):
+            raise UserError(f"data.mix: {both} have different chat templates, and a model has one; pack both with it")
+        if one.manifest.is_plain_text and other.manifest.is_plain_text and ours.bos_token != theirs.bos_token:
+            raise UserError(f"data.mix: {both} start their texts differently; pack both with one value of bos")
+    check_one_edition([source.folder for source in job.stream.sources])
+
+
+def check_one_edition(folders: Iterable[Path]) -> None:
+    """Refuse data whose targets an earlier release chose otherwise, beside such data that this release packed."""
+    manifests = {folder: read_manifest(folder) for folder in folders}
+    current = [
+        folder for folder, manifest in manifests.items() if manifest.rules == RULES and not manifest.is_plain_text
+    ]
+    for folder, manifest in manifests.items():
+        if current and not manifest.is_plain_text and (reason := why_outdated(folder)):
+            raise UserError(f"{folder}: cannot be used together with {current[0]}, as it {reason}")
+        warn_if_outdated(folder)
 
 
 # Its parent
@@ -420,8 +457,13 @@ def _check_parent(job: Job) -> dict[str, Any] | None:
     if not (path := config.train.parent):
         return None
     parent = open_parent(path)
-    if (parent.path / TOKENIZER).is_file() and tokenizer_hash(parent.tokenizer) != manifest.tokenizer_hash:
-        raise UserError(f"train.{kind}: {path} has another tokenizer than the data; pack with {parent.tokenizer}")
+    if (parent.path / TOKENIZER).is_file():
+        vocabulary = open_vocabulary(parent)
+        try:
+            for source in job.stream.sources:
+                check_fits(source.folder, vocabulary)
+        except UserError as error:
+            raise UserError(f"train.{kind}: {error}") from error
     _check_layers(config.model, parent.config, kind)
     if set(parent.config.plugins) - set(config.model.plugins) and not config.run.allow_changed_code:
         files = ", ".join(map(str, parent.plugin_files().values()))
@@ -441,7 +483,7 @@ def _check_parent(job: Job) -> dict[str, Any] | None:
     else:
         _check_init(config.model, parent.config)
     check_code(parent, config)
-    return origin | {key: lineage[key] for key in lineage.keys() & {"end_tokens"}} | identify_weights(parent.weights)
+    return origin | identify_weights(parent.weights)
 
 
 def _check_layers(ours: ModelConfig, theirs: ModelConfig, kind: str) -> None:

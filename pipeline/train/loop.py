@@ -147,7 +147,6 @@ def _describe_lineage(job: Job, start: Checkpoint | None) -> Record:
         "sources": {each.manifest.fingerprint: each.location for each in job.stream.sources},
         "trained_on": job.trained_on(origin, fetch=True),
         "has_untrained_exit_gate": had_untrained_gate and not trains_exit_gate(job.config),
-        **{key: value for key, value in (job.parent or {}).items() if key == "end_tokens"},
     }
 
 
@@ -155,9 +154,10 @@ class Training:
     def __init__(self, job: Job, shape: BatchShape, ranks: Ranks, start: Checkpoint | None) -> None:
         self._job, self._ranks, self._start, self._schedule = job, ranks, start, job.schedule
         lineage = ranks.from_main(lambda: _describe_lineage(job, start))
+        vocabulary = job.vocabulary(start.path if start else job.config.train.init_from) if ranks.is_main else None
         self._heldout = _open_heldout(job, lineage["trained_on"], ranks)
         self._engine = _build_engine(job, shape, ranks, start)
-        self._saver = Saver(job, self._engine, lineage)
+        self._saver = Saver(job, self._engine, lineage, vocabulary)
         self._meter = Meter(job.config, job.manifest.seq_len, self._engine.precision, ranks)
         self._skipped = list(start.skipped_steps) if start else []
 

@@ -17,7 +17,7 @@ from pipeline.model import ModelError, ModelFolder
 from pipeline.train.config import build_config
 from pipeline.train.job import preflight
 from pipeline.train.loop import first_model
-from tests.convert.samples import EOS, VOCAB_SIZE, load, looped, write_byte_tokenizer
+from tests.convert.samples import BOS, EOS, VOCAB_SIZE, load, looped, write_byte_tokenizer
 from tests.data_prep.hub_server import Hub
 from tests.shards import SEPARATOR, make_data
 from tests.tiny import WIDTHS, random_ids
@@ -53,11 +53,10 @@ def edit_config(folder, name="config.json", **changes):
 )
 def test_an_import_has_the_originals_logits(settings, tmp_path):
     original, ids = pretrained(tmp_path / "hf", **settings), random_ids(length=40)
-    result = looped("import", tmp_path / "hf", tmp_path / "out")
+    looped("import", tmp_path / "hf", tmp_path / "out")
     assert_close(load_model(tmp_path / "out")(ids).logits, original(ids).logits)
     folder = ModelFolder.open(tmp_path / "out")
     assert (folder.config.layout, folder.eos_token) == ("0+7x1+0", EOS)
-    assert "adds <s> to each text" in result.stderr
 
 
 def test_older_spellings_and_a_head_that_is_tied_in_name_only(tmp_path):
@@ -73,18 +72,18 @@ def test_older_spellings_and_a_head_that_is_tied_in_name_only(tmp_path):
 def test_generation_stops_at_every_end_token_as_transformers_does(file, tmp_path):
     source = tmp_path / "hf"
     original = pretrained(source)
-    inputs = AutoTokenizer.from_pretrained(source)("abc", add_special_tokens=False, return_tensors="pt")
-    free = original.generate(**inputs, max_new_tokens=8)[0, 3:].tolist()
+    inputs = AutoTokenizer.from_pretrained(source)("abc", return_tensors="pt")
+    free = original.generate(**inputs, max_new_tokens=8)[0, 4:].tolist()
     edit_config(source, "tokenizer_config.json", eos_token=EOS)
     edit_config(source, file, eos_token_id=[free[3], 256])
     if file == "config.json":
         (source / "generation_config.json").unlink()
     expected = load(source).generate(**inputs, max_new_tokens=8)
-    assert len(expected[0]) <= 3 + 4
+    assert len(expected[0]) <= 4 + 4
 
     looped("import", source, tmp_path / "model")
     completion = TextGenerator(tmp_path / "model").generate("abc", max_new_tokens=8)
-    assert (completion.token_ids, completion.finish) == (expected[0, 3:].tolist(), "eos")
+    assert (completion.token_ids, completion.finish) == (expected[0, 4:].tolist(), "eos")
     looped("export", tmp_path / "model", tmp_path / "export")
     assert torch.equal(load(tmp_path / "export").generate(**inputs, max_new_tokens=8), expected)
     assert tokenizer_hash(tmp_path / "model") == tokenizer_hash(source)  # so data packed with the source's still fits
@@ -99,8 +98,8 @@ def test_tokens_listed_outside_tokenizer_json_keep_their_ids(file, tmp_path):
         (source / file).write_text(json.dumps(tokens))
     else:
         edit_config(source, file, added_tokens_decoder={i: {"content": name} for name, i in tokens.items()})
-    expected = AutoTokenizer.from_pretrained(source)(text, add_special_tokens=False).input_ids
-    assert expected[1::2] == [258, 259]
+    expected = AutoTokenizer.from_pretrained(source)(text).input_ids
+    assert expected[2::2] == [258, 259]
     looped("import", source, tmp_path / "model")
     looped("export", tmp_path / "model", tmp_path / "export", "--unroll", 1)
     assert AutoTokenizer.from_pretrained(tmp_path / "export")(text).input_ids == expected
@@ -110,9 +109,8 @@ def test_what_is_not_carried_over_is_named(tmp_path):
     pretrained(source := tmp_path / "hf", attention_dropout=0.1)
     edit_config(source, "generation_config.json", do_sample=True, top_k=20, repetition_penalty=1.1)
     edit_config(source, "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
-    (source / "chat_template.jinja").write_text("{{ messages }}")
     log = looped("import", source, tmp_path / "model").stderr
-    for name in ("attention_dropout", "do_sample, repetition_penalty, top_k", "add_prefix_space", "chat template"):
+    for name in ("attention_dropout", "do_sample, repetition_penalty, top_k", "add_prefix_space"):
         assert name in log
 
 
@@ -137,7 +135,7 @@ def test_the_loss_on_a_text_before_and_after_is_transformers(tmp_path):
     options = ["--layout", "1+2x2+2", "--core", "3-4", "--text", tmp_path / "*.jsonl", "--text-column", "body"]
     output = looped("import", tmp_path / "hf", tmp_path / "out", *options, "--text-tokens", 24).stdout
     tokenizer, layers = AutoTokenizer.from_pretrained(tmp_path / "hf"), original.model.layers
-    ids = torch.tensor([tokenizer.encode(EOS.join(texts), add_special_tokens=False)])
+    ids = torch.tensor([tokenizer.encode((EOS + BOS).join(texts))])
 
     def loss(*order):
         original.model.layers = torch.nn.ModuleList(layers[index] for index in order)
@@ -210,7 +208,7 @@ def test_training_starts_from_an_import_with_fresh_adapters_that_change_nothing_
         ({"hidden_size": "wide"}, [], "config.json is not valid"),
         ({"intermediate_size": 64}, [], r"down_proj.weight is \[32, 48\], but the config calls for \[32, 64\]"),
         ({"eos_token_id": None}, [], "give one with --eos-token"),
-        ({}, ["--eos-token", "</s>"], "not a token of"),
+        ({}, ["--eos-token", "</s>"], "has no token '</s>'"),
         ({}, ["--layout", "4+2x2+2"], "needs 8 layers, but the model has 7"),
         ({}, ["--layout", "1+2x2+1", "--core", "3"], "names 1 layers"),
         ({}, ["--layout", "1+2x2+1", "--core", "5-6"], "choose from layers 1-5"),

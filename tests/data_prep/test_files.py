@@ -332,3 +332,22 @@ def test_copies_and_empty_files_are_warned_of(recipe, corpus, tmp_path, capsys):
 def test_output_inside_the_input_folder_is_not_input(recipe, tmp_path):
     made = recipe(input=[tmp_path])
     assert prepare(made) == prepare(made)
+
+
+QUOTES = ['"Hello," she said.', '"It never closes', 'A 5" disk', 'until here"', '"Whole."', "plain"]
+
+
+@pytest.mark.parametrize("texts", [QUOTES, QUOTES[1:2] + QUOTES[3:], QUOTES[4:]], ids=["broken", "merging", "whole"])
+@pytest.mark.parametrize("first_cell", ["", "7\t"], ids=["one column", "two"])
+def test_a_tsv_file_of_sentences_has_one_a_row(tmp_path, texts, first_cell):
+    (path := tmp_path / "a.tsv").write_text("".join(f"{first_cell}{text}\n" for text in ["text", *texts]))
+    assert list(read_texts(path)) == texts
+
+
+@pytest.mark.parametrize("texts", [QUOTES, ["two\n\nparagraphs", "plain"], ["a\ttab", "plain"]], ids=range(3))
+@pytest.mark.parametrize("cells", [[], ["7"]], ids=["one column", "two"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_tsv_file_with_quoted_cells_is_read_as_it_was_written(tmp_path, texts, cells, quoting):
+    with (path := tmp_path / "a.tsv").open("w", newline="") as file:
+        csv.writer(file, delimiter="\t", quoting=quoting).writerows([*cells, text] for text in ["text", *texts])
+    assert list(read_texts(path)) == texts

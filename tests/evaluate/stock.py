@@ -50,10 +50,10 @@ def _manager():
     return TaskManager(include_path=[*folders, DEFINITIONS], include_defaults=False)
 
 
-def stock_results(lm, tasks, limit=None, shots=None):
+def stock_results(lm, tasks, limit=None, shots=None, **more):
     """For each task, its metrics under Looped's names, and each item's log-probabilities or generated text."""
     options = {"limit": limit, "num_fewshot": shots, "bootstrap_iters": 0, "task_manager": _manager()}
-    output = lm_eval.simple_evaluate(lm, tasks=list(tasks.values()), **options)
+    output = lm_eval.simple_evaluate(lm, tasks=list(tasks.values()), **options, **more)
     results = {}
     for name, task in tasks.items():
         found, samples = output["results"][task.config.task], output["samples"][task.config.task]

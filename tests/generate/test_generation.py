@@ -41,7 +41,7 @@ def test_streaming_yields_each_token_before_the_next_is_computed(generator):
 def test_the_end_token_ends_the_text_without_being_in_it(folder):
     generator = TextGenerator(folder, device="cpu")
     free = generator.generate("abc", temperature=1, seed=0, max_new_tokens=9).token_ids
-    generator.eos_id = free[4]
+    generator.vocabulary = generator.vocabulary.with_conventions(end_tokens=[generator.tokenizer.id_to_token(free[4])])
     completion = generator.generate("abc", temperature=1, seed=0, max_new_tokens=9)
     assert (completion.token_ids, completion.finish) == (free[:5], "eos")
     assert completion.text == generator.tokenizer.decode(free[:4])
@@ -54,18 +54,18 @@ def test_an_unseeded_sample_can_be_repeated_from_its_seed(generator):
 
 
 def test_pieces_hold_whole_characters_and_keep_their_spaces(generator):
-    writer = _TextWriter(generator.tokenizer, "x\N{REPLACEMENT CHARACTER}")
+    writer = _TextWriter(generator.tokenizer, generator.encode("x\N{REPLACEMENT CHARACTER}"))
     pieces = [writer.add([token], is_last=False) for token in generator.tokenizer.encode("é 🙂").ids]
     assert pieces == ["", "é", " ", "", "", "", "🙂"]
     words = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}))
     words.decoder = decoders.Metaspace()
-    assert _TextWriter(words, "▁one").add([1], is_last=True) == " two"
+    assert _TextWriter(words, [0]).add([1], is_last=True) == " two"
 
 
 def test_stray_bytes_become_replacement_characters():
     tokenizer = Tokenizer(models.WordLevel({"a": 0, "<0x0A>": 1, "<0xFF>": 2}))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    writer = _TextWriter(tokenizer, "a")
+    writer = _TextWriter(tokenizer, [0])
     pieces = [writer.add([token], is_last=False) for token in (1, 2, 0, 2)] + [writer.add([], is_last=True)]
     assert pieces == ["\n", "", "\ufffda", "", "\ufffd"]
 

@@ -2,14 +2,16 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
-from data_prep import read_manifest
+from data_prep import read_manifest, why_outdated
+from data_prep.inputs import describe_file
 from pipeline import TextGenerator, load_model
 from pipeline.runtime.study_folder import StudyFolder
-from tests.commands import looped
+from tests.commands import looped, refusal
 from tests.release import stored
 from tests.release.stored import V2, assert_same_table
 
@@ -145,3 +147,37 @@ def test_scores_from_rounded_logits_are_out_of_date_until_they_are_made_again(re
     (((depth, loss),),) = scores_in_mlflow("validation_loss.web")
     assert (depth, loss) != before[0] and loss == pytest.approx(before[0][1], abs=0.01)
     assert len(member.run.attempts()) == 1 and not (study.report / "problems.csv").exists()
+
+
+def test_conversations_whose_targets_are_the_same_today_pass_without_a_word(released_v2):
+    record_chats_as_input()
+    assert why_outdated(Path("data/chat")) is None
+
+
+def record_chats_as_input():
+    manifest = json.loads((path := Path("data/chat/manifest.json")).read_text())
+    manifest["source"]["files"] = [describe_file(str(Path("chats.jsonl").absolute())).model_dump()]
+    path.write_text(json.dumps(manifest))
+    return manifest
+
+
+def test_conversations_with_other_targets_say_so_and_never_join_new_ones(released_v2, capsys):
+    """The release ignored weights, so it packed these rows as it did those without them."""
+    rows = [json.loads(line) for line in Path("chats.jsonl").read_text().splitlines()]
+    rows[-1]["messages"][1]["weight"] = 0
+    Path("chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    manifest = record_chats_as_input()
+
+    assert looped("data", "prepare", "chat.yaml") == 0
+    assert "would now give other tokens or targets; to pack it again" in capsys.readouterr().err
+    assert read_manifest("data/chat").fingerprint == manifest["fingerprint"]
+    assert looped("data", "prepare", "chat.yaml", "--out", "data/again") == 0
+    base = json.loads(Path("rounded.yaml").read_text())["base"] | {"data.mix": None}
+    arms = [{"name": name, "data.path": f"data/{name}"} for name in ("chat", "again")]
+    Path("both.yaml").write_text(json.dumps({"base": base, "arms": arms, "evaluate": {"tasks": "none"}}))
+    assert "cannot be used together with" in refusal(capsys, "study", "both.yaml", "--nproc", 1)
+
+
+def test_an_import_says_how_to_get_its_start_token_and_template(released_v2, capsys):
+    assert looped("generate", Path("models/imported").absolute(), "--prompt", "The") == 0
+    assert "run `looped import pretrained NEW_FOLDER` with its other options again" in capsys.readouterr().err

@@ -72,7 +72,7 @@ def rules_changed_for(settings: Mapping[str, Any], files: Iterable[str]) -> bool
     return bool(settings.keys() & {"messages_column", "ids_column"}) or any(".tsv" in name.lower() for name in files)
 
 
-def why_outdated(folder: Path, prepare: Callable[[Recipe], Manifest]) -> str | None:
+def why_outdated(folder: Path, recipe: Recipe | None, prepare: Callable[[Recipe], Manifest]) -> str | None:
     """Packing the input again is the only sure way to know. The folder keeps the verdict, if it can be written to."""
     manifest = read_manifest(folder)
     if manifest.rules == RULES or not rules_changed_for(
@@ -80,7 +80,7 @@ def why_outdated(folder: Path, prepare: Callable[[Recipe], Manifest]) -> str | N
     ):
         return None
     verdict = read_json(folder / _VERDICT) if (folder / _VERDICT).is_file() else {}
-    if (is_same := verdict.get(manifest.fingerprint)) is None and (recipe := _recipe_of(manifest, folder)):
+    if (is_same := verdict.get(manifest.fingerprint)) is None and (recipe := _recipe_of(manifest, folder, recipe)):
         note(f"{folder}: was packed before 0.3.0; checking once whether its recipe still gives the same targets")
         is_same = False  # unless it can be packed at all
         with TemporaryDirectory() as out, redirect_stderr(io.StringIO()), suppress(UserError):
@@ -96,11 +96,13 @@ def why_outdated(folder: Path, prepare: Callable[[Recipe], Manifest]) -> str | N
     )
 
 
-def _recipe_of(manifest: Manifest, folder: Path) -> Recipe | None:
+def _recipe_of(manifest: Manifest, folder: Path, known: Recipe | None) -> Recipe | None:
     """A recipe for the same input and settings, if the input is at hand and small enough."""
     files, record = manifest.source.files, manifest.tokenizer
     if manifest.source.dataset or sum(file.bytes for file in files) > _MOST_RECHECKED_BYTES:
         return None
+    if known:
+        return known.model_copy(update={"eos_token": record.eos_token, "chat_date": _RELEASED_DAY})
     if manifest.settings["tokens"] and len(files) > 1:  # a budget's order depends on the files that it never reached
         return None
     if not all(Path(file.name).is_file() and has_same_content(file.name, file) for file in files):

@@ -44,13 +44,13 @@ def finish(recipe: Recipe, workers: int | None = None) -> Manifest:
     return _complete(recipe, workers, alone=False)
 
 
-def why_outdated(folder: Path) -> str | None:
+def why_outdated(folder: Path, recipe: Recipe | None = None) -> str | None:
     """Why a complete folder's recipe would not give its tokens and targets today, and what to do. None if it would."""
-    return migrations.why_outdated(folder, prepare)
+    return migrations.why_outdated(folder, recipe, prepare)
 
 
-def warn_if_outdated(folder: Path) -> None:
-    if reason := why_outdated(folder):
+def warn_if_outdated(folder: Path, recipe: Recipe | None = None) -> None:
+    if reason := why_outdated(folder, recipe):
         warn_once(f"{folder.absolute()}: {reason}")
 
 
@@ -90,7 +90,7 @@ def _complete(recipe: Recipe, workers: int | None, alone: bool) -> Manifest:
         with _working(claim):
             manifest = claim.complete() or _make(_open(claim, may_download=alone), workers, alone)
     claim.workspace.remove()
-    warn_if_outdated(recipe.out)
+    warn_if_outdated(recipe.out, recipe)
     return manifest
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from data_prep import read_manifest, why_outdated
-from data_prep.inputs import describe_file
 from pipeline import TextGenerator, load_model
 from pipeline.runtime.study_folder import StudyFolder
 from tests.commands import looped, refusal
@@ -24,7 +23,7 @@ def gated(released_v2):
     return next(each for each in StudyFolder.open(released_v2 / "runs/studies/tuned").members if each.arm == "Gated")
 
 
-@pytest.mark.parametrize("name", ["web", "answers", "chat", "chain", "parity"])
+@pytest.mark.parametrize("name", ["web", "answers", "chain", "parity"])
 def test_each_kind_of_data_verifies_and_packs_to_the_same_again(released_v2, name):
     assert looped("data", "verify", f"data/{name}", "--workers", 1) == 0
     assert looped("data", "prepare", f"{name}.yaml", "--out", "again", "--workers", 1) == 0
@@ -150,27 +149,21 @@ def test_scores_from_rounded_logits_are_out_of_date_until_they_are_made_again(re
 
 
 def test_conversations_whose_targets_are_the_same_today_pass_without_a_word(released_v2):
-    record_chats_as_input()
+    """With the space in its generation prompt, the template gives the release's targets."""
+    config = Path("tokenizer/tokenizer_config.json")
+    for path in (config, Path("data/chat/manifest.json")):
+        path.write_text(path.read_text().replace("assistant:{%", "assistant: {%"))
+    assert looped("data", "prepare", "chat.yaml") == 0
     assert why_outdated(Path("data/chat")) is None
 
 
-def record_chats_as_input():
-    manifest = json.loads((path := Path("data/chat/manifest.json")).read_text())
-    manifest["source"]["files"] = [describe_file(str(Path("chats.jsonl").absolute())).model_dump()]
-    path.write_text(json.dumps(manifest))
-    return manifest
-
-
 def test_conversations_with_other_targets_say_so_and_never_join_new_ones(released_v2, capsys):
-    """The release ignored weights, so it packed these rows as it did those without them."""
-    rows = [json.loads(line) for line in Path("chats.jsonl").read_text().splitlines()]
-    rows[-1]["messages"][1]["weight"] = 0
-    Path("chats.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    manifest = record_chats_as_input()
-
-    assert looped("data", "prepare", "chat.yaml") == 0
+    """The model must write the space after the generation prompt, which the release made no target."""
+    fingerprint = read_manifest("data/chat").fingerprint
+    assert "may now give" in why_outdated(Path("data/chat"))  # its input has moved
+    assert looped("data", "prepare", "chat.yaml") == looped("data", "verify", "data/chat") == 0
     assert "would now give other tokens or targets; to pack it again" in capsys.readouterr().err
-    assert read_manifest("data/chat").fingerprint == manifest["fingerprint"]
+    assert read_manifest("data/chat").fingerprint == fingerprint
     assert looped("data", "prepare", "chat.yaml", "--out", "data/again") == 0
     base = json.loads(Path("rounded.yaml").read_text())["base"] | {"data.mix": None}
     arms = [{"name": name, "data.path": f"data/{name}"} for name in ("chat", "again")]

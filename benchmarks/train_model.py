@@ -1,6 +1,6 @@
 """Forward and backward, beside transformers' Qwen3 layers repeated in a loop.
 
-    python -m benchmarks.train_model [speed] [memory] [loops]
+    python -m benchmarks.train_model [speed] [memory] [loops] [experts]
 
 On a GPU it takes the real Qwen 4x7 in bf16, and checks bf16 against fp32 first. docs/performance.md has the method.
 """
@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data_prep import IGNORE
+from pipeline.convert.unrolling import stock_config
 from pipeline.inference.batches import MicroBatch
 from pipeline.model import LoopedLM, ModelConfig
 from pipeline.model.cost import forward_flops_per_token
@@ -40,6 +41,7 @@ SMALL = {
 }
 TIMED_WIDTHS = {} if ON_GPU else SMALL
 H_LG = {"history": "channel", "time": "loop_gate"}
+EXPERTS = {"count": 8, "active": 2}  # each half as wide as the dense MLP
 Pass = Callable[[], Tensor]
 
 
@@ -64,9 +66,9 @@ def our_pass(model: LoopedLM, sequences: int = 1, precision: Any = "auto", compi
     def run() -> Tensor:
         model.zero_grad()
         with autocast(precision, DEVICE):
-            loss = measure_losses(model, objective, batch, Paths(model.layout.loops), targets)["loss"]
-        loss.backward()
-        return loss.detach()
+            losses = measure_losses(model, objective, batch, Paths(model.layout.loops), targets)
+        losses.get("objective", losses["loss"]).backward()
+        return losses["loss"].detach()
 
     return run
 
@@ -96,6 +98,31 @@ def peer_pass(widths: dict[str, int], sequences: int = 1) -> Pass:
             loss = model(ids, labels=ids).loss
         loss.backward()
         return loss.detach()
+
+    return run
+
+
+def experts_peer_pass(ours: LoopedLM, sequences: int, implementation: str) -> Pass:
+    """The same weights in transformers' Qwen3-MoE, with its balance loss."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    keys, ids = stock_config(ours.config, 1) | {"use_cache": False}, tokens(ours.config, sequences)
+    with DEVICE:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**keys), experts_implementation=implementation)
+    weights = {name.replace("core.", "layers."): value for name, value in ours.named_parameters()}
+    for layer in (f"layers.{number}.mlp." for number in range(ours.layout.core)):
+        gate, up, down = (weights.pop(f"{layer}{name}_proj") for name in ("gate", "up", "down"))
+        weights |= {f"{layer}experts.gate_up_proj": torch.cat((gate, up), 1), f"{layer}experts.down_proj": down}
+    model.train().model.load_state_dict(weights)
+    model.model.layers = nn.ModuleList(list(model.model.layers) * ours.layout.loops)
+    model.config.num_hidden_layers = len(model.model.layers)
+
+    def run() -> Tensor:
+        model.zero_grad()
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=resolve_precision("auto", DEVICE) == "bf16"):
+            output = model(ids, labels=ids, output_router_logits=True)
+        output.loss.backward()
+        return (output.loss - model.router_aux_loss_coef * output.aux_loss).detach()
 
     return run
 
@@ -151,6 +178,24 @@ def compare_speed(arguments: argparse.Namespace) -> None:
     print_table(["Forward and backward", "Seconds", "Tokens/s", "Speed-up (quartiles)", of_limit], *rows)
 
 
+def compare_experts(arguments: argparse.Namespace) -> None:
+    count, model = arguments.sequences, looped(TIMED_WIDTHS, experts=EXPERTS)
+    passes = {
+        "Looped, dense": our_pass(looped(TIMED_WIDTHS), count, compiled=ON_GPU),
+        "Looped, experts": our_pass(model, count, compiled=ON_GPU),
+        **{f"transformers, {kind}": experts_peer_pass(model, count, kind) for kind in ("grouped_mm", "eager")},
+    }
+    _, *losses = (run().item() for run in passes.values())  # also the warm-up
+    if max(losses) - min(losses) > (0.02 if ON_GPU else 1e-4):
+        raise SystemExit(f"the losses differ: {losses}")
+    columns = list(zip(*([seconds(run) for run in passes.values()] for _ in range(arguments.rounds)), strict=True))
+    rows = [
+        [name, f"{median(times):.3f}", f"{median(map(float.__truediv__, times, columns[0])):.2f}×"]
+        for name, times in zip(passes, columns, strict=True)
+    ]
+    print_table(["Forward and backward", "Seconds", "Of the dense model's"], *rows)
+
+
 def _limit() -> float:
     return peak_flops(DEVICE, resolve_precision("auto", DEVICE))
 
@@ -195,6 +240,7 @@ def compare_loops(_: argparse.Namespace) -> None:
 
 def main() -> None:
     parts = {"bf16": compare_precisions, "speed": compare_speed, "memory": compare_memory, "loops": compare_loops}
+    parts["experts"] = compare_experts
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all, but bf16 only on a GPU")
     parser.add_argument("--sequences", type=int, default=4 if ON_GPU else 1, help="in the timed batch")

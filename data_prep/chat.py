@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
@@ -82,7 +82,7 @@ class Chat:
         options = {"continue_final_message" if continues else "add_generation_prompt": True}
         return self.render(self.messages_as_text(messages), None, **options)
 
-    def as_text(self, value: Any, but: Iterable[str] = ()) -> Any:
+    def as_text(self, value: Any, but: Container[str] = ()) -> Any:
         """A text, or a list or object of texts, in which no special token's spelling will become that token."""
         if isinstance(value, str):
             text = value.replace(_BREAK, "\ufffd").replace(_REAL, "\ufffd")
@@ -91,25 +91,16 @@ class Chat:
             return {self.as_text(key, but): self.as_text(item, but) for key, item in value.items()}
         return [self.as_text(item, but) for item in value] if isinstance(value, list) else value
 
-    def messages_as_text(self, messages: Sequence[Message], variables: dict[str, Any] | None = None) -> list[Message]:
-        """`as_text`, but for the tokens that the template itself looks for in an answer, as some do for </think>."""
-        safe = self.as_text(list(messages))
-        for at, message in enumerate(messages):
-            if message["role"] == "assistant" and safe[at] != message:
-                spelled = set(self._control.findall(str(message.get("content")))) - set(self.end_tokens)
-                versions = {token: self.as_text(message, spelled - {token}) for token in spelled}
-                whole = self.as_text(message, spelled)
-                plain = self._visible([*safe[:at], whole], variables) if spelled else ""
-                sought = {
-                    key for key, each in versions.items() if self._visible([*safe[:at], each], variables) != plain
-                }
-                safe[at] = self.as_text(message, sought)
-        return safe
+    def messages_as_text(self, messages: Sequence[Message]) -> list[Message]:
+        """`as_text`, but an answer keeps the tags that a model is meant to write, such as <think>."""
+        return [self.as_text(each, self._answer_tags if each["role"] == "assistant" else ()) for each in messages]
 
-    def _visible(self, messages: Sequence[Message], variables: dict[str, Any] | None) -> str:
-        """The conversation as it ends here and as it goes on, since a template may treat the two differently."""
-        versions = (messages, [*messages, _QUESTION])
-        return "".join(self._attempt(each, variables) for each in versions).replace(_BREAK, "")
+    @cached_property
+    def _answer_tags(self) -> set[str]:
+        """Special tokens that come as a pair, one with a slash, and frame neither a text nor a question."""
+        frame = {*self.end_tokens, *self._tokens.values(), *self._control.findall(self._attempt([_QUESTION]))}
+        pairs = [{token, token.replace("/", "", 1)} for token in self._controls if "/" in token]
+        return {token for pair in pairs if pair <= self._controls - frame for token in pair}
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)

@@ -115,7 +115,7 @@ class Claim:
             patterns=self._patterns,
             candidates=names,
             task_bytes=choose_task_bytes(recipe, size),
-            has_labelled_ids=recipe.kind == "ids" and bool(recipe.labels_column or dict in map(type, first)),
+            has_labelled_ids=recipe.kind == "ids" and ("labels_column" in recipe.columns or dict in map(type, first)),
             rules=RULES,
         )
         write_text(self.folder / TOKENIZER, vocabulary.tokenizer.to_str())

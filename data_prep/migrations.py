@@ -2,6 +2,7 @@
 
 import glob
 import io
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import redirect_stderr, suppress
@@ -12,15 +13,18 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from data_prep.inputs import has_same_content, is_untouched, list_files
+from data_prep.documents import FilePiece, read_piece
+from data_prep.inputs import OutageError, format_of, has_same_content, is_untouched, list_files
 from data_prep.manifest import MANIFEST, RULES, ChatTemplate, Manifest, TokenizerRecord, read_manifest
-from data_prep.recipe import Recipe
+from data_prep.recipe import Reading, Recipe
+from data_prep.rows import is_conversation
 from data_prep.tokenizer import content_hash, is_hub_name, load_tokenizer
 from looped_common.errors import UserError
 from looped_common.files import read_json, sha256_json, write_json
 from looped_common.progress import note
 
 _VERDICT = "rechecked.json"
+_verdicts: dict[Path, dict[str, bool]] = {}  # by folder, and then by fingerprint
 _MOST_RECHECKED_BYTES = 200_000_000
 _RELEASED_DAY = date(2025, 1, 1)  # what chat templates took for today
 _READABLE = re.compile(r"(?i).*\.(parquet|pq|jsonl?|ndjson|te?xt|md)(\.(gz|gzip|zstd?))?")
@@ -75,20 +79,17 @@ def rules_changed_for(settings: Mapping[str, Any], files: Iterable[str]) -> bool
 def why_outdated(folder: Path, recipe: Recipe | None, prepare: Callable[[Recipe], Manifest]) -> str | None:
     """Packing the input again is the only sure way to know. The folder keeps the verdict, if it can be written to."""
     manifest = read_manifest(folder)
-    if manifest.rules == RULES or not rules_changed_for(
-        manifest.settings, (each.name for each in manifest.source.files)
-    ):
+    if manifest.rules == RULES or not _may_differ(manifest):
         return None
-    verdict = read_json(folder / _VERDICT) if (folder / _VERDICT).is_file() else {}
-    if (is_same := verdict.get(manifest.fingerprint)) is None and (recipe := _recipe_of(manifest, folder, recipe)):
+    verdict = _verdicts.setdefault(
+        folder.absolute(), read_json(folder / _VERDICT) if (folder / _VERDICT).is_file() else {}
+    )
+    if manifest.fingerprint not in verdict and (recipe := _recipe_of(manifest, folder, recipe)):
         note(f"{folder}: was packed before 0.3.0; checking once whether its recipe still gives the same targets")
-        is_same = False  # unless it can be packed at all
-        with TemporaryDirectory() as out, redirect_stderr(io.StringIO()), suppress(UserError):
-            again = prepare(recipe.model_copy(update={"out": Path(out, "data")}))
-            is_same = [each.sha256 for each in again.shards] == [each.sha256 for each in manifest.shards]
-        with suppress(OSError):
-            write_json(folder / _VERDICT, {manifest.fingerprint: is_same})
-    if is_same:
+        with suppress(OutageError, OSError):
+            verdict[manifest.fingerprint] = _packs_the_same(manifest, recipe, prepare)
+            write_json(folder / _VERDICT, verdict)
+    if is_same := verdict.get(manifest.fingerprint):
         return None
     return (
         f"was packed before 0.3.0, and its recipe {'may' if is_same is None else 'would'} now give other tokens or "
@@ -96,20 +97,50 @@ def why_outdated(folder: Path, recipe: Recipe | None, prepare: Callable[[Recipe]
     )
 
 
+def _may_differ(manifest: Manifest) -> bool:
+    """Also if its first file is a CSV with tabs, or has lists of messages as text, which was then packed as text."""
+    names = [file.name for file in manifest.source.files]
+    if rules_changed_for(manifest.settings, names):
+        return True
+    with suppress(IndexError, OSError, UserError):
+        if format_of(path := Path(names[0])) == "csv":
+            with path.open("rb") as file:
+                if b"\t" in file.readline(4096):
+                    return True
+        if "prompt_column" in manifest.settings:
+            reading = Reading(
+                **{key: manifest.settings[key] for key in manifest.settings.keys() & Reading.model_fields}
+            )
+            batch = next(read_piece(path, FilePiece(), reading))
+            return any(is_conversation(json.loads(batch.text(row))) for row in batch.rows_to_sample())
+    return False
+
+
+def _packs_the_same(manifest: Manifest, recipe: Recipe, prepare: Callable[[Recipe], Manifest]) -> bool:
+    with TemporaryDirectory() as out, redirect_stderr(io.StringIO()):
+        try:
+            again = prepare(recipe.model_copy(update={"out": Path(out, "data")}))
+        except OutageError:
+            raise
+        except UserError:
+            return False
+    return [each.sha256 for each in again.shards] == [each.sha256 for each in manifest.shards]
+
+
 def _recipe_of(manifest: Manifest, folder: Path, known: Recipe | None) -> Recipe | None:
-    """A recipe for the same input and settings, if the input is at hand and small enough."""
+    """A recipe for the same input and settings, if the input is small enough, and it and the tokenizer are at hand."""
     files, record = manifest.source.files, manifest.tokenizer
+    as_then = {"eos_token": record.eos_token, "bos": False, "chat_date": _RELEASED_DAY}
+    as_then |= {"tokenizer_revision": record.revision or "main"}
     if manifest.source.dataset or sum(file.bytes for file in files) > _MOST_RECHECKED_BYTES:
         return None
     if known:
-        return known.model_copy(update={"eos_token": record.eos_token, "chat_date": _RELEASED_DAY})
+        return known.model_copy(update=as_then)
     if manifest.settings["tokens"] and len(files) > 1:  # a budget's order depends on the files that it never reached
         return None
-    if not all(Path(file.name).is_file() and has_same_content(file.name, file) for file in files):
-        return None
-    tokenizer = folder
     with suppress(UserError):
-        tokenizer = Path(record.name) if made_with_this_file(record, record.name) else folder
-    places = {"input": [glob.escape(file.name) for file in files], "tokenizer": str(tokenizer), "out": folder}
-    as_then = {"eos_token": record.eos_token, "bos": False, "chat_date": _RELEASED_DAY}
-    return Recipe.model_validate(manifest.settings | places | as_then)
+        has_input = all(Path(file.name).is_file() and has_same_content(file.name, file) for file in files)
+        if has_input and (record.revision or made_with_this_file(record, record.name)):
+            places = {"input": [glob.escape(file.name) for file in files], "tokenizer": record.name, "out": folder}
+            return Recipe.model_validate(manifest.settings | places | as_then)
+    return None

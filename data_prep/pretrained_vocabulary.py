@@ -1,5 +1,6 @@
 """Reading a vocabulary from where it was published. transformers spreads one over half a dozen files."""
 
+import json
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -33,7 +34,7 @@ _TOKEN_FILES = (SETTINGS, _SPECIAL_TOKENS, _ADDED_TOKENS)
 _CHAT_FILES = (CHAT_TEMPLATE, "additional_chat_templates/tool_use.jinja")
 OLDER_FILES = ("vocab.json", "merges.txt", "tokenizer.model")  # in place of tokenizer.json
 _WELL_KNOWN_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|eos|>")
-_SAMPLE = "Loops, 1234 of them: naïve 循环 🙂\n\n\tdon't end."
+SAMPLE = " Loops, 1234 of them: naïve 循环 🙂\n\n1. Don't\n\tend.  "  # for comparing two tokenizers
 
 
 def resolve_vocabulary(recipe: Recipe, has_conversations: bool) -> tuple[Vocabulary, TokenizerRecord]:
@@ -86,7 +87,9 @@ def read_vocabulary(name: str, find: FileFinder, vocab_size: int | None = None) 
     names = (TOKENIZER, *_TOKEN_FILES, *_CHAT_FILES, *(() if path else OLDER_FILES))
     theirs = _load_with_transformers(name, {each: file for each in names if (file := find(each))})
     added = {id_: token for id_, token in theirs.added_tokens_decoder.items() if id_ < (vocab_size or id_ + 1)}
-    backend = made_safe(Tokenizer.from_str(theirs.backend_tokenizer.to_str()))
+    content = json.loads(theirs.backend_tokenizer.to_str())
+    content["added_tokens"] = [token for token in content["added_tokens"] if token["id"] in added]
+    backend = made_safe(Tokenizer.from_str(json.dumps(content)))
     tokenizer = _choose_pipeline(name, _with_tokens(tokenizer, added), backend) if tokenizer else backend
     listed = read_json(file).get("added_tokens_decoder", {}) if (file := find(SETTINGS)) else {}
     for id_, token in listed.items():
@@ -103,13 +106,13 @@ def read_vocabulary(name: str, find: FileFinder, vocab_size: int | None = None) 
     conventions = Conventions(
         bos_token=tokenizer.id_to_token(start[0]) if start else named.get("bos_token"),
         starts_with_bos=bool(start),
-        end_tokens=list(filter(None, map(tokenizer.id_to_token, end_ids_in(find)))),
+        end_tokens=list(filter(None, map(tokenizer.id_to_token, _end_ids(find)))),
         chat=ChatTemplate(template=theirs.chat_template, tokens=named, day=day) if theirs.chat_template else None,
     )
     return Vocabulary(name, tokenizer, named.get("eos_token"), conventions)
 
 
-def end_ids_in(find: FileFinder) -> list[int]:
+def _end_ids(find: FileFinder) -> list[int]:
     """The ids at which transformers' `generate` stops."""
     settings = [read_json(path) for name in (GENERATION, "config.json") if (path := find(name))]
     ids = next((each["eos_token_id"] for each in settings if "eos_token_id" in each), None)
@@ -171,7 +174,7 @@ def _with_tokens(tokenizer: Tokenizer, added: dict[int, Any]) -> Tokenizer:
 
 def _choose_pipeline(name: str, of_file: Tokenizer, of_class: Tokenizer) -> Tokenizer:
     """A tokenizer class may split text otherwise than its tokenizer.json, as Llama's does after a special token."""
-    samples = [_SAMPLE, f" {_SAMPLE}", *(f"{token}a {token} b\n{token}\nc" for token in special_tokens(of_file)[:4])]
+    samples = [SAMPLE, *(f"{token}a {token} b\n{token}\nc" for token in special_tokens(of_file)[:4])]
 
     def ids(tokenizer: Tokenizer) -> list[list[int]]:
         tokenizer.encode_special_tokens = False
@@ -180,13 +183,15 @@ def _choose_pipeline(name: str, of_file: Tokenizer, of_class: Tokenizer) -> Toke
         return found
 
     ours, theirs = ids(of_file), ids(of_class)
-    if ours == theirs:
+    one, other = (json.loads(each.to_str()) for each in (of_file, of_class))
+    if ours == theirs and all(one[step] == other[step] for step in ("normalizer", "pre_tokenizer")):
         return of_file
     cause = f"{name}: tokenizer_class, add_prefix_space or legacy in {SETTINGS}"
     if of_class.decode(theirs[0]).strip() != of_file.decode(ours[0]).strip():
         warn(f"{cause} make transformers lose some text, so Looped follows {TOKENIZER}")
         return of_file
-    note(f"{cause} make transformers split text otherwise than {TOKENIZER}; Looped follows transformers")
+    if ours != theirs:
+        note(f"{cause} make transformers split text otherwise than {TOKENIZER}; Looped follows transformers")
     return of_class
 
 
@@ -201,7 +206,7 @@ def _unknown_tokens(tokenizer: Tokenizer, files: dict[str, Path], eos: str | Non
     tokens = [token["content"] for token in listed if recipe.kind == "ids" or not token.get("special")]
     tokens += read_json(files[_ADDED_TOKENS]) if _ADDED_TOKENS in files else []
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    yield from (token for token in tokens if token not in added)
+    yield from (token for token in tokens if token not in added and recipe.added_tokens)
     if eos and len(files) > 1 and tokenizer.token_to_id(eos) is None:
         yield eos
 

@@ -63,7 +63,11 @@ class Reading(Settings):
     def columns(self) -> dict[str, str]:
         """The columns that every row must have, under the keys that name them."""
         keys = ["prompt_column", "text_column"] if self.kind == "answers" else [f"{self.kind}_column", "labels_column"]
-        return {key: name for key in keys if (name := getattr(self, key))}
+        return {
+            key: getattr(self, key)
+            for key in keys
+            if key != "labels_column" or self.labels_column not in (None, "none")
+        }
 
 
 class Recipe(Reading):
@@ -82,6 +86,7 @@ class Recipe(Reading):
     tokenizer_revision: str = "main"
     eos_token: str | None = None
     bos: bool | None = None  # by default, only if the tokenizer is that of a Looped folder which has it
+    added_tokens: bool = True
     chat_date: date | None = None
 
     out: Path

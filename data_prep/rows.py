@@ -75,11 +75,15 @@ def _type_error(column: str, value: Any, expected: str) -> ValueError:
 
 
 def _parsed(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON or, if pandas wrote it, as Python."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+    """A table's cell holds a list or an object as JSON or, if pandas wrote it, as Python or as a NumPy array."""
+    for parse in (json.loads, ast.literal_eval, _parse_array) if isinstance(value, str) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value.strip() or "null")
     return value
+
+
+def _parse_array(text: str) -> Any:
+    return ast.literal_eval(text.replace("}\n {", "}, {"))  # NumPy puts a line break where a list has a comma
 
 
 # Ready-made ids
@@ -101,7 +105,8 @@ def _ids(row: Mapping[str, Any], column: str, labels_column: str) -> list[int] |
     kept = [at for at, real in enumerate(is_real) if real] if is_real else range(len(ids))
     if labels := by_token(labels_column):
         if any(labels[at] not in (ids[at], IGNORE) for at in kept):
-            raise ValueError(f"'{labels_column}' must repeat each id in its place or be {IGNORE}; do not shift them")
+            advice = "do not shift them, or set labels_column=none to ignore them"
+            raise ValueError(f"'{labels_column}' must repeat each id in its place or be {IGNORE}; {advice}")
         masks.append([label != IGNORE for label in labels])
     ids = [ids[at] for at in kept] if is_real else ids
     is_target = [int(all(mask[at] for mask in masks)) for at in kept] if masks else []

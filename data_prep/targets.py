@@ -17,6 +17,7 @@ import numpy as np
 from data_prep.chat import MARK, Chat, ChatError, any_of
 from data_prep.manifest import IGNORE
 from data_prep.rows import Message
+from looped_common.progress import warn_once
 
 Renderer = Callable[[list[Message]], str]
 
@@ -30,9 +31,10 @@ class _Answer(NamedTuple):
 def label_conversation(chat: Chat, messages: list[Message], variables: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """The conversation's ids, and what each position must predict."""
     variables = chat.as_text(variables)
-    conversation = _Conversation(chat, chat.messages_as_text(messages, variables), variables)
+    conversation = _Conversation(chat, chat.messages_as_text(messages), variables)
     ids, places = chat.encode(conversation.text)
     labels, is_added = np.full(len(ids), IGNORE), chat.is_added(ids)
+    conversation.check_nothing_is_dropped()
     for at, message in enumerate(messages):
         if message["role"] == "assistant" and message.get("weight", 1):
             start, stop, unwritten_end = conversation.answer(at)
@@ -52,6 +54,17 @@ class _Conversation:
         self._end = any_of(chat.end_tokens)
         self.text = self._render(messages)
 
+    def check_nothing_is_dropped(self) -> None:
+        """A model must not learn to answer what it was never shown. Some templates drop a system prompt on purpose."""
+        messages, text = self._messages, self.text.lower()
+        last = max((at for at, each in enumerate(messages) if each["role"] == "assistant"), default=0)
+        for at, message in enumerate(messages[:last]):
+            if message["role"] not in ("system", "assistant") and not _shows(text, message["content"]):
+                raise ChatError(f"the chat template leaves out message {at + 1}, whose role is '{message['role']}'")
+        reasoning = messages[last].get("reasoning_content") or str(messages[last]["content"]).rpartition("</think>")[0]
+        if last == len(messages) - 1 and not _shows(text, reasoning):
+            warn_once("the chat template leaves out the reasoning of a last answer, so the model will not learn it")
+
     def answer(self, at: int) -> _Answer:
         """Where message number `at` lies in the text."""
         messages, own = self._messages, self._messages[: at + 1]
@@ -65,6 +78,9 @@ class _Conversation:
             start, stop = begins, ends
         else:
             start, stop = self._start(messages, self.text, at), self._stop_if_rewritten(at)
+        lacks_text = "tool_calls" in own[-1] and not _shows(self.text[start:stop].lower(), own[-1]["content"])
+        if lacks_text and MARK in self._render([*own[:-1], own[-1] | {"content": MARK}, *messages[at + 1 :]]):
+            raise ChatError(f"the chat template writes the text of message {at + 1} apart from its tool calls")
         if found := re.compile(rf"\s*({self._end.pattern})").match(self.text, stop):
             return _Answer(start, found.end(), None)
         return _Answer(start, stop, closing[0] if closing else self._chat.end_tokens[0])
@@ -135,9 +151,13 @@ def _check_written(message: Message, written: str) -> None:
     if missing := [name for name in names if name not in written]:
         raise ChatError(f"the chat template leaves out the call of the tool {missing[0]}")
     ending = "" if "tool_calls" in message else message["content"].rpartition(">")[2]  # reasoning may be dropped
-    last_word = re.findall("[a-z0-9]+", ending.lower())[-1:]
-    if (ending.strip() and not written.strip()) or any(word not in written.lower() for word in last_word):
+    if (ending.strip() and not written.strip()) or not _shows(written.lower(), ending):
         raise ChatError("the chat template does not write the answer between its generation prompt and an end token")
+
+
+def _shows(text: str, content: Any) -> bool:
+    """Whether the lower-case `text` has the content's last ASCII word, which no trimming or escaping changes."""
+    return not isinstance(content, str) or all(word in text for word in re.findall("[a-z0-9]+", content.lower())[-1:])
 
 
 def _in_common(one: str, other: str) -> int:

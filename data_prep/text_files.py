@@ -275,7 +275,7 @@ def _table_rows(lines: Lines, reading: Reading, path: Path) -> Records:
 
 
 def _is_quoted(path: Path, reading: Reading, title_lines: int) -> bool:
-    """Whether a TSV file quotes its cells, as pandas and Excel do, or has a row a line with quotation marks as text."""
+    """Whether a TSV file quotes its cells, as pandas does, or has a row a line with quotation marks as text."""
     with _open(path, reading, 0, None) as (stream, _):
         lines, copies = itertools.tee(line for _, line in itertools.islice(_lines(stream, reading), title_lines, None))
         header, rows, doubt = next(lines), csv.reader(lines, delimiter="\t", strict=True), None
@@ -294,7 +294,8 @@ def _is_quoted(path: Path, reading: Reading, title_lines: int) -> bool:
                 )
                 if has_doubled_quote or any(line.count("\t") != tabs or not line.strip() for line in own):
                     return True
-                if len(own) > 1 and not tabs:
+                # These may have been quoted for a line break or, by Excel, for a comma.
+                if (len(own) > 1 and not tabs) or any("," in cell and f'"{cell}"' in own[0] for cell in row):
                     doubt = doubt or title_lines + 2 + done - len(own)
             if doubt:
                 warn(f"{path}, line {doubt}: its quotation mark is read as text; if it opens a cell, set quoting=csv")

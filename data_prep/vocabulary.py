@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -45,7 +46,9 @@ class Vocabulary:
         """Whether Looped made the folder. The same file names occur in other programs' folders."""
         own_keys = {_MODEL_CONFIG: "lineage", MANIFEST: "fingerprint"}
         name = next((name for name in own_keys if (folder / name).is_file()), None)
-        return name is not None and {"format_version", own_keys[name]} <= read_json(folder / name).keys()
+        with suppress(UserError):
+            return name is not None and {"format_version", own_keys[name]} <= read_json(folder / name).keys()
+        return False
 
     @classmethod
     def of_record(cls, tokenizer: Tokenizer, record: TokenizerRecord) -> "Vocabulary":
@@ -110,30 +113,31 @@ class Vocabulary:
         return self.with_conventions(end_tokens=self.chat.end_tokens) if self.conventions.chat else self
 
     def agrees_with(self, other: "Vocabulary") -> bool:
-        """Whether the tokenizers are the same, but for special tokens that one adds to the other's."""
+        """Whether each id means the same to both. One may have more added tokens, or split text differently."""
         if self.hash == other.hash:
             return True
-        (rest, special), (other_rest, other_special) = self._split, other._split
-        return rest == other_rest and (special <= other_special or other_special <= special)
+        (pieces, added), (other_pieces, other_added) = self._meaning, other._meaning
+        return pieces == other_pieces and (added <= other_added or other_added <= added)
 
     @cached_property
-    def _split(self) -> tuple[dict[str, Any], set[tuple[int, str]]]:
-        """The tokenizer without its special tokens, and those."""
-        content = json.loads(self.tokenizer.to_str())
-        special = {(token["id"], token["content"]) for token in content["added_tokens"] if token["special"]}
-        content["added_tokens"] = [token for token in content["added_tokens"] if not token["special"]]
-        return content, special
+    def _meaning(self) -> tuple[list[Any], set[tuple[int, str]]]:
+        """The tokens and merges that were learned, and the tokens that were added to them."""
+        content, learned = json.loads(self.tokenizer.to_str()), self.tokenizer.get_vocab(with_added_tokens=False)
+        added = {
+            (token["id"], token["content"]) for token in content["added_tokens"] if token["content"] not in learned
+        }
+        return [content["model"].get(key) for key in ("vocab", "merges")], added
 
     def joined(self, other: "Vocabulary") -> "Vocabulary":
         """The vocabulary of a model that knows both, which must agree. Where only one can hold, this one's does."""
         ours, theirs = self.conventions, other.conventions
-        is_smaller = self.hash != other.hash and self._split[1] < other._split[1]
-        # The separator of conversations stops their answers, if the template has no token for it.
-        ends = [*ours.end_tokens, *(other.end_tokens if theirs.chat or theirs.end_tokens else ())]
+        # A template needs the tokenizer that came with it, unless that lacks tokens.
+        fullest = max(self, other, key=lambda each: (each.size, bool(each.conventions.chat)))
+        ends = [*ours.end_tokens, *(other.end_tokens if ours.chat or theirs.chat or theirs.end_tokens else ())]
         conventions = Conventions(
             bos_token=ours.bos_token or theirs.bos_token,
             starts_with_bos=ours.starts_with_bos or theirs.starts_with_bos,
             end_tokens=list(dict.fromkeys(ends)),
             chat=ours.chat or theirs.chat,
         )
-        return Vocabulary(self.name, other.tokenizer if is_smaller else self.tokenizer, self.eos_token, conventions)
+        return Vocabulary(self.name, fullest.tokenizer, self.eos_token, conventions)

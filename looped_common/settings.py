@@ -182,7 +182,7 @@ def _describe(kind: type, tree: Mapping[str, Any], problem: Mapping[str, Any]) -
         return f"{key} is missing; add it"
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
-        return message if not key or message.startswith(f"{key}.") else f"{key}: {message}"
+        return message if not key or message.startswith((f"{key}.", "unknown key")) else f"{key}: {message}"
     if problem["type"] in ("model_type", "dataclass_type"):
         return f"{key} is a section and takes keys of its own, not {problem['input']!r}"
     return f"{key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r}"

@@ -36,6 +36,13 @@ FIELD = {
     "scaled": {"residual_scale": "inverse_k"},
     "scaled-bg": {"residual_scale": 0.7, "time": "branch_gate"},
 }
+# Models with a state of their own, experts, or layers that see different things.
+RECENT = {
+    "lanes": {"lanes": 2},
+    "experts": {"experts": {"count": 4, "active": 2, "width": 12, "parts": ["prelude", "core"], "balance_weight": 0.1}},
+    "dory": {"variant": "dory", "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
+    "window": {"sliding_window": 3, "rope_scaling": {"rope_type": "linear", "factor": 2}},
+}
 
 
 def tiny_config(**settings):
@@ -49,7 +56,8 @@ def tiny_model(seed=0, **settings):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_dense_adapter = parameter.ndim == 2 and name.startswith(("initial.", "history."))
-            parameter.add_(torch.randn_like(parameter), alpha=0.03 if is_dense_adapter else 0.1)
+            is_small = is_dense_adapter or name.endswith(("sqk", "s_gate", "logit_scale"))
+            parameter.add_(torch.randn_like(parameter), alpha=0.03 if is_small else 0.1)
     return model.eval()
 
 

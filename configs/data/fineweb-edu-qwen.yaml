@@ -8,3 +8,4 @@ seq_len: 2048
 val_fraction: 0.001
 # Training tokens, after validation and tails. A run takes 12.00B, rounded up to whole steps.
 tokens: 12.05e9
+added_tokens: false # the tokens that only tokenizer_config.json lists are for chat

@@ -35,7 +35,7 @@ class ExecutedBlocks:
         self.layout, self.loops = layout, loops
         self.occurrences = [
             *(Occurrence("prelude", 0, layer) for layer in range(layout.prelude)),
-            *(Occurrence("core", loop, layer) for loop in range(1, loops + 1) for layer in range(layout.core)),
+            *(Occurrence("core", loop, layer) for loop in range(1, loops + 1) for layer in layout.layers_of(loop - 1)),
             *(Occurrence("coda", loops + 1, layer) for layer in range(layout.coda)),
         ]
         loop = np.array([occurrence.loop for occurrence in self.occurrences])
@@ -115,7 +115,8 @@ class Analysis:
 
     @cached_property
     def blocks(self) -> ExecutedBlocks:
-        return ExecutedBlocks(Layout.parse(self.record["model_config"]["layout"]), self.record["loops"])
+        layout, passes = Layout.parse(self.record["model_config"]["layout"]), self.record.get("passes", ())
+        return ExecutedBlocks(replace(layout, passes=tuple(map(tuple, passes))), self.record["loops"])
 
     @property
     def sample(self) -> tuple[str, int, bool]:

@@ -118,7 +118,7 @@ def _interaction(analyses: Mapping[str, Analysis]) -> Figure | None:
 def _mark_loops(panel: Axes, blocks: ExecutedBlocks) -> None:
     layout, end = blocks.layout, len(blocks) - 0.5
     for loop in range(blocks.loops + 1):
-        edge = layout.prelude + loop * layout.core - 0.5
+        edge = layout.executed_depth(loop) - layout.coda - 0.5
         if not 0 < edge < end:
             continue
         style: dict[str, Any] = {"color": "white", "linewidth": 0.5, "alpha": 0.6}

@@ -13,6 +13,7 @@ from looped_common.progress import Progress
 from pipeline.inference.batches import MicroBatch
 from pipeline.inference.heldout import HeldOut, sequence_losses
 from pipeline.model import LoopedLM, LoopState, Site
+from pipeline.model.cost import as_run
 from pipeline.runtime.devices import Precision, Ranks, autocast
 
 # The first axis is the sequence. `response` is [sequence, source, target]; the others run over loops or blocks.
@@ -30,6 +31,7 @@ class CleanPass:
     loops: int
     states: list[LoopState] = field(init=False, default_factory=list)  # h₀ … h_r, each with its history
     inputs: list[Tensor] = field(init=False, default_factory=list)  # by executed block
+    outputs: list[Tensor] = field(init=False, default_factory=list)  # most are the next block's input
     updates: list[Tensor] = field(init=False, default_factory=list)
     sites: list[Site] = field(init=False, default_factory=list)
 
@@ -47,6 +49,7 @@ class CleanPass:
         output = run(x)
         self.sites.append(site)
         self.inputs.append(x)
+        self.outputs.append(output)
         self.updates.append(output - x)
         return output
 
@@ -63,7 +66,7 @@ class CleanPass:
 
         def skip(site: Site, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
             if site.depth <= source:
-                return self.inputs[source]  # what the earlier blocks of this loop gave, passed on unchanged
+                return self.inputs[source] if site.depth == source else self.outputs[site.depth]
             output = run(x)
             responses[:, site.depth] = self._mean_norm((output - x).sub_(self.updates[site.depth]))
             return output
@@ -85,7 +88,7 @@ def measure(model: LoopedLM, heldout: HeldOut, loops: int, precision: Precision,
     """The sequences are shared out over the ranks. Every rank returns them all, in order."""
     mine = ranks.share(range(len(heldout)))
     batch_size = max(TOKENS_AT_ONCE // heldout.seq_len, 1)
-    blocks = model.layout.executed_depth(loops)
+    blocks = as_run(model.config, loops).executed_depth(loops)
     label = "Block pairs" if ranks.size == 1 else f"Block pairs on rank 0 of {ranks.size}"
     rows: Measurements = {}
     with Progress(label, len(mine) * blocks * (blocks - 1) // 2, quiet=not ranks.is_main) as progress:

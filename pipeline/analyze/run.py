@@ -38,6 +38,7 @@ from pipeline.analyze.request import (
 from pipeline.inference.heldout import HeldOut
 from pipeline.inference.loading import load_measured, open_heldout, open_model
 from pipeline.model import ModelConfig
+from pipeline.model.cost import as_run
 from pipeline.runtime.devices import Ranks
 from pipeline.runtime.results import LOCK, Result, claim, make_output_folder
 from pipeline.runtime.weights import identify_weights
@@ -85,6 +86,7 @@ def analyze(request: AnalysisRequest) -> Analysis | None:
         # Load the model even if the measurements exist: only its probe can tell whether the code has changed.
         model = load_measured(folder, record, request, quiet=not ranks.is_main)
         record["changed_code"] = model.changed_code
+        record["passes"] = as_run(model.config, record["loops"]).passes
         if is_stored := ranks.from_main(partial(holds_measurements, request.out, record)):
             measurements = load_file(request.out / MEASUREMENTS) if ranks.is_main else {}
         else:

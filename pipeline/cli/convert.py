@@ -17,7 +17,7 @@ app = typer.Typer()
 def export(
     model: Model,
     out: Annotated[Path, typer.Argument(help="The folder to create.")],
-    unroll: Annotated[int | None, typer.Option(help="Write a stock Llama or Qwen3 that runs this many loops.")] = None,
+    unroll: Annotated[int | None, typer.Option(help="Write a stock Llama or Qwen that runs this many loops.")] = None,
     loops: Annotated[int | None, typer.Option(help="The export's default loop count. Default: K.")] = None,
     scores: Annotated[Path | None, typer.Option(help="An evaluation for the card. Default: the run's.")] = None,
     trust_code: TrustCode = False,
@@ -46,7 +46,7 @@ def import_(
     text_tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score.")] = 4096,
     device: Device = None,
 ) -> None:
-    """Make a Looped model from a Llama, Qwen3, Huginn, Ouro or Nanbeige checkpoint."""
+    """Make a Looped model from a Llama, Qwen, Dory, Huginn, Ouro or Nanbeige checkpoint."""
     chosen = None if core == "average" else parse_numbers(core, "--core")
 
     from pipeline.convert.importing import import_model

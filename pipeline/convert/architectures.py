@@ -5,15 +5,31 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from looped_common.errors import UserError
 from looped_common.progress import warn
 from pipeline.convert.pretrained import Pretrained
-from pipeline.model import ModelConfig, ModelError
+from pipeline.model import Layout, ModelConfig, ModelError
+from pipeline.model.config import SLIDING
+from pipeline.model.rope import SCALING_KEYS
 
-# A Looped family, and transformers' `model_type` for it.
-MODEL_TYPES = {"llama": "llama", "qwen": "qwen3"}
+# For each `model_type` that is a plain stack of layers, the keys that make a Looped model of its kind.
+_STOCK: dict[str, dict[str, Any]] = {
+    "llama": {"family": "llama"},
+    "qwen2": {"family": "llama", "qkv_bias": True},
+    "qwen3": {"family": "qwen"},
+    "qwen3_moe": {"family": "qwen"},
+}
+# The keys of `model.experts`, and transformers' names for them.
+EXPERT_KEYS = {
+    "count": "num_experts",
+    "active": "num_experts_per_tok",
+    "width": "moe_intermediate_size",
+    "norm_topk_prob": "norm_topk_prob",
+    "balance_weight": "router_aux_loss_coef",
+}
 # Settings that mean the same under the same name on both sides.
 SHARED_KEYS = (
     "hidden_size",
@@ -81,7 +97,12 @@ _HUGINN_NAMES = {
 
 def read_config(source: Pretrained) -> ModelConfig:
     """The same architecture, or an error that names what Looped cannot represent."""
-    readers = {"llama": _stock, "qwen3": _stock, "huginn_raven": _huginn, "ouro": _ouro, "nanbeige": _nanbeige}
+    readers = dict.fromkeys(_STOCK, _stock) | {
+        "dory": _dory,
+        "huginn_raven": _huginn,
+        "ouro": _ouro,
+        "nanbeige": _nanbeige,
+    }
     kind = source.settings.get("model_type")
     if kind is None and "layout" in source.settings:
         raise UserError(f"{source.name}: is a Looped model already")
@@ -103,16 +124,74 @@ def read_weights(source: Pretrained, config: ModelConfig) -> Iterator[tuple[str,
             continue
         if is_huginn:
             yield from _from_huginn(name.removeprefix("transformer."), source.tensor(name), config.head_dim).items()
+        elif ".mlp.experts." in name:
+            yield from _from_experts(source, name, config).items()
         else:
-            ours = re.sub(r"^layers\.", "core.", name.removeprefix("model."))
-            yield ours.replace("early_exit_gate.", "variant.exit_gate."), source.tensor(name)
+            yield _our_name(name, config), source.tensor(name)
+
+
+def _our_name(name: str, config: ModelConfig) -> str:
+    name = re.sub(r"^(model|backbone)\.", "", name).replace("early_exit_gate.", "variant.exit_gate.")
+    name = re.sub(r"^embeddings\.", "embed_tokens.", name)
+    if not (found := re.fullmatch(r"layers\.(\d+)\.([^.]+)(.*)", name)):
+        return name
+    layer, module, rest, shape = int(found[1]), found[2], found[3], config.shape
+    if module in ("mixer", "attn_alpha", "mlp_alpha"):  # Dory's release counts attention and MLP as a layer each
+        layer, branch = divmod(layer, 2)
+        module = ("self_attn", "mlp")[branch] if module == "mixer" else f"lambda_{branch + 1}"
+    rest = rest.replace(".g_proj.", ".gate_proj.")
+    for part, start in (("coda", shape.prelude + shape.core), ("core", shape.prelude), ("prelude", 0)):
+        if layer >= start:
+            return f"{part}.{layer - start}.{module}{rest}"
+    return name
+
+
+def _from_experts(source: Pretrained, name: str, config: ModelConfig) -> dict[str, Tensor]:
+    """transformers stores a matrix for each expert, or else stacks of them, with gate and up joined."""
+    block, _, rest = name.partition("experts.")
+    ours = _our_name(block, config)
+    if rest == "gate_up_proj":
+        gate, up = source.tensor(name).chunk(2, 1)
+        return {f"{ours}gate_proj": gate.contiguous(), f"{ours}up_proj": up.contiguous()}
+    if not (found := re.fullmatch(r"(\d+)\.(\w+)\.weight", rest)):
+        return {f"{ours}{rest}": source.tensor(name)}
+    count = config.extensions.get("experts", {}).get("count", 0)
+    names = [f"{block}experts.{number}.{found[2]}.weight" for number in range(count)]
+    if name not in names or not all(each in source.tensor_files for each in names):
+        raise UserError(f"{source.name}: its config has {count} experts, which {name} and its like do not match")
+    return {f"{ours}{found[2]}": torch.stack(list(map(source.tensor, names)))} if name == names[0] else {}
 
 
 def _stock(source: Pretrained) -> dict[str, Any]:
     if "AutoModelForCausalLM" in source.settings.get("auto_map", {}):
         raise UserError(f"{source.name}: has modelling code of its own (auto_map), which Looped cannot follow")
-    families = {model_type: family for family, model_type in MODEL_TYPES.items()}
-    return _llama_like(source, source.settings) | {"family": families[source.settings["model_type"]]}
+    kind, stock = source.settings["model_type"], _parse(source, source.settings)
+    keys = _sizes(stock) | _rope(source, stock) | _windows(source, stock) | _STOCK[kind]
+    if kind == "qwen3_moe" and stock.num_experts:
+        layers = range(stock.num_hidden_layers)
+        dense = [at for at in layers if at in stock.mlp_only_layers or (at + 1) % stock.decoder_sparse_step]
+        experts = {ours: getattr(stock, theirs) for ours, theirs in EXPERT_KEYS.items()} | {"dense_layers": dense}
+        keys |= {"experts": experts} if len(dense) < len(layers) else {}
+    return keys | {"layout": f"{stock.num_hidden_layers}x1"}
+
+
+def _dory(source: Pretrained) -> dict[str, Any]:
+    stock = _parse(source, source.settings)
+    if stock.recurrent_kv_cache_mode != "per_loop":
+        warn(f"{source.name}: recurrent_kv_cache_mode is left out, so each loop keeps its own keys and values")
+    ropes = {kind: _rope(source, stock, kind) for kind in set(stock.layer_types)}
+    sliding = {f"sliding_{key}": value for key, value in ropes.pop(SLIDING, {}).items()}
+    shape = Layout(stock.n_input_layers, stock.n_recurrent_layers, stock.n_recurrent_loops, stock.n_output_layers)
+    return {
+        "family": "llama",
+        "variant": "dory",
+        "layout": str(shape),
+        "options": {"alpha_init": stock.ngpt_alpha_init, **sliding},
+        "sliding_window": stock.sliding_window,
+        "layer_types": stock.layer_types,
+        **_sizes(stock),
+        **next(iter(ropes.values()), {}),
+    }
 
 
 def _ouro(source: Pretrained) -> dict[str, Any]:
@@ -142,10 +221,12 @@ def _looped_llama(source: Pretrained, loops: int) -> dict[str, Any]:
         "head_dim": source.settings.get("head_dim") or _count(source, "hidden_size") // heads,
         "num_key_value_heads": source.settings.get("num_key_value_heads") or heads,
     }
-    return _llama_like(source, settings, loops) | {"family": "llama"}
+    stock = _parse(source, settings)
+    keys = _sizes(stock) | _rope(source, stock) | _windows(source, stock)
+    return keys | {"family": "llama", "layout": f"{stock.num_hidden_layers}x{loops}"}
 
 
-def _llama_like(source: Pretrained, settings: Mapping[str, Any], loops: int = 1) -> dict[str, Any]:
+def _parse(source: Pretrained, settings: Mapping[str, Any]) -> Any:
     """Let transformers parse the config, so that its defaults and its older spellings apply."""
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig
@@ -155,24 +236,46 @@ def _llama_like(source: Pretrained, settings: Mapping[str, Any], loops: int = 1)
         stock = AutoConfig.for_model(**settings)
     except (StrictDataclassError, ValueError, TypeError, KeyError) as error:
         raise UserError(f"{source.name}: config.json is not valid ({' '.join(str(error).split())})") from error
-    is_sliding = "sliding_attention" in (getattr(stock, "layer_types", None) or ["sliding_attention"])
-    if is_sliding and (getattr(stock, "sliding_window", None) or math.inf) < stock.max_position_embeddings:
-        raise UserError(f"{source.name}: sets sliding_window, but Looped has no sliding-window attention")
     if stock.attention_dropout:
         warn(f"{source.name}: attention_dropout is left out, since Looped trains without dropout")
-    sizes = {key: getattr(stock, key) for key in (*SHARED_KEYS, "max_position_embeddings")}
-    return sizes | _rope(source, dict(stock.rope_parameters)) | {"layout": f"{stock.num_hidden_layers}x{loops}"}
+    return stock
 
 
-def _rope(source: Pretrained, rope: dict[str, Any]) -> dict[str, Any]:
-    theta = float(rope.pop("rope_theta"))
-    rope.pop("type", None)
-    if rope.pop("partial_rotary_factor", 1) != 1:
+def _sizes(stock: Any) -> dict[str, Any]:
+    sizes = {key: getattr(stock, key, None) for key in (*SHARED_KEYS, "max_position_embeddings")}
+    sizes["head_dim"] = sizes["head_dim"] or stock.hidden_size // stock.num_attention_heads
+    return {key: value for key, value in sizes.items() if value is not None}
+
+
+def _windows(source: Pretrained, stock: Any) -> dict[str, Any]:
+    kinds, window = getattr(stock, "layer_types", None), getattr(stock, "sliding_window", None)
+    if not window or SLIDING not in (kinds or [SLIDING]):
+        return {}
+    if source.settings["model_type"].startswith("qwen"):
+        return {"sliding_window": window, "layer_types": None if stock.model_type == "qwen3_moe" else kinds}
+    if window < stock.max_position_embeddings:
+        raise UserError(f"{source.name}: sets sliding_window, which Looped reads only for Qwen's models and Dory")
+    return {}
+
+
+def _rope(source: Pretrained, stock: Any, layer_type: str | None = None) -> dict[str, Any]:
+    rope = dict(stock.rope_parameters[layer_type] if layer_type else stock.rope_parameters)
+    rope = {key: value for key, value in rope.items() if value is not None and key != "type"}
+    theta, kind = float(rope.pop("rope_theta")), rope["rope_type"]
+    if kind != "proportional" and rope.pop("partial_rotary_factor", 1) != 1:
         raise UserError(f"{source.name}: partial_rotary_factor is not 1, but Looped rotates whole heads")
     # Dynamic scaling begins only beyond max_position_embeddings, where Looped never goes.
-    if rope["rope_type"] not in ("default", "dynamic", "llama3"):
-        raise UserError(f"{source.name}: RoPE scaling {rope['rope_type']!r} is not supported; only llama3 is")
-    return {"rope_theta": theta, "rope_scaling": rope if rope["rope_type"] == "llama3" else None}
+    if kind in ("default", "dynamic"):
+        return {"rope_theta": theta, "rope_scaling": None}
+    if kind not in SCALING_KEYS:
+        raise UserError(f"{source.name}: RoPE scaling {kind!r} is not supported; only {', '.join(SCALING_KEYS)} are")
+    if kind == "yarn":
+        rope.setdefault("factor", stock.max_position_embeddings / rope["original_max_position_embeddings"])
+        rope = {key: value for key, value in rope.items() if value or key == "truncate"}  # 0 means the default
+        if layer_type:
+            rope.pop("truncate", None)  # transformers does not read it for a kind of layer
+    known = {"rope_type", *SCALING_KEYS[kind][0], *SCALING_KEYS[kind][1]}  # transformers ignores the others too
+    return {"rope_theta": theta, "rope_scaling": {key: value for key, value in rope.items() if key in known}}
 
 
 def _huginn(source: Pretrained) -> dict[str, Any]:

@@ -53,6 +53,7 @@ def model_card(
     config, layout = model.config, model.config.shape
     conventions = vocabulary.conventions if vocabulary else Conventions()
     purpose = "It has a chat template." if conventions.chat else "It is a base model, which continues text."
+    notable = ("loop_norm", "residual_scale", "options", "sliding_window", *config.extensions)
     parameters = count_parameters(skeleton(config))
     facts = {
         "Family": config.family,
@@ -63,7 +64,7 @@ def model_card(
         if config.history == "none"
         else f"{config.history}, window {config.history_window}",
         "Time conditioning": config.time,
-        **{key: value for key, value in config.as_dict().items() if key in ("loop_norm", "residual_scale", "options")},
+        **{key: value for key, value in config.as_dict().items() if key in notable},
         **({"Plugins": ", ".join(path.name for path in model.plugin_files().values())} if config.plugins else {}),
         "Parameters of the looped model": f"{parameters:,}",
         "Context, in tokens": config.context_length,

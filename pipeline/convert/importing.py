@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -15,8 +15,11 @@ from pipeline.convert.pretrained import Pretrained
 from pipeline.convert.sample import Sample
 from pipeline.convert.vocabulary import import_vocabulary
 from pipeline.model import MAX_LOOPS, Layout, LoopedLM, ModelConfig
+from pipeline.model.config import FULL, SLIDING
+from pipeline.model.experts import sparse_layers
 from pipeline.model.folder import TOKENIZER
 from pipeline.model.looped_lm import assemble
+from pipeline.model.state import Part
 
 
 def import_model(
@@ -45,6 +48,7 @@ def import_model(
         origins = {f"core.{index}": [index] for index in range(shape.core)}
     else:
         origins = choose_layers(config.shape.core, shape, core)
+        _regrouped_config(config, shape, origins)  # refuse before reading any weights
     made_of = [layers for block, layers in origins.items() if block.startswith("core.")]
     vocabulary = import_vocabulary(pretrained, config.vocab_size, eos_token, bos)
     lineage: dict[str, Any] = {"imported_from": source, "revision": pretrained.revision}
@@ -59,7 +63,10 @@ def import_model(
         model = _read(pretrained, config)
         before = sample and sample.losses(model, rows, [config.shape.loops])[config.shape.loops]
         weights = dict(model.named_parameters()) if is_looped else _regroup(model, origins)
-        model = assemble(replace(model.config, layout=str(shape)), weights, copy=False).eval()
+        regrouped = (
+            replace(model.config, layout=str(shape)) if is_looped else _regrouped_config(model.config, shape, origins)
+        )
+        model = assemble(regrouped, weights, copy=False).eval()
         if sample:
             counts = sorted({1, shape.loops, min(2 * shape.loops, MAX_LOOPS)})
             after = sample.losses(model, rows, counts) if wanted or core else {}
@@ -88,6 +95,26 @@ def choose_layers(layers: int, layout: Layout, core: Sequence[int] | None) -> di
     }
 
 
+def _regrouped_config(config: ModelConfig, shape: Layout, origins: Mapping[str, Sequence[int]]) -> ModelConfig:
+    """Each block keeps its layers' window and experts."""
+    experts = config.extensions.get("experts")
+    kinds: list[tuple[bool, bool]] = []
+    for block, layers in origins.items():
+        own = {(config.is_sliding(layer), bool(experts) and layer in sparse_layers(config)) for layer in layers}
+        if len(own) > 1 or (len(layers) > 1 and any(is_sparse for _, is_sparse in own)):
+            problem = (
+                f"{block} would be the mean of layers {list(layers)}, which have experts or differ in their windows"
+            )
+            raise UserError(f"--layout: {problem}; choose the core's layers with --core")
+        kinds += own
+    keys: dict[str, Any] = {"layer_types": config.layer_types and [SLIDING if slides else FULL for slides, _ in kinds]}
+    if experts:
+        dense = [at for at, (_, is_sparse) in enumerate(kinds) if not is_sparse]
+        parts = [part for part in get_args(Part) if getattr(shape, part)]
+        keys["experts"] = experts | {"parts": parts, "dense_layers": dense} if len(dense) < len(kinds) else None
+    return replace(config, layout=str(shape), **keys)
+
+
 def _read(pretrained: Pretrained, config: ModelConfig) -> LoopedLM:
     """The checkpoint as it is, with every tensor accounted for."""
     weights = dict(read_weights(pretrained, config))
@@ -103,7 +130,7 @@ def _read(pretrained: Pretrained, config: ModelConfig) -> LoopedLM:
 def _regroup(plain: LoopedLM, origins: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {name: w for name, w in plain.named_parameters() if not name.startswith("core.")}
     for block, sources in origins.items():
-        for name, _ in plain.core[0].named_parameters():
+        for name, _ in plain.core[sources[0]].named_parameters():
             tensors = [plain.core[source].get_parameter(name) for source in sources]
             weights[f"{block}.{name}"] = tensors[0] if len(tensors) == 1 else torch.stack([*tensors]).mean(0)
     return weights

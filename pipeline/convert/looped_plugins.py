@@ -7,7 +7,19 @@ from typing import Any
 
 from pipeline.model.registry import Plugin, Registry
 
-_MODEL_FILES = ("block", "conditioning", "config", "errors", "layout", "looped_lm", "registry", "state", "variants")
+_MODEL_FILES = (
+    "auxiliary",
+    "block",
+    "conditioning",
+    "config",
+    "errors",
+    "layout",
+    "looped_lm",
+    "registry",
+    "rope",
+    "state",
+    "variants",
+)
 # A file may also define parts of training, which an export never runs.
 _IDLE_REGISTRIES = ("GENERATORS", "OBJECTIVES", "OPTIMIZERS", "SCHEDULES")
 _IDLE_CLASSES = ("Batch", "DataGenerator", "Objective", "Optimizer", "Schedule")

@@ -32,22 +32,28 @@ class LoopedConfig(PreTrainedConfig):
 
     @property
     def num_hidden_layers(self) -> int:
-        """The number of executed blocks, since each needs a layer of the cache."""
+        """The number of executed blocks, where each loop runs the core once."""
         return Layout.parse(self.looped["layout"]).executed_depth(check_loops(self.loops)) if self.looped else 0
 
 
 class _CacheByDepth:
-    def __init__(self, cache: DynamicCache, depth: int) -> None:
+    def __init__(self, cache: DynamicCache) -> None:
         if not isinstance(cache, DynamicCache):
             raise ValueError(f"a looped model takes a DynamicCache, not a {type(cache).__name__}")
-        if len(cache.layers) != depth:
-            if cache.get_seq_length():
-                raise ValueError("this cache was filled at another loop count; start a new one")
-            cache.layers[:] = [DynamicLayer() for _ in range(depth)]
-        self.cache = cache
+        self.cache, self.is_new = cache, not cache.get_seq_length()
+        if self.is_new:
+            cache.layers.clear()  # a layer is added for each block as it runs
 
     def update(self, site: Site, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if self.is_new:
+            self.cache.layers.append(DynamicLayer())
+        self.check(site.depth < len(self.cache.layers))
         return self.cache.update(keys, values, site.depth)
+
+    @staticmethod
+    def check(fits: bool) -> None:
+        if not fits:
+            raise ValueError("this cache was filled at another loop count; start a new one")
 
 
 class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
@@ -63,6 +69,8 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
         check_loops(config.loops)
         # `resize_token_embeddings` changes the outer value.
         self.looped = LoopedLM(ModelConfig(**(config.looped or {}) | {"vocab_size": config.vocab_size}))
+        extensions = [f"looped.{name}" for name in self.looped.config.extensions]
+        self._keep_in_fp32_modules_strict = [*self._keep_in_fp32_modules_strict, *extensions]  # type: ignore[misc]
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -76,6 +84,8 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
         return self.looped.lm_head
 
     def set_output_embeddings(self, head: Any) -> None:
+        if head is not self.looped.lm_head and getattr(self.looped.lm_head, "scales", lambda: None)() is not None:
+            raise ValueError("this model's head has a scale for each token, so it cannot be resized or replaced")
         self.looped.lm_head = head
 
     def forward(
@@ -104,11 +114,14 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
             raise ValueError("a cache cannot be used with gradient checkpointing, which would fill it twice")
         if cache is None and use_cache and not recomputes:
             cache = DynamicCache()
-        slots = None if cache is None else _CacheByDepth(cache, self.looped.layout.executed_depth(loops))
+        slots = None if cache is None else _CacheByDepth(cache)
         context = _context(input_ids, attention_mask, position_ids, 0 if cache is None else cache.get_seq_length())
         context = replace(context, cache=slots, tap=_recompute if recomputes else None)
 
-        hidden = self.looped.read_out(self.looped.unroll(self.looped.embed(input_ids, loops, context)))
+        state = self.looped.unroll(self.looped.embed(input_ids, loops, context))
+        if slots is not None and not slots.is_new:
+            slots.check(state.depth + len(self.looped.coda) == len(slots.cache.layers))
+        hidden = self.looped.read_out(state)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         head = self.looped.lm_head  # resizing makes the head a plain nn.Linear, which would round the logits
         logits = exact_logits(hidden[:, kept], head.weight) if type(head) is nn.Linear else head(hidden[:, kept])
@@ -131,9 +144,10 @@ def _context(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Ten
         return Context(positions=torch.arange(seen, seen + length, device=input_ids.device)[None])
     # As in stock models, a jump in the positions starts another example, which attends to no earlier one.
     examples = (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(1)
+    places = torch.arange(seen + length, device=input_ids.device)[None]
     if seen or not examples.any():
-        return Context(positions=position_ids)
-    return Context(positions=position_ids, mask=(examples[:, :, None] == examples[:, None]).tril()[:, None])
+        return Context(positions=position_ids, places=places)
+    return Context(position_ids, (examples[:, :, None] == examples[:, None]).tril()[:, None], places=places)
 
 
 def _recompute(site: Site, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from data_prep.pretrained_vocabulary import (
     CHAT_TEMPLATE,
     GENERATION,
     OLDER_FILES,
+    SAMPLE,
     SETTINGS,
     read_vocabulary,
     with_separator,
@@ -21,8 +22,6 @@ from looped_common.files import read_json, write_json, write_text
 from looped_common.progress import warn
 from pipeline.convert.pretrained import Pretrained
 from pipeline.model.folder import TOKENIZER
-
-_CHECKED_TEXT = " Loops, 1234 of them: naïve 循环 🙂\n\n\tend.  "
 
 
 def import_vocabulary(pretrained: Pretrained, size: int, eos_token: str | None, bos: bool) -> Vocabulary | None:
@@ -82,7 +81,7 @@ def check_exported_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
     from transformers import AutoTokenizer
 
     exported, chat = AutoTokenizer.from_pretrained(folder, trust_remote_code=True), vocabulary.conventions.chat
-    text = _CHECKED_TEXT if chat else f"{_CHECKED_TEXT}{vocabulary.eos_token or ''}"
+    text = SAMPLE if chat else f"{SAMPLE}{vocabulary.eos_token or ''}"
     is_same = [exported(text, verbose=False).input_ids] == vocabulary.encode([text])
     if chat and "strftime_now" not in str(chat.template):  # transformers takes today's date
         messages = [{"role": "user", "content": text}]

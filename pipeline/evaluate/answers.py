@@ -11,6 +11,7 @@ from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.work import ByDepth
 from pipeline.generate.decoder import Cache, Decoder, bring_forward
 from pipeline.inference.depths import Depth, Exit
+from pipeline.model.cost import as_run
 from pipeline.runtime.devices import autocast, resolve_precision
 
 Prompt = tuple[int, ...]
@@ -73,8 +74,9 @@ def _answer_batch(scorer: Scorer, prompts: Sequence[Prompt], stopping: Stopping,
 
 def _batch_size(scorer: Scorer, depths: Sequence[Depth], length: int) -> int:
     """The most rows whose cache fits in a third of a GPU's memory."""
-    config, layout, device = scorer.model.config, scorer.model.layout, scorer.device
-    counts = [depth for depth in depths if isinstance(depth, int)] or range(1, layout.loops + 1)
+    config, device = scorer.model.config, scorer.device
+    counts = [depth for depth in depths if isinstance(depth, int)] or range(1, config.shape.loops + 1)
+    layout = as_run(config, max(counts))
     blocks = layout.executed_depth(max(counts)) + (len(counts) - 1) * layout.coda
     width = 2 if resolve_precision(scorer.precision, device) == "bf16" else 4
     room = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else _CPU_CACHE_BYTES

@@ -166,7 +166,9 @@ def summarize_exit(
 
 
 def at_exit(score: Score, threshold: float, mean_loops: float, layout: Layout) -> ExitScore:
-    mean_depth = layout.prelude + mean_loops * layout.core + layout.coda
+    mean_depth = (
+        layout.executed_depth(0) + mean_loops * (layout.executed_depth() - layout.executed_depth(0)) / layout.loops
+    )
     return ExitScore(**asdict(score), threshold=threshold, mean_loops=mean_loops, mean_depth=mean_depth)
 
 

@@ -37,6 +37,7 @@ from pipeline.inference.migrations import upgrade_lineage
 from pipeline.inference.probe import probe_scoring
 from pipeline.inference.training_data import hardest_trained
 from pipeline.model import Layout, LoopedLM, ModelFolder
+from pipeline.model.cost import as_run
 from pipeline.model.probe import find_change, take_probe
 from pipeline.runtime.devices import Ranks, resolve_precision
 from pipeline.runtime.migrations import unlike_released_work
@@ -244,7 +245,7 @@ def _write(
     request: EvalRequest, model: ModelFolder, plan: Plan, results: Results, record: dict[str, Any], fresh: set[Path]
 ) -> list[Score]:
     """`fresh` has the folders that this command wrote."""
-    out, layout = request.out, model.config.shape
+    out, layout = request.out, as_run(model.config, max(*plan.loop_counts, model.config.shape.loops))
     # An earlier evaluation's files must not pass for this one's.
     for name in (RECORD, *_RESULTS, *_EXTRAS):
         (out / name).unlink(missing_ok=True)

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.inference.depths import Depth, Exit, ReadOut, read_outs
-from pipeline.model import Context, LoopedLM, Site
-from pipeline.model.block import Head, Linear, RMSNorm
+from pipeline.model import Context, Layout, LoopedLM, Site
+from pipeline.model.block import Head, Linear, RMSNorm, hidden_matrices
+from pipeline.model.cost import as_run
+from pipeline.model.state import Part
 from pipeline.runtime.devices import Precision, expect_changing_shapes, forbid_tf32, resolve_precision
 
 Tokens = Sequence[Sequence[int]]  # a row for each prompt
@@ -25,7 +27,7 @@ class Cache:
 
     def __init__(self, rows: int, capacity: int) -> None:
         self._shape = rows, capacity
-        self._slots: dict[tuple[str, int, int], tuple[Tensor, Tensor]] = {}
+        self._slots: dict[tuple[str, int, int, int], tuple[Tensor, Tensor]] = {}
         self.aim(slice(0, 0), 0)
 
     @property
@@ -37,7 +39,7 @@ class Cache:
         self._columns, self._seen, self._rows = columns, seen, rows
 
     def update(self, site: Site, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        slot = site.part, site.layer, site.loop
+        slot = site.part, site.layer, site.loop, site.repeat
         if slot not in self._slots:
             # Zeros, because a masked NaN in unwritten memory would still spread.
             shape = (self._shape[0], keys.shape[1], self._shape[1], keys.shape[3])
@@ -70,31 +72,37 @@ def bring_forward(unfinished: Sequence[int], rows: list[Any], *caches: Cache) ->
 
 
 class ExitingCache:
-    """A cache for one token a row. A token that has exited reuses its last loop's keys and values in deeper loops."""
+    """A cache for one token a row. A token that has exited reuses each block's last keys and values in deeper loops."""
 
-    def __init__(self, cache: Cache, loops: int) -> None:
-        self._cache, self._loops = cache, loops
-        self._deepest: dict[int, tuple[Site, Tensor, Tensor]] = {}  # by core layer
+    def __init__(self, cache: Cache, layout: Layout, loops: int) -> None:
+        self._cache, self._layout, self._loops = cache, layout, loops
+        self._deepest: dict[tuple[Part, int, int], tuple[Tensor, Tensor]] = {}
         self.left: Tensor | None = None  # bool [batch]
 
     def update(self, site: Site, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if site.part == "core":
-            if self.left is not None:
-                left, (_, last_keys, last_values) = self.left[:, None, None, None], self._deepest[site.layer]
-                keys, values = torch.where(left, last_keys, keys), torch.where(left, last_values, values)
-            self._deepest[site.layer] = site, keys, values
+        if self.left is not None and (last := self._deepest.get((site.part, site.layer, site.repeat))):
+            left = self.left[:, None, None, None]
+            keys, values = torch.where(left, last[0], keys), torch.where(left, last[1], values)
+        self._deepest[site.part, site.layer, site.repeat] = keys, values
         # The coda has the same slots after whichever loop it runs.
         return self._cache.update(site._replace(loop=self._loops) if site.part == "coda" else site, keys, values)
 
-    def fill(self) -> None:
-        """Write the slots of the loops that no row ran."""
-        for site, keys, values in self._deepest.values():
-            for loop in range(site.loop + 1, self._loops):
-                self._cache.update(site._replace(loop=loop), keys, values)
+    def fill(self, done: int) -> bool:
+        """Write the slots of the loops after `done`, unless they run a block that has not run yet."""
+        passes = {loop: self._layout.layers_of(loop) for loop in range(done, self._loops)}
+        sites = [
+            Site("core", layer, loop, 0, layers[:at].count(layer))
+            for loop, layers in passes.items()
+            for at, layer in enumerate(layers)
+        ]
+        if is_known := all(("core", site.layer, site.repeat) in self._deepest for site in sites):
+            for site in sites:
+                self._cache.update(site, *self._deepest["core", site.layer, site.repeat])
+        return is_known
 
 
 class Decoder:
-    """History injection, gates and noise involve no other token, so keys and values are all that must be kept."""
+    """A loop's state involves no other token, so keys and values are all that must be kept."""
 
     def __init__(self, model: LoopedLM, depth: Depth, cache: Cache) -> None:
         self.model, self.depth, self.cache = model, depth, cache
@@ -134,21 +142,20 @@ class Decoder:
         self, tokens: Sequence[int], starts: Sequence[int], threshold: float, min_loops: int
     ) -> tuple[Tensor, list[int]]:
         """One token a row, looped until KL(p_ℓ ‖ p_{ℓ−1}) < `threshold`. Returns the logits and each row's loops."""
-        cache = ExitingCache(self.cache, self.loops)
+        cache = ExitingCache(self.cache, as_run(self.model.config, self.loops), self.loops)
         input_ids = self._upload(tokens)[:, None]
         state = self.model.embed(input_ids, self.loops, replace(self._context(starts, 1), cache=cache))
         state = self.model.unroll(state, min(min_loops - 1, self.loops))
         logits = self.model.lm_head(self.model.read_out(state)[:, 0])
         used = torch.full((len(tokens),), state.loop, device=self.device)
         left = torch.zeros_like(used, dtype=torch.bool)
-        while state.loop < self.loops and (cache.left is None or not left.all()):
-            stepped = self.model.step(state)
-            # Rows that have exited keep their state, so the coda gives them the same logits, keys and values again.
-            state = replace(stepped, hidden=torch.where(left[:, None, None], state.hidden, stepped.hidden))
+        while state.loop < self.loops and not (cache.left is not None and left.all() and cache.fill(state.loop)):
+            # Rows that have exited go on with the rest, but keep their logits, keys and values.
+            state = self.model.step(state)
             used += ~left
             previous, logits = logits, self.model.lm_head(self.model.read_out(state)[:, 0])
+            logits = torch.where(left[:, None], previous, logits)
             cache.left = left = left | (_divergence(logits, previous) < threshold)
-        cache.fill()
         return logits, used.tolist()
 
     def _read_out(self, tokens: Tokens, starts: Sequence[int]) -> ReadOut:
@@ -198,10 +205,12 @@ def cast_for_decoding(model: LoopedLM, precision: Precision) -> LoopedLM:
 
 def _round_matrix(module: nn.Module) -> None:
     # A CPU's head multiplies in fp32, so it would widen a rounded matrix again for every token.
-    if type(module) is Linear or (type(module) is Head and module.weight.is_cuda):
-        # New parameters, so that an embedding tied to the head is not rounded with it.
-        for name, parameter in list(module.named_parameters()):
-            setattr(module, name, nn.Parameter(parameter.detach().bfloat16()))
+    names = ["weight"] if isinstance(module, Head) and module.weight.is_cuda else []
+    for name, parameter in module.named_parameters(recurse=False):
+        is_stack = parameter.ndim == 3 and any(parameter is each for each in hidden_matrices(module))
+        names += [name] if type(module) is Linear or is_stack else []
+    for name in names:  # new parameters, so that an embedding tied to the head is not rounded with it
+        setattr(module, name, nn.Parameter(module.get_parameter(name).detach().bfloat16()))
 
 
 def _without_casts(module: nn.Module) -> nn.Module:

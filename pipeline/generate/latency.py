@@ -22,6 +22,7 @@ from pipeline.generate.text import choose_device
 from pipeline.inference.depths import default_loop_counts
 from pipeline.inference.loading import load_model, open_model
 from pipeline.model import MAX_LOOPS, LoopedLM, ModelFolder
+from pipeline.model.cost import as_run
 from pipeline.runtime.devices import Precision, resolve_precision
 from pipeline.runtime.results import Result, make_output_folder
 from pipeline.runtime.weights import check_unchanged, identify_weights
@@ -93,7 +94,7 @@ def measure_latency(request: LatencyRequest) -> list[Latency]:
 def _measure(
     request: LatencyRequest, folder: ModelFolder, counts: list[int], prompt_tokens: int, new_tokens: int
 ) -> tuple[list[Latency], dict[str, Any]]:
-    layout, device = folder.config.shape, choose_device(request.device)
+    device = choose_device(request.device)
     record = _record(folder, request.repeats)
     model = load_model(folder.path, device, request.trust_code, request.allow_changed_code)
     record["changed_code"] = model.changed_code
@@ -115,7 +116,7 @@ def _measure(
         rows.append(
             Latency(
                 loops=loops,
-                depth=layout.executed_depth(loops),
+                depth=as_run(model.config, loops).executed_depth(loops),
                 prefill_ms=statistics.median(prefill),
                 decode_ms=statistics.median(decode),
                 tokens_per_second=1000 * request.batch / statistics.median(decode),

@@ -15,7 +15,7 @@ from looped_common.errors import UserError
 from looped_common.settings import validate
 from pipeline.generate.decoder import cast_for_decoding
 from pipeline.generate.decoding import Decoding, Finish, GenerationSettings
-from pipeline.inference.loading import load_model, open_model, open_vocabulary, why_no_exits
+from pipeline.inference.loading import load_model, open_model, open_vocabulary, refuse_hidden_state, why_no_exits
 from pipeline.runtime.devices import Precision
 
 Prompt = str | list[Message]
@@ -58,8 +58,9 @@ class TextGenerator:
         folder = open_model(model)
         self.vocabulary = open_vocabulary(folder, for_chat=True)
         self.tokenizer = self.vocabulary.tokenizer
-        loaded = load_model(folder.path, choose_device(device), trust_code, allow_changed_code)
-        self.model, self._folder = cast_for_decoding(loaded, precision), folder
+        device, loaded = choose_device(device), load_model(folder.path, "cpu", trust_code, allow_changed_code)
+        refuse_hidden_state(loaded, folder)
+        self.model, self._folder = cast_for_decoding(loaded.to(device), precision), folder
 
     @overload
     def generate(self, prompts: str, **settings: Any) -> Completion: ...

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from data_prep import IGNORE, ShardReader
 from looped_common.files import sha256_json
-from pipeline.inference.batches import MicroBatch, read_samples
+from pipeline.inference.batches import MicroBatch, find_padding, read_samples
 from pipeline.inference.depths import Depth, ReadOut, read_outs
 from pipeline.model import LoopedLM
 from pipeline.model.looped_lm import Watch
@@ -108,11 +108,9 @@ class HeldOut:
             reader, rows = self.sources[owner].reader, owners == owner
             samples[:, rows] = read_samples(reader, indices[rows], self.mask_documents)
             may_be_padded[rows] = reader.manifest.has_labels
-        # Padding is stored as one more document, and is the only document without a target.
-        is_last = samples[2] == samples[2, :, -1:]
-        is_padding = is_last & (may_be_padded & ~(is_last & (samples[1] != IGNORE)).any(1))[:, None]
+        is_padding = find_padding(torch.from_numpy(samples)) & torch.from_numpy(may_be_padded)[:, None]
         inputs, labels, documents = torch.from_numpy(samples).to(device)
-        padding = torch.from_numpy(is_padding).to(device) if is_padding.any() else None
+        padding = is_padding.to(device) if is_padding.any() else None
         return MicroBatch(inputs, labels, documents if self.mask_documents else None, is_padding=padding)
 
     @cached_property

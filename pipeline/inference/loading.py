@@ -15,6 +15,7 @@ from pipeline.inference.heldout import HeldOut
 from pipeline.inference.migrations import upgrade_lineage, warn_if_early_import, with_chat_template
 from pipeline.inference.training_data import find_overlap
 from pipeline.model import LoopedLM, ModelFolder, looped_lm
+from pipeline.model.hidden_state import find_hidden_state
 from pipeline.runtime.requests import ModelRequest
 from pipeline.runtime.run_folder import run_of
 from pipeline.runtime.weights import CHECKS, CONFIG, TOKENIZER, WEIGHTS, check_unchanged
@@ -74,9 +75,16 @@ def load_measured(folder: ModelFolder, record: Mapping[str, Any], request: Model
     """The model whose weights `record` names, on the CPU."""
     model = load_model(folder.path, "cpu", request.trust_code, request.allow_changed_code)
     check_unchanged(folder.weights, record)
+    refuse_hidden_state(model, folder)
     if model.changed_code and not quiet:
         warn(f"{folder.path}: no longer computes what it did when it was saved; these results are marked changed_code")
     return model
+
+
+def refuse_hidden_state(model: LoopedLM, folder: ModelFolder) -> None:
+    """Call it while the model is on the CPU."""
+    if model.config.plugins and (problem := find_hidden_state(model)):
+        raise UserError(f"{folder.path}: {problem}")
 
 
 def why_no_exits(model: ModelFolder) -> str | None:

@@ -13,7 +13,6 @@ import numpy as np
 import xxhash
 
 from data_prep import Manifest, ShardReader, read_task
-from data_prep.migrations import rules_changed_for
 
 TrainedOn = dict[str, Any]  # one data folder, as the lineage's `trained_on` lists it
 
@@ -63,10 +62,8 @@ def short_hash(content: str | bytes) -> str:
 
 def _unit(manifest: Manifest) -> str:
     unit = " ".join(str(manifest.settings.get(key)) for key in _UNIT_KEYS)
-    is_reread = manifest.rules > 1 and rules_changed_for(
-        manifest.settings, (each.name for each in manifest.source.files)
-    )
-    return f"{unit} {manifest.rules}" if is_reread else unit
+    # Release 0.3.0 hashes more of a conversation's row, and no padding of ids.
+    return unit if manifest.rules == 1 or manifest.is_plain_text else f"{unit} {manifest.rules}"
 
 
 def _origins(manifest: Manifest) -> set[str]:

@@ -1,38 +1,15 @@
 """One transformer layer, under transformers' names. The residual stream is fp32 whatever the branches compute in."""
 
-import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .config import LLAMA3_KEYS, ModelConfig
-
-
-def frequencies(config: ModelConfig) -> Tensor:
-    """Radians per position for each pair of channels, on the CPU so that every device gets the same bits."""
-    exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32, device="cpu") / config.head_dim
-    plain = 1.0 / config.rope_theta**exponents
-    if config.rope_scaling is None:
-        return plain
-    # Llama 3.1 slows the pairs that turn rarely within the original length, and blends those in between.
-    factor, low, high, original_length = (config.rope_scaling[key] for key in LLAMA3_KEYS)
-    turns = original_length / (2 * math.pi / plain)
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    return (1 - kept) * plain / factor + kept * plain
-
-
-def rotation(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, [batch, length, 1, head_dim / 2]. They are not stored, so no model cast can round them."""
-    angles = positions[..., None, None].float() * frequencies(config).to(positions.device, non_blocking=True)
-    return angles.cos(), angles.sin()
-
-
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+from .config import ModelConfig
+from .rope import Scaling, rotate
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
@@ -65,8 +42,20 @@ class Linear(nn.Linear):
 class Head(Linear):
     """The output layer. Its logits are at least fp32: bf16 values near 17 are 0.125 apart, so top choices would tie."""
 
+    def __init__(self, config: ModelConfig) -> None:
+        with torch.device("meta") if config.tie_word_embeddings else nullcontext():  # the embedding takes its place
+            super().__init__(config.hidden_size, config.vocab_size, config.initializer_range)
+
+    def scales(self) -> Tensor | None:
+        """A factor for each token's logit. It is all that a subclass may change, as training never calls `forward`."""
+        return None
+
+    def matrix(self) -> Tensor:
+        return self.weight if (scales := self.scales()) is None else self.weight * scales[:, None]
+
     def forward(self, x: Tensor) -> Tensor:
-        return exact_logits(x, self.weight)
+        logits = exact_logits(x, self.weight)
+        return logits if (scales := self.scales()) is None else logits * scales
 
 
 def exact_logits(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -108,8 +97,27 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x, x.shape[-1:], None if self.weight is None else self.weight.to(x.dtype), self.eps)
 
 
-# bool [batch, 1, length, keys], True where a token may attend; or a kernel for q, k and v with the mask built in.
-Mask = Tensor | Callable[[Tensor, Tensor, Tensor], Tensor]
+# bool [batch, 1, length, keys], True where a token may attend; or a kernel for q, k, v and a window's size, with the
+# mask built in.
+Mask = Tensor | Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
+
+
+class LayerAttention(NamedTuple):
+    """What one layer's attention sees."""
+
+    window: int | None  # the tokens in reach, with the token itself
+    rope_theta: float
+    rope_scaling: Scaling = None
+
+
+class Window(NamedTuple):
+    size: int
+    queries: Tensor  # each new token's place, [batch or 1, length]
+    keys: Tensor | None  # each key's place; None if that is its column
+
+    def mask(self, seen: int) -> Tensor:
+        keys = torch.arange(seen, device=self.queries.device)[None] if self.keys is None else self.keys
+        return (keys[:, None] > self.queries[..., None] - self.size)[:, None]
 
 
 class AttentionInputs(NamedTuple):
@@ -119,6 +127,7 @@ class AttentionInputs(NamedTuple):
     # Takes the new keys and values, and returns them with all the earlier ones.
     remember: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None
     loop: int = 0  # loops completed so far. A block that reads it is compiled once for each value
+    window: Window | None = None
 
 
 class Attention(nn.Module):
@@ -126,9 +135,9 @@ class Attention(nn.Module):
         super().__init__()
         width, std, self.head_dim = config.hidden_size, config.initializer_range, config.head_dim
         queries, keys = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
-        self.q_proj = Linear(width, queries, std, qk_bias)
-        self.k_proj = Linear(width, keys, std, qk_bias)
-        self.v_proj = Linear(width, keys, std)
+        self.q_proj = Linear(width, queries, std, qk_bias or config.qkv_bias)
+        self.k_proj = Linear(width, keys, std, qk_bias or config.qkv_bias)
+        self.v_proj = Linear(width, keys, std, config.qkv_bias)
         self.o_proj = Linear(queries, width, std)
         self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps) if config.qk_norm else nn.Identity()
@@ -146,17 +155,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs) -> Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if inputs.remember is not None:
         k, v = inputs.remember(k, v)
-    return attend_with(q, k, v, inputs.mask).transpose(1, 2).flatten(2)
+    return attend_with(q, k, v, inputs.mask, inputs.window).transpose(1, 2).flatten(2)
 
 
-def attend_with(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Tensor:
+def attend_with(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, window: Window | None = None) -> Tensor:
     """On [batch, heads, length, head_dim]. Without a mask, attention is causal."""
-    if callable(mask):
-        return mask(q, k, v)
     new, seen = q.shape[2], k.shape[2]
-    if mask is None and 1 < new < seen:
+    window = window if window is not None and window.size < seen else None
+    if callable(mask):
+        return mask(q, k, v, None if window is None else window.size)
+    if mask is None and (window is not None or 1 < new < seen):
         # is_causal would align the new tokens with the first keys, not the last.
         mask = torch.ones(new, seen, dtype=torch.bool, device=q.device).tril(seen - new)
+    if mask is not None and window is not None:
+        mask = mask & window.mask(seen)
     if q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # Flash attention takes no mask and no fp32, and grouped heads would rule out the memory-efficient kernel too.
         k, v = (heads.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for heads in (k, v))
@@ -211,3 +223,11 @@ class Block(nn.Module):
         x = x + modulation.gated(update, ATTENTION)
         update = self.mlp(modulation.scaled(self.post_attention_layernorm(x), FEED_FORWARD))
         return x + modulation.gated(update, FEED_FORWARD)
+
+
+def hidden_matrices(*blocks: nn.Module) -> list[nn.Parameter]:
+    """The blocks' 2-d parameters, and any stacks of matrices that a module names in its own `hidden_matrices`."""
+    modules: list[Any] = [module for block in blocks for module in block.modules()]
+    stacks = [each for module in modules if hasattr(module, "hidden_matrices") for each in module.hidden_matrices()]
+    plain = [parameter for block in blocks for parameter in block.parameters() if parameter.ndim == 2]
+    return list(dict.fromkeys([*plain, *stacks]))

@@ -6,7 +6,7 @@ Time conditioning is gates that depend on where a loop lies on the path from t =
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,17 +23,19 @@ class Scheme(nn.Module):
 
     # If true, the scheme is called under training's autocast, and must keep its output in fp32 itself.
     mixed_precision: ClassVar[bool] = False
+    # Its keys in `config.options`, with their defaults. Once a part declares some, an unknown key is refused.
+    declared_options: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
 
     def hidden_matrices(self) -> list[nn.Parameter]:
-        """The matrices that multiply the state. Muon trains them, and they count as FLOPs."""
+        """The matrices that multiply the state. Muon trains them."""
         return [parameter for parameter in self.parameters() if parameter.ndim == 2]
 
     def macs_per_token(self) -> int:
-        """The multiply-adds of one loop."""
-        return sum(matrix.numel() for matrix in self.hidden_matrices())
+        """The least multiply-adds of one loop, for a kernel of your own. torch's products are counted as they run."""
+        return 0
 
     def undecayed(self) -> list[nn.Parameter]:
         """The parameters that weight decay must leave alone."""
@@ -140,9 +142,6 @@ class ParcaeInitial(InitialScheme):
     def hidden_matrices(self) -> list[nn.Parameter]:
         return []
 
-    def macs_per_token(self) -> int:
-        return self.B.numel()
-
     def undecayed(self) -> list[nn.Parameter]:
         return [self.A_log, self.dt_bias, self.B]
 
@@ -204,9 +203,6 @@ class TimeScheme(Scheme):
 
     def hidden_matrices(self) -> list[nn.Parameter]:
         return []
-
-    def macs_per_token(self) -> int:
-        return 0  # gates are computed once a loop, for all tokens
 
 
 def dot_features(weights: Tensor, t: float, delta: float) -> Tensor:

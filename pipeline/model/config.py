@@ -3,12 +3,14 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from .errors import ModelError, check_choice
+from .errors import ModelError, check_choice, check_known, with_defaults
 from .layout import MAX_LOOPS, Layout
-from .registry import HISTORY, INITIAL, LOADED, TIME, VARIANTS
+from .registry import EXTENSIONS, HISTORY, INITIAL, LOADED, TIME, VARIANTS
+from .rope import check_scaling
 
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {
@@ -43,11 +45,14 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 DEFAULT_CONTEXT_LENGTH = 2048
-LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 _FROM_FAMILY: Any = object()
-# Keys left out of files and hashes while at these values, so that a model without them is written as version 1.
-OPTIONAL_KEYS = {"loop_norm": False, "residual_scale": 1.0, "options": {}, "plugins": ()}
+# By the format version that brought them, the keys that files and hashes leave out while they have these values.
+_OPTIONAL_KEYS: dict[int, dict[str, Any]] = {
+    2: {"loop_norm": False, "residual_scale": 1.0, "options": {}, "plugins": ()},
+    3: {"qkv_bias": False, "sliding_window": None, "layer_types": None},
+}
 _PARTS = {"variant": VARIANTS, "initial": INITIAL, "history": HISTORY, "time": TIME}
 _LARGEST = {
     "hidden_size": 2**17,
@@ -58,11 +63,19 @@ _LARGEST = {
     "vocab_size": 2**24,
     "history_window": MAX_LOOPS,
     "max_position_embeddings": 2**27,
+    "sliding_window": 2**27,
 }
 
 
+class _TakesExtensions(type):
+    """Lets each extension's name be a keyword, like the config's own keys."""
+
+    def __call__(cls: Any, **keys: Any) -> Any:
+        return super().__call__(**cls.gathered(keys))
+
+
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(metaclass=_TakesExtensions):
     """docs/models.md describes every key. Keys that are left out come from the family, under transformers' names."""
 
     family: str
@@ -77,7 +90,8 @@ class ModelConfig:
     loop_norm: bool = False
     residual_scale: float | str = 1.0
 
-    options: dict[str, Any] = field(default_factory=dict)  # free keys, for a plugin
+    options: dict[str, Any] = field(default_factory=dict)  # the keys that its parts declare, or read
+    extensions: dict[str, Any] = field(default_factory=dict)  # configs and files write these beside the other keys
     plugins: tuple[str, ...] = ()  # the hashes of the plugins that supply the parts named above
 
     # Points on which the paper is silent.
@@ -97,6 +111,9 @@ class ModelConfig:
     rms_norm_eps: float = _FROM_FAMILY
     rope_theta: float = _FROM_FAMILY
     rope_scaling: dict[str, Any] | None = _FROM_FAMILY
+    qkv_bias: bool = False
+    sliding_window: int | None = None
+    layer_types: list[str] | None = None  # repeated over the physical layers. By default, a window applies to all
     initializer_range: float = 0.02
     max_position_embeddings: int | None = None
 
@@ -110,24 +127,56 @@ class ModelConfig:
             if getattr(self, key.name) is _FROM_FAMILY:
                 object.__setattr__(self, key.name, defaults[key.name])
         object.__setattr__(self, "layout", str(Layout.parse(self.layout)))
-        object.__setattr__(self, "rope_scaling", _check_scaling(self.rope_scaling))
+        object.__setattr__(self, "rope_scaling", check_scaling(self.rope_scaling))
         self._check_types()
         self._check_sizes()
         self._check_conditioning()
         if is_loaded:
-            for name in _PARTS:
-                self.part(name)
-            self.part("variant").check(self)
+            self._settle_declared_keys()
+            for part in (self.part("variant"), *self.extension_parts().values()):
+                part.check(self)
+
+    @classmethod
+    def gathered(cls, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """`keys` as the fields take them, with all that are no field under `extensions`."""
+        own = {key: value for key, value in keys.items() if key in cls.__dataclass_fields__}
+        others = {key: value for key, value in keys.items() if key not in own}
+        return own | {"extensions": {**own.get("extensions", {}), **others}}
 
     def part(self, key: str) -> Any:
         """The class that `variant`, `initial`, `history` or `time` names, or None."""
         name = getattr(self, key)
         return None if name == "none" and key != "variant" else _PARTS[key].find(name, self.plugins)
 
+    def extension_parts(self) -> dict[str, Any]:
+        """The class of each extension that is in use, from the innermost out."""
+        return {name: EXTENSIONS.find(name, self.plugins) for name in self.extensions}
+
+    def declared_options(self) -> dict[str, Any]:
+        parts = (*filter(None, map(self.part, _PARTS)), *self.extension_parts().values())
+        return {key: default for part in parts for key, default in part.declared_options.items()}
+
+    def all_keys(self) -> dict[str, Any]:
+        content = asdict(self)
+        extensions = content.pop("extensions")
+        return content | extensions
+
     def as_dict(self) -> dict[str, Any]:
         """The config as files and hashes hold it."""
-        content = {key: value for key, value in asdict(self).items() if OPTIONAL_KEYS.get(key, _FROM_FAMILY) != value}
+        unused = [pair for keys in _OPTIONAL_KEYS.values() for pair in keys.items()]
+        content = {key: value for key, value in self.all_keys().items() if (key, value) not in unused}
         return content | ({"plugins": list(self.plugins)} if self.plugins else {})
+
+    @property
+    def format_version(self) -> int:
+        """The lowest version whose readers know all the keys in use."""
+        used = self.as_dict().keys()
+        return 3 if self.extensions else max((n for n, keys in _OPTIONAL_KEYS.items() if used & keys.keys()), default=1)
+
+    def is_sliding(self, layer: int) -> bool:
+        """Whether this physical layer's attention has a window."""
+        kinds = self.layer_types or [SLIDING if self.sliding_window else FULL]
+        return kinds[layer % len(kinds)] == SLIDING
 
     @property
     def shape(self) -> Layout:
@@ -156,7 +205,17 @@ class ModelConfig:
         if not (isinstance(given, list | tuple) and all(re.fullmatch("[0-9a-f]{16}", str(code)) for code in given)):
             raise ModelError("model.plugins: takes what load_plugin() returns; a config file has `plugins:` at its top")
         needed = {registry.provider(getattr(self, key), given) for key, registry in _PARTS.items()}
+        needed |= {EXTENSIONS.provider(name, given) for name in self.extensions}
         object.__setattr__(self, "plugins", tuple(code for code in given if code in needed or code not in LOADED))
+
+    def _settle_declared_keys(self) -> None:
+        known = EXTENSIONS.parts(self.plugins)
+        check_known("model", self.extensions, [*(key.name for key in fields(self) if key.name != "extensions"), *known])
+        given = {name: self.extensions[name] for name in sorted(self.extensions) if self.extensions[name] is not None}
+        settled = {name: known[name].settle(f"model.{name}", value) for name, value in given.items()}
+        object.__setattr__(self, "extensions", {name: value for name, value in settled.items() if value is not None})
+        self._keep_needed_plugins()
+        object.__setattr__(self, "options", with_defaults("model.options", self.options, self.declared_options()))
 
     def _check_types(self) -> None:
         """Values from Python and config.json arrive unchecked, and the text "false" would count as true."""
@@ -166,14 +225,20 @@ class ModelConfig:
                 raise ModelError(f"model.{key.name}: must be true or false, not {value!r}")
             if key.type is float and (isinstance(value, bool) or not isinstance(value, int | float)):
                 raise ModelError(f"model.{key.name}: must be a number, not {value!r}")
-        try:
-            object.__setattr__(self, "options", json.loads(json.dumps({**self.options}, allow_nan=False)))
-        except (TypeError, ValueError) as error:
-            raise ModelError(f"model.options: takes keys with values that JSON can hold ({error})") from error
+        for name, section in {"options": "model.options", "extensions": "model"}.items():
+            try:
+                object.__setattr__(self, name, json.loads(json.dumps({**getattr(self, name)}, allow_nan=False)))
+            except (TypeError, ValueError) as error:
+                raise ModelError(f"{section}: takes keys with values that JSON can hold ({error})") from error
+        if self.layer_types is not None and not (isinstance(self.layer_types, list) and self.layer_types):
+            raise ModelError(f"model.layer_types: must be null, or a list of {FULL} and {SLIDING}")
+        for kind in self.layer_types or ():
+            check_choice("model.layer_types", kind, [FULL, SLIDING])
 
     def _check_sizes(self) -> None:
         for key, largest in _LARGEST.items():
-            value = self.context_length if key.startswith("max_") and getattr(self, key) is None else getattr(self, key)
+            if (value := getattr(self, key)) is None and key in ("max_position_embeddings", "sliding_window"):
+                continue
             if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= largest:
                 raise ModelError(f"model.{key}: must be a whole number from 1 to {largest:,}, not {value!r}")
         for key in ("rms_norm_eps", "rope_theta", "initializer_range"):
@@ -199,16 +264,3 @@ class ModelConfig:
             raise ModelError(f"model.state_noise: must be 0 or more, not {self.state_noise!r}")
         if type(self.noise_seed) is not int or not 0 <= self.noise_seed < 2**63:
             raise ModelError(f"model.noise_seed: must be a whole number from 0 to 2^63 - 1, not {self.noise_seed!r}")
-
-
-def _check_scaling(scaling: dict[str, Any] | None) -> dict[str, Any] | None:
-    if scaling is None:
-        return None
-    is_llama3 = isinstance(scaling, dict) and scaling.get("rope_type") == "llama3"
-    if not is_llama3 or set(scaling) != {"rope_type", *LLAMA3_KEYS}:
-        raise ModelError(f"model.rope_scaling: must be null, or have rope_type: llama3 and {', '.join(LLAMA3_KEYS)}")
-    if not all(isinstance(scaling[key], int | float) and 0 < scaling[key] < math.inf for key in LLAMA3_KEYS):
-        raise ModelError(f"model.rope_scaling: {', '.join(LLAMA3_KEYS)} must be positive numbers")
-    if scaling["low_freq_factor"] >= scaling["high_freq_factor"]:
-        raise ModelError("model.rope_scaling: low_freq_factor must be below high_freq_factor")
-    return dict(scaling)

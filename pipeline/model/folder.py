@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -15,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from .config import OPTIONAL_KEYS, ModelConfig
+from .config import ModelConfig
 from .errors import ModelError
 from .probe import Probe
 from .registry import LOADED, Plugin, load_plugin, plugin_folder
@@ -47,9 +48,10 @@ def write_model(
         tokenizer = tokenizer / TOKENIZER if tokenizer.is_dir() else tokenizer
         _check_tokenizer(tokenizer, eos_token, config.vocab_size)
         if vocabulary is None and tokenizer.name == TOKENIZER and (other := tokenizer.with_name(CONFIG)).is_file():
-            vocabulary = _read_object(other).get("vocabulary")
+            with suppress(ModelError):  # it may be another program's file
+                vocabulary = _read_object(other).get("vocabulary")
     settings = config.as_dict() | ({"vocabulary": vocabulary} if vocabulary else {})
-    version = FORMAT_VERSION if vocabulary else 2 if settings.keys() & OPTIONAL_KEYS else 1
+    version = FORMAT_VERSION if vocabulary else config.format_version
     content = {"format_version": version, **settings, "eos_token": eos_token, "lineage": lineage or {}}
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:

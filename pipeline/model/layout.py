@@ -3,12 +3,14 @@
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from .errors import ModelError
 
 MAX_LOOPS = 1024
 MAX_LAYERS = 1024
+T = TypeVar("T")
 
 _PATTERN = re.compile(r"(?:(\d+)\+)?(\d+)[x×](\d+)(?:\+(\d+))?", re.ASCII | re.IGNORECASE)
 
@@ -29,19 +31,30 @@ def check_path(loops: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(loops)
 
 
+def continued(values: Sequence[T], index: int) -> T:
+    """`values[index]`. Beyond their end, the cycle that their second half shows goes on, or else the last value."""
+    if index < len(values):
+        return values[index]
+    half = values[len(values) // 2 :]
+    period = next((size for size in range(1, len(half) // 2 + 1) if half[size:] == half[:-size]), 1)
+    return values[(index - len(values)) % period - period]
+
+
 @dataclass(frozen=True)
 class Layout:
     prelude: int
     core: int
     loops: int
     coda: int
+    # The core layers that each loop runs, in order, where that is not each of them once. `cost.as_run` finds them.
+    passes: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
 
     @classmethod
     def parse(cls, text: str, key: str = "model.layout") -> "Layout":
         match = _PATTERN.fullmatch(re.sub(r"\s*([+xX×])\s*", r"\1", str(text).strip()))
         if not match or (match[1] is None) != (match[4] is None):
             raise ModelError(f"{key}: {text!r} is malformed; write p+sxK+c, such as 1+2x9+1, or sxK, such as 4x7")
-        layout = cls(*(int(number or 0) for number in match.groups()))
+        layout = cls(*(int(number or 0) for number in match.groups()))  # type: ignore[arg-type]
         if layout.core < 1 or layout.physical_depth > MAX_LAYERS:
             raise ModelError(f"{key}: {text!r} must have at least one core layer, and at most {MAX_LAYERS} layers")
         check_loops(layout.loops, key)
@@ -53,7 +66,13 @@ class Layout:
 
     def executed_depth(self, loops: int | None = None) -> int:
         """Blocks run at `loops` loops, by default the training count."""
-        return self.prelude + self.core * (self.loops if loops is None else loops) + self.coda
+        loops = self.loops if loops is None else loops
+        in_loops = sum(len(self.layers_of(loop)) for loop in range(loops)) if self.passes else self.core * loops
+        return self.prelude + in_loops + self.coda
+
+    def layers_of(self, loop: int) -> Sequence[int]:
+        """The core layers that run in this loop, counted from 0."""
+        return continued(self.passes, loop) if self.passes else range(self.core)
 
     def regime(self, loops: int) -> str:
         return "under-unrolling" if loops < self.loops else "horizon" if loops == self.loops else "extrapolation"

@@ -2,27 +2,27 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from os import PathLike
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from .block import AttentionInputs, Head, Modulation, RMSNorm, at_least_fp32, rotation
+from .auxiliary import call
+from .block import AttentionInputs, Head, Modulation, Window, at_least_fp32
 from .conditioning import Gates, Scheme
 from .config import ModelConfig
 from .errors import ChangedCode, ModelError
 from .folder import ModelFolder, write_model
 from .layout import check_loops, check_path
 from .probe import Probe, find_change, take_probe
-from .state import Context, LoopState, Noise, Part, Site
-from .variants import Variant
+from .rope import rotation
+from .state import Context, Core, LoopState, Noise, Part, Site
+from .variants import LoopPart, Variant
 
 Recompute = Literal["none", "loop", "block"]
 Watch = Callable[[LoopState], object]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,25 @@ class LoopedLM(nn.Module):
         self.prelude = nn.ModuleList(variant.block(config) for _ in range(self.layout.prelude))
         self.core = nn.ModuleList(variant.block(config) for _ in range(self.layout.core))
         self.coda = nn.ModuleList(variant.block(config) for _ in range(self.layout.coda))
-        self.norm = RMSNorm(width, config.rms_norm_eps)
-        with torch.device("meta" if config.tie_word_embeddings else self.embed_tokens.weight.device):
-            self.lm_head = Head(width, vocabulary, std)
+        self.norm, self.lm_head = variant.build_final_norm(config), variant.build_head(config)
+        if type(self.lm_head).forward is not Head.forward:
+            raise ModelError("build_head: training never calls a head's forward, so a head may define only `scales`")
         self.tie_head()
+
+        by_layer = [variant.attention_of(config, layer) for layer in range(self.layout.physical_depth)]
+        self.attention_kinds = list({repr(kind): kind for kind in by_layer}.values())
+        indices = map(self.attention_kinds.index, by_layer)
+        self._kind_of_layer = {part: [next(indices) for _ in getattr(self, part)] for part in get_args(Part)}
+
         # Adapters come last, so that one seed gives every arm the same trunk.
         self.variant = variant(config)
         self.initial = self.variant.initial(config)
         self.history = (history := config.part("history")) and history(config)
         self.time = self.variant.time(config)
+        self._loop_parts: dict[str, LoopPart] = {"variant": self.variant}  # from the innermost out
+        for name, extension in config.extension_parts().items():
+            self.add_module(name, self._loop_parts.setdefault(name, extension(config)))
+            getattr(self, name).attach(self)
         self.variant.initialise(self, config)
 
     def forward(self, input_ids: Tensor, loops: int | None = None, attention_mask: Tensor | None = None) -> Output:
@@ -79,26 +89,33 @@ class LoopedLM(nn.Module):
             positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
 
         x = self.variant.scale_embedding(at_least_fp32(self.embed_tokens(input_ids)))
-        state = LoopState(x, x, (), 0, path, rotation(self.config, positions), context)
+        state = LoopState(x, x, (), 0, path, self._attention_inputs(positions, context), context)
         anchor = self._run("prelude", x, state)
         noise = Noise(self._noise_keys(input_ids, context), positions, self.config.hidden_size)
         hidden = self.variant.first_state(self.config, anchor, noise, self.training)
         anchor = hidden if self.config.noise_in_injection else anchor
         hidden = hidden if self.initial is None else self.initial.first_state(hidden, noise)
-        return replace(state, hidden=hidden, anchor=anchor)
+        state = replace(state, hidden=hidden, anchor=anchor, depth=len(self.prelude))
+        carries = {name: part.first_carry(self._seen_by(name, state, {})) for name, part in self._loop_parts.items()}
+        return replace(state, carries=carries)
 
     def step(self, state: LoopState) -> LoopState:
         """One loop."""
-        hidden = call(self._next_hidden, state.hidden, state, recompute=self.recompute == "loop")
+        hidden, carries, depth = call(
+            self._next_state, state.hidden, state, recompute=self.recompute == "loop", place=f"loop{state.loop + 1}"
+        )
         keeps_history = self.history is not None and state.loop > 0
         earlier = (state.hidden, *state.earlier)[: self.config.history_window] if keeps_history else ()
-        return replace(state, hidden=hidden, earlier=earlier, loop=state.loop + 1)
+        return replace(state, hidden=hidden, earlier=earlier, loop=state.loop + 1, depth=depth, carries=carries)
 
     def read_out(self, state: LoopState) -> Tensor:
         """The coda and the final norm. `lm_head` turns the result into logits."""
-        if self.norms_each_loop and state.loop and not self.coda:
-            return state.hidden
-        hidden = self.norm(state.hidden) if self.variant.norm_before_coda else state.hidden
+        hidden = state.hidden
+        for name, part in reversed(self._loop_parts.items()):
+            hidden = part.coda_input(hidden, self._seen_by(name, state, state.carries))
+        if self.norms_each_loop and state.loop and not self.coda and hidden is state.hidden:
+            return hidden
+        hidden = self.norm(hidden) if self.variant.norm_before_coda else hidden
         return self.norm(self._run("coda", hidden, state))
 
     def unroll(self, state: LoopState, until: int | None = None, watch: Watch | None = None) -> LoopState:
@@ -127,7 +144,7 @@ class LoopedLM(nn.Module):
     @property
     def is_time_conditioned(self) -> bool:
         """Whether loops depend on the planned count, so that the states at r loops are no prefix of those at r + 1."""
-        return self.time is not None or self.variant.is_time_conditioned
+        return self.time is not None or any(part.is_time_conditioned for part in self._loop_parts.values())
 
     @property
     def norms_each_loop(self) -> bool:
@@ -135,7 +152,11 @@ class LoopedLM(nn.Module):
 
     @property
     def adapters(self) -> list[Scheme]:
-        return [adapter for adapter in (self.variant, self.initial, self.history, self.time) if adapter is not None]
+        schemes = (self.initial, self.history, self.time)
+        return [*self._loop_parts.values(), *(scheme for scheme in schemes if scheme is not None)]
+
+    def window_of(self, part: Part, layer: int) -> int | None:
+        return self.attention_kinds[self._kind_of_layer[part][layer]].window
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -170,14 +191,33 @@ class LoopedLM(nn.Module):
             gates.loop, [each._replace(gate=plain if each.gate is None else scale * each.gate) for each in blocks]
         )
 
-    def _next_hidden(self, hidden: Tensor, state: LoopState) -> Tensor:
-        gates, x = self.gates(state), self._inject(hidden, state)
-        # A sweep shares one unrolling among loop counts, so only a time-conditioned variant may see the path.
-        seen = state if self.variant.is_time_conditioned else replace(state, path=())
-        y = at_least_fp32(self.variant.loop(x, seen, lambda x: self._run("core", x, state, gates.blocks)))
+    def _next_state(self, hidden: Tensor, state: LoopState) -> tuple[Tensor, dict[str, Any], int]:
+        """The next hidden state, the carries, and the blocks executed so far."""
+        gates, x, carries = self.gates(state), self._inject(hidden, state), dict(state.carries)
+        executed: list[int] = []
+
+        def core(x: Tensor, layers: Sequence[int] | None = None) -> Tensor:
+            return self._run("core", x, state, gates.blocks, layers, executed)
+
+        def around(inner: Core, name: str) -> Core:
+            def looped(x: Tensor, layers: Sequence[int] | None = None) -> Tensor:
+                seen = self._seen_by(name, state, carries)
+                y = self._loop_parts[name].loop(x, seen, inner if layers is None else partial(inner, layers=layers))
+                if isinstance(y, tuple):
+                    y, carries[name] = y
+                return at_least_fp32(y)
+
+            return looped
+
+        y = reduce(around, self._loop_parts, core)(x)
         if gates.loop is not None:
             y = torch.lerp(hidden if self.config.loop_gate_base == "state" else x, y, gates.loop)
-        return self.norm(y) if self.norms_each_loop else y
+        return self.norm(y) if self.norms_each_loop else y, carries, state.depth + len(executed)
+
+    def _seen_by(self, name: str, state: LoopState, carries: Mapping[str, Any]) -> LoopState:
+        # A sweep shares one unrolling among loop counts, so only a time-conditioned part may see the path.
+        path = state.path if self._loop_parts[name].is_time_conditioned else ()
+        return replace(state, path=path, carries=carries, owner=name)
 
     def _inject(self, hidden: Tensor, state: LoopState) -> Tensor:
         def apply(scheme: Scheme, *arguments: Any) -> Tensor:
@@ -196,24 +236,49 @@ class LoopedLM(nn.Module):
             return with_initial(with_history(hidden))
         return with_history(with_initial(hidden))
 
-    def _run(self, part: Part, x: Tensor, state: LoopState, modulations: Sequence[Modulation] | None = None) -> Tensor:
-        context, blocks = state.context, getattr(self, part)
-        inputs = AttentionInputs(*state.rotation, context.mask, None, state.loop)
+    def _run(
+        self,
+        part: Part,
+        x: Tensor,
+        state: LoopState,
+        modulations: Sequence[Modulation] | None = None,
+        layers: Sequence[int] | None = None,
+        executed: list[int] | None = None,
+    ) -> Tensor:
+        """Run a part's `layers`, by default all. `executed` has those that this loop has run, and gains these."""
+        context, blocks, executed = state.context, getattr(self, part), [] if executed is None else executed
+        layers = range(len(blocks)) if layers is None else [range(len(blocks))[layer] for layer in layers]
         modulations = modulations or [Modulation()] * len(blocks)
-        if context.stand_in is not None:
-            return context.stand_in(part, x, inputs, modulations)
-        first_depth = 0 if part == "prelude" else self.layout.prelude + state.loop * self.layout.core
-        for layer, block in enumerate(blocks):
-            site = Site(part, layer, state.loop, first_depth + layer)
-            if context.cache is not None:
-                inputs = inputs._replace(remember=partial(context.cache.update, site))
-            run = partial(block, inputs=inputs, modulation=modulations[layer])
-            x = (
-                call(run, x, recompute=self.recomputes_blocks(part))
-                if context.tap is None
-                else context.tap(site, x, run)
-            )
+        if context.stand_in is not None and layers:
+            executed += layers
+            inputs = state.attention[part][0]._replace(mask=context.mask, loop=state.loop)
+            return context.stand_in(part, x, inputs, [(layer, modulations[layer]) for layer in layers])
+        for layer in layers:
+            site = Site(part, layer, state.loop, state.depth + len(executed), executed.count(layer))
+            executed.append(layer)
+            remember = None if context.cache is None else partial(context.cache.update, site)
+            inputs = state.attention[part][layer]._replace(mask=context.mask, remember=remember, loop=state.loop)
+            run = partial(blocks[layer], inputs=inputs, modulation=modulations[layer])
+            if context.tap is None:
+                x = call(run, x, recompute=self.recomputes_blocks(part), place="" if part == "core" else part)
+            else:
+                x = context.tap(site, x, run)
         return x
+
+    def _attention_inputs(self, positions: Tensor, context: Context) -> dict[Part, list[AttentionInputs]]:
+        """Each layer's rotation and window. Layers that are alike share them."""
+        keys = positions if context.places is None and context.cache is None else context.places
+        queries = positions if keys is None else keys[:, -positions.shape[1] :]
+        kinds = [
+            AttentionInputs(
+                *rotation(self.config.head_dim, kind.rope_theta, kind.rope_scaling, positions),
+                mask=None,
+                remember=None,
+                window=None if kind.window is None else Window(kind.window, queries, keys),
+            )
+            for kind in self.attention_kinds
+        ]
+        return {part: [kinds[index] for index in indices] for part, indices in self._kind_of_layer.items()}
 
     def recomputes_blocks(self, part: Part) -> bool:
         return self.recompute == "block" or (self.recompute == "loop" and part != "core")
@@ -224,13 +289,6 @@ class LoopedLM(nn.Module):
         if self.training:
             return torch.randint(2**62, input_ids.shape[:1], device=input_ids.device)
         return torch.full(input_ids.shape[:1], self.config.noise_seed, device=input_ids.device)
-
-
-def call(function: Callable[..., T], *arguments: Any, recompute: bool) -> T:
-    if recompute and torch.is_grad_enabled():
-        # Reentrant checkpointing reduces a shared weight's gradient once per use, which ZeRO-2 cannot take.
-        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
-    return function(*arguments)
 
 
 def assemble(

@@ -58,14 +58,17 @@ class Registry(dict[str, Any]):
         """The last of `plugins` that registers `name`."""
         return next((code for code in reversed([*plugins]) if str(name) in self.added_by(code)), None)
 
+    def parts(self, plugins: Iterable[str] = ()) -> dict[str, Any]:
+        return self | {key: part for code in plugins for key, part in self.added_by(code).items()}
+
     def find(self, name: str, plugins: Iterable[str] = ()) -> Any:
-        parts = self | {key: part for code in plugins for key, part in self.added_by(code).items()}
-        check_choice(self.key, name, parts)
+        check_choice(self.key, name, parts := self.parts(plugins))
         return parts[name]
 
 
 REGISTRIES: list[Registry] = []
 INITIAL, HISTORY, TIME, VARIANTS = (Registry(f"model.{key}") for key in ("initial", "history", "time", "variant"))
+EXTENSIONS = Registry("model")  # each name is a key of its own
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,10 @@ class Plugin:
 
 
 LOADED: dict[str, Plugin] = {}
+
+
+def plugin_modules(codes: Iterable[str]) -> list[ModuleType]:
+    return [sys.modules[_MODULE_PREFIX + code] for code in codes]
 
 
 def plugin_folder(folder: Path, code: str) -> Path:

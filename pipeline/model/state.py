@@ -1,9 +1,9 @@
 """What passes from one loop to the next, and the ways in which a caller can steer a pass."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class Site(NamedTuple):
     layer: int  # within the part
     loop: int  # loops completed before this execution
     depth: int  # blocks executed before this execution
+    repeat: int = 0  # executions of this block earlier in this loop
 
 
 class KeyValueCache(Protocol):
@@ -30,8 +31,13 @@ class KeyValueCache(Protocol):
 
 # Called in place of each block with the block's input and a function that runs it. Returns the output to go on with.
 Tap = Callable[[Site, Tensor, Callable[[Tensor], Tensor]], Tensor]
-# Called in place of all the blocks of a part, with a modulation for each.
-StandIn = Callable[[Part, Tensor, AttentionInputs, Sequence[Modulation]], Tensor]
+# Called in place of a run of a part's blocks, with the number and the modulation of each.
+StandIn = Callable[[Part, Tensor, AttentionInputs, Sequence[tuple[int, Modulation]]], Tensor]
+
+
+class Core(Protocol):
+    def __call__(self, x: Tensor, layers: Sequence[int] | None = None) -> Tensor:
+        """Run the core's layers, or just these, in this order."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,7 @@ class Context:
     tap: Tap | None = None
     stand_in: StandIn | None = None
     noise_keys: Tensor | None = None  # int64 [batch]; by default model.noise_seed, or random in training mode
+    places: Tensor | None = None  # of all keys, cached and new, for windows. By default a cache's columns are positions
 
     @classmethod
     def padded(cls, attention_mask: Tensor, new_tokens: int, cache: KeyValueCache | None = None) -> "Context":
@@ -53,18 +60,27 @@ class Context:
         queries = keys[-new_tokens:, None]
         # Padding attends to itself, because a fully masked row gives NaN in some kernels.
         mask = (real[:, None, None, :] & (keys <= queries)) | (keys == queries)
-        return cls(positions=(real.cumsum(1) - 1).clamp(min=0)[:, -new_tokens:], mask=mask, cache=cache)
+        places = (real.cumsum(1) - 1).clamp(min=0)
+        return cls(positions=places[:, -new_tokens:], mask=mask, cache=cache, places=places)
 
 
 @dataclass(frozen=True)
 class LoopState:
-    hidden: Tensor  # h_ℓ, [batch, length, width]
+    hidden: Tensor  # h_ℓ, [batch, length, width]. Injection and the diagnostics see this tensor
     anchor: Tensor  # h₀, the prelude's output
     earlier: tuple[Tensor, ...]  # h_{ℓ−1}, h_{ℓ−2}, ... as far as the history window reaches; never h₀
     loop: int  # ℓ
     path: tuple[int, ...]  # the relative size of each planned loop's time step
-    rotation: tuple[Tensor, Tensor]
+    attention: Mapping[Part, Sequence[AttentionInputs]]  # for each layer
     context: Context
+    depth: int = 0  # blocks executed so far
+    carries: Mapping[str, Any] = field(default_factory=dict)  # the variant's own state, and each extension's
+    owner: str = "variant"
+
+    @property
+    def carry(self) -> Any:
+        """What `first_carry` or the last `loop` returned. Never change it in place: other passes may start from it."""
+        return self.carries.get(self.owner)
 
     @property
     def clock(self) -> tuple[float, float]:

@@ -1,45 +1,96 @@
 """The choices that set one kind of looped model apart from another. The defaults are the paper's."""
 
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .block import ATTENTION, FEED_FORWARD, AttentionInputs, Block, Linear, Modulation, RMSNorm, at_least_fp32
+from .block import (
+    ATTENTION,
+    FEED_FORWARD,
+    AttentionInputs,
+    Block,
+    Head,
+    LayerAttention,
+    Linear,
+    Modulation,
+    RMSNorm,
+    at_least_fp32,
+)
 from .conditioning import Gates, InitialScheme, Scheme, TimeScheme
 from .config import ModelConfig
 from .errors import ModelError
-from .registry import VARIANTS
-from .state import TRUNCATION, LoopState, Noise
+from .registry import EXTENSIONS, VARIANTS
+from .state import TRUNCATION, Core, LoopState, Noise
+
+
+class LoopPart(Scheme):
+    """What a variant and an extension share: they shape each loop, and may carry a state of their own through them."""
+
+    is_time_conditioned = False  # `loop` depends on how many loops are planned
+
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
+        """Refuse the settings that this part cannot honour."""
+
+    def first_carry(self, state: LoopState) -> Any:
+        """The part's own state before the first loop: tensors of any shape, alone or in tuples."""
+        return None
+
+    def loop(self, x: Tensor, state: LoopState, core: Core) -> Tensor | tuple[Tensor, Any]:
+        """One loop, from the core's input to the next `state.hidden` and, if it changes, the next `state.carry`."""
+        return core(x)
+
+    def coda_input(self, hidden: Tensor, state: LoopState) -> Tensor:
+        """How the state is read out."""
+        return hidden
+
+
+class Extension(LoopPart):
+    """An idea that adds to any variant. Its name is its key under `model`, and the prefix of its parameters."""
+
+    @classmethod
+    def settle(cls, key: str, value: Any) -> Any:
+        """The key's value, checked and with its defaults filled in. None if it turns the extension off."""
+        return None if value is False else value
+
+    def attach(self, model: Any) -> None:
+        """Change the model's blocks."""
 
 
 @VARIANTS.add("standard")
-class Variant(Scheme):
+class Variant(LoopPart):
     """The standard looped model. A variant's own parameters, if it has any, are stored as `variant.*`."""
 
     block: ClassVar[type[Block]] = Block
     defaults: ClassVar[dict[str, Any]] = {}  # these override the family's defaults
     norm_before_coda = False
     norm_after_loop = False  # as `model.loop_norm`
-    is_time_conditioned = False  # `loop` depends on how many loops are planned
     trains_short_path = False  # each step also draws a path of fewer, uneven loops
 
     @classmethod
-    def check(cls, config: ModelConfig) -> None:
-        """Refuse the settings that this variant cannot honour."""
+    def attention_of(cls, config: ModelConfig, layer: int) -> LayerAttention:
+        """What attention sees in this physical layer, counted from the prelude's first."""
+        if config.is_sliding(layer) and not config.sliding_window:
+            raise ModelError("model.layer_types: has sliding layers, so set model.sliding_window")
+        window = config.sliding_window if config.is_sliding(layer) else None
+        return LayerAttention(window, config.rope_theta, config.rope_scaling)
+
+    @classmethod
+    def build_final_norm(cls, config: ModelConfig) -> nn.Module:
+        return RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    @classmethod
+    def build_head(cls, config: ModelConfig) -> Head:
+        return Head(config)
 
     def initial(self, config: ModelConfig) -> InitialScheme | None:
         return (scheme := config.part("initial")) and scheme(config)
 
     def time(self, config: ModelConfig) -> TimeScheme | None:
         return (scheme := config.part("time")) and scheme(config)
-
-    def loop(self, x: Tensor, state: LoopState, core: Callable[[Tensor], Tensor]) -> Tensor:
-        """One loop, from the core's input to its output. It must call `core` once."""
-        return core(x)
 
     def exit_logit(self, hidden: Tensor) -> Tensor | None:
         """For each token of a read-out, the log-odds of stopping there. None if the variant has no exit gate."""
@@ -57,14 +108,15 @@ class Variant(Scheme):
         return anchor
 
 
-VARIANTS.base = Variant
+VARIANTS.base, EXTENSIONS.base = Variant, Extension
 
 
-def refuse_conditioning(config: ModelConfig, **others: object) -> None:
+def refuse_conditioning(config: ModelConfig, beside: str | None = None, **others: object) -> None:
     plain = {"initial": "none", "history": "none", "time": "none", "state_noise": 0, "noise_in_injection": False}
     for key, value in (plain | others).items():
         if getattr(config, key) != value:
-            raise ModelError(f"model.{key}: cannot be combined with model.variant {config.variant}; remove one of them")
+            other = beside or f"model.variant {config.variant}"
+            raise ModelError(f"model.{key}: cannot be combined with {other}; remove one of them")
 
 
 class SandwichBlock(Block):

@@ -46,6 +46,7 @@ class Experiment:
             model["time"] != "none" and _TIME_NAMES.get(model["time"], model["time"]),
             model["loop_norm"] and "loopnorm",
             model["residual_scale"] != 1 and "scaled",
+            *(key.removeprefix("model.") for key in self.settings if self.defaults and key not in self.defaults),
             objective != "final" and objective,
             optimizer != "muon" and optimizer,
         ]
@@ -54,7 +55,7 @@ class Experiment:
     @property
     def folder_name(self) -> str:
         """The name, any unusual seed, and a hash. The hash leaves out defaults, so a new key moves no run."""
-        changes = {key: value for key, value in self.settings.items() if value != self.defaults[key]}
+        changes = {key: value for key, value in self.settings.items() if value != self.defaults.get(key)}
         for key in changes.keys() & PARENTS:
             changes[key] = self.parent or os.path.normpath(changes[key])
         changes.pop(_CONTEXT, None)

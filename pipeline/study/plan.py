@@ -12,7 +12,7 @@ from data_prep.manifest import id_type
 from data_prep.shards import RecordFormat
 from looped_common.settings import Settings, Tree
 from pipeline.execute.jobs import data_recipe
-from pipeline.model.cost import count_parameters, forward_flops_per_token, skeleton
+from pipeline.model.cost import as_run, count_parameters, forward_flops_per_token, skeleton
 from pipeline.report.arms import SAME_BUDGET
 from pipeline.runtime.devices import GPUS
 from pipeline.runtime.run_folder import RunFolder
@@ -49,7 +49,7 @@ class Hardware(Settings):
 
 
 def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
-    model, layout, train = skeleton(config.model), config.model.shape, config.train
+    model, layout, train = skeleton(config.model), as_run(config.model, config.model.shape.loops), config.train
     gpus = hardware.gpus or max(count for count in range(1, 9) if train.global_batch % count == 0)
     seq_len, run = _seq_len(config), RunFolder(run_dir(config))
     steps, inherited = count_steps(config, run, seq_len), inherited_by(config, seq_len)
@@ -72,7 +72,7 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
         "run_dir": str(run.path),
         "family": config.model.family,
         "layout": config.model.layout,
-        "physical_depth": layout.executed_depth(1),
+        "physical_depth": layout.physical_depth,
         "executed_depth": layout.executed_depth(layout.loops),
         "parameters": parameters,
         "trunk_parameters": parameters - adapters,

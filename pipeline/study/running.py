@@ -40,6 +40,7 @@ from pipeline.study.pending import (
     requests_of,
 )
 from pipeline.train.job import Job, OtherRun, check_held_out, preflight, with_absolute_paths
+from pipeline.train.migrations import recount_flops
 from pipeline.train.plugins import load_plugins
 
 _EXPECTED = (UserError, ModelError, OSError)
@@ -94,6 +95,7 @@ def _needs_training(job: Job, run_work: RunWork) -> bool:
     """Whether the run needs training. First restore its final weights, unless deleted and needed by no result."""
     run = job.run
     run.restore_changed_model()
+    recount_flops(run, job.describe)
     if run.has_lost_weights() and not run_work.pending():
         return False
     run.restore_deleted_model()

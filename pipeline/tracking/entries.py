@@ -99,7 +99,7 @@ def _describe_run(folder: Path) -> Entry:
     last = next(iter(deque(run.metrics(), maxlen=1)), {})
     config, data = run.config(), _training_data(run)
     entry = Entry("run", info["id"], folder.name, folder, _STATUS.get(state, state.upper()), info["created"])
-    entry.params, entry.datasets = _searchable(info["recipe"]), data
+    entry.params, entry.datasets = _searchable(info["recipe"], info.get("cost", {}).get("passes")), data
     entry.artifacts = _read_files(folder, RUN_FILES)
     plugins = {Path(plugin["name"]).name: plugin["source"] for plugin in config.get("plugins", [])}
     entry.artifacts |= {f"plugins/{name}": source.encode() for name, source in plugins.items()}
@@ -171,7 +171,7 @@ def _add_attempt(entry: Entry, attempt: Attempt) -> None:
     }
 
 
-def _searchable(recipe: dict[str, Any]) -> dict[str, str]:
+def _searchable(recipe: dict[str, Any], passes: list[list[int]] | None = None) -> dict[str, str]:
     """The experiment's dotted keys, and before them the short ones that tell arms apart."""
     names = {"optimizer": "optim.name", "seed": "train.seed"}
     names |= {name: f"model.{name}" for name in ("family", "layout", "variant")}
@@ -179,11 +179,12 @@ def _searchable(recipe: dict[str, Any]) -> dict[str, str]:
     # pipeline.model reads layouts too, but cannot be imported without torch.
     if layout := re.fullmatch(r"(\d+)\+(\d+)x(\d+)\+(\d+)", recipe.get("model.layout", "")):
         p, s, loops, c = map(int, layout.groups())
-        short |= {"p": p, "s": s, "K": loops, "c": c, "physical_depth": p + s + c, "executed_depth": p + s * loops + c}
+        executed = p + (sum(map(len, (passes or [])[:loops])) or s * loops) + c
+        short |= {"p": p, "s": s, "K": loops, "c": c, "physical_depth": p + s + c, "executed_depth": executed}
     if "model.time" in recipe:
         schemes = (f"{part}:{recipe[f'model.{part}']}" for part in ("initial", "history", "time"))
         short["conditioning"] = "+".join(each for each in schemes if not each.endswith(":none")) or "none"
-    nested = flatten({key: recipe[key] for key in ("model.options", "data.mix") if recipe.get(key)})
+    nested = flatten({key: recipe[key] for key in ("model.options", "model.experts", "data.mix") if recipe.get(key)})
     return {_key(key): as_text(value) for key, value in (short | recipe | nested).items()}
 
 
@@ -214,7 +215,9 @@ def _describe_evaluation(folder: Path) -> Entry:
     lineage, config = record["lineage"], Path(record["model"], "config.json")
     if (recipe := lineage.get("recipe")) is None:  # an imported model
         settings = read_json(config) if config.is_file() else {"layout": record["layout"]}
-        recipe = flatten({"model": {key: settings[key] for key in settings.keys() - {"lineage", "format_version"}}})
+        recipe = flatten(
+            {"model": {key: settings[key] for key in settings.keys() - {"lineage", "format_version", "vocabulary"}}}
+        )
     text = [digest for task, digest in record["task_hashes"].items() if task == TEXT]  # not in inputs_sha256
     identity = sha256_json([lineage.get("run_id"), record["weights_sha256"], record["inputs_sha256"], *text])[:32]
     entry = Entry("evaluation", identity, f"{folder.parent.name}/{folder.name}", folder, "FINISHED", finished, finished)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from data_prep import Manifest, ShardReader, local_folder, read_manifest
 from looped_common.errors import UserError
-from pipeline.inference.batches import MicroBatch, read_samples
+from pipeline.inference.batches import MicroBatch, find_padding, read_samples
 from pipeline.runtime.devices import Ranks
 from pipeline.train.draws import Blend, noise_key, sequence_at
 from pipeline.train.profiling import phase
@@ -111,7 +111,8 @@ class Stream:
         )
 
     def micro_batch(self, samples: Tensor, noise_keys: Tensor | None = None) -> MicroBatch:
-        return MicroBatch(samples[0], samples[1], samples[2] if self.mask_documents else None, noise_keys)
+        is_padding = find_padding(samples) if any(source.manifest.has_labels for source in self.sources) else None
+        return MicroBatch(samples[0], samples[1], samples[2] if self.mask_documents else None, noise_keys, is_padding)
 
     def batches(self, shape: BatchShape, seed: int, ranks: Ranks, steps: range) -> Iterator[list[MicroBatch]]:
         """This rank's micro-batches for each step. The next step's are read while this one trains."""

@@ -5,18 +5,22 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from data_prep import IGNORE
 from looped_common.errors import some_of
 from pipeline.generate.decoder import Cache
 from pipeline.inference.batches import MicroBatch
 from pipeline.model import MAX_LOOPS, Context, LoopedLM, ModelConfig, load_model
+from pipeline.model.auxiliary import collect
+from pipeline.model.hidden_state import ADVICE, find_hidden_state
 from pipeline.model.probe import outputs_of
-from pipeline.model.registry import blame_plugin
+from pipeline.model.registry import blame_plugin, plugin_modules
 from pipeline.runtime.devices import autocast
 from pipeline.train import fused
 from pipeline.train.config import RunConfig
@@ -59,7 +63,7 @@ class Specimen:
 
     def __init__(self, config: RunConfig) -> None:
         torch.manual_seed(0)
-        self.config, self.model = config, perturbed_model(config).eval()
+        self.config, self.model = config, perturbed_model(config.model).eval()
         self.ids = torch.randint(config.model.vocab_size, (_ROWS, _LENGTH))
         self.paths = heaviest_paths(config, _STEPS)
 
@@ -95,6 +99,37 @@ def _runs(specimen: Specimen) -> None:
         each.isfinite().all() for each in (specimen.logits(specimen.ids), *specimen.gradients(specimen.ids).values())
     ):
         raise Fault("the logits or the gradients are not finite")
+
+
+def _state(specimen: Specimen) -> None:
+    """It keeps nothing between calls."""
+    model, kept = specimen.model, []
+    if problem := find_hidden_state(model.eval()) or find_hidden_state(model.train()):
+        raise Fault(problem)
+    holders: dict[str, Any] = {f"{name}.".lstrip("."): module for name, module in model.named_modules()}
+    holders |= {f"{type(module).__name__}.": type(module) for module in model.modules()}
+    holders |= {
+        f"the global {Path(str(module.__file__)).stem}.": module for module in plugin_modules(specimen.config.codes)
+    }
+    for ids in (specimen.ids, (specimen.ids + 1) % model.config.vocab_size):
+        specimen.gradients(ids)
+        kept.append(
+            {
+                f"{prefix}{key}": _tensors_in(value)
+                for prefix, own in holders.items()
+                for key, value in vars(own).items()
+            }
+        )
+    if changed := [name for name, after in kept[1].items() if kept[0].get(name, []) != after]:
+        raise Fault(f"{some_of(changed)} holds a tensor of the last call, which another call may read; {ADVICE}")
+
+
+def _tensors_in(value: object) -> list[bytes]:
+    return [
+        each.detach().double().numpy().tobytes()
+        for each in tree_leaves(value)
+        if isinstance(each, Tensor) and not each.is_meta
+    ]
 
 
 def _randomness(specimen: Specimen) -> None:
@@ -155,7 +190,7 @@ def _cache(specimen: Specimen) -> None:
     _expect_same(
         torch.cat(pieces, 1),
         specimen.logits(specimen.ids),
-        "decoding with a cache differs from one pass; only attention may mix positions, once in each block",
+        "decoding with a cache differs from one pass; only attention may mix positions, once in a block",
     )
 
 
@@ -230,7 +265,7 @@ def _compilation(specimen: Specimen) -> None:
         module.compile(backend="eager", fullgraph=True, dynamic=False)
     try:
         specimen.model.train()
-        specimen.logits(specimen.ids, min(specimen.model.layout.loops, 3))
+        collect(None, specimen.logits, specimen.ids, min(specimen.model.layout.loops, 3))
     except torch._dynamo.exc.TorchDynamoException as error:
         frames = getattr(error, "real_stack", None)
         place = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
@@ -256,6 +291,7 @@ def _updates(specimen: Specimen) -> None:
 
 _CHECKS: dict[str, Callable[[Specimen], None]] = {
     "runs": _runs,
+    "state": _state,
     "randomness": _randomness,
     "causality": _causality,
     "batch": _batch,
@@ -276,7 +312,7 @@ _CHECKS: dict[str, Callable[[Specimen], None]] = {
 def _describe_start(config: ModelConfig) -> str:
     plain = {"variant": "standard", "initial": "none", "history": "none", "time": "none", "state_noise": 0.0}
     model = LoopedLM(config).eval()
-    base = LoopedLM(replace(config, **plain, loop_norm=False, residual_scale=1.0)).eval()  # type: ignore[arg-type]
+    base = LoopedLM(replace(config, **plain, loop_norm=False, residual_scale=1.0, extensions={})).eval()  # type: ignore[arg-type]
     ids, shapes = torch.randint(config.vocab_size, (_ROWS, _LENGTH)), {k: v.shape for k, v in base.state_dict().items()}
     base.load_state_dict({k: v for k, v in model.state_dict().items() if shapes.get(k) == v.shape}, strict=False)
     if (model(ids).logits - base(ids).logits).abs().max() <= 1e-5:

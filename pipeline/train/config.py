@@ -1,17 +1,18 @@
 """A training config: its layers of settings, the plugins that it needs, and the experiment that it defines."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_serializer, field_validator, model_validator
 
 from looped_common.errors import UserError
 from looped_common.settings import Settings, Tree, flatten, merge, validate
 from pipeline.model import MAX_LOOPS, ModelConfig, ModelFolder
-from pipeline.model.registry import LOADED, Plugin, blame_plugin
+from pipeline.model.errors import check_known
+from pipeline.model.registry import LOADED, Plugin, Registry, blame_plugin
 from pipeline.runtime.experiment import LENGTHS, Experiment
 from pipeline.runtime.run_folder import run_of, weights_at
 from pipeline.train.draws import Paths, draw_paths
@@ -31,6 +32,15 @@ class RunConfig(Settings):
     optim: OptimSettings = OptimSettings()
     run: RunSettings = RunSettings()
     plugins: list[Plugin] = []  # noqa: RUF012 (pydantic copies it)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _gather_extensions(cls, keys: Any) -> Any:
+        return ModelConfig.gathered(keys) if isinstance(keys, Mapping) else keys
+
+    @field_serializer("model")
+    def _spread_extensions(self, model: ModelConfig) -> dict[str, Any]:
+        return model.all_keys()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -81,10 +91,26 @@ class RunConfig(Settings):
             for plugin in self.plugins
             for path in uncarried_imports(plugin)
         ]
-        code = "".join(plugin.source for plugin in self.plugins)
+        code = "".join([*(plugin.source for plugin in self.plugins), *self.declared_options()])
         return cautions + [
             f"model.options.{key}: no plugin of this run mentions it" for key in model.options if key not in code
         ]
+
+    def declared_options(self) -> list[str]:
+        """The keys of `model.options` that the run's parts declare."""
+        if not all(code in LOADED for code in (*self.codes, *self.model.plugins)):
+            return []
+        parts = [registry.find(name, self.codes) for registry, name in self._training_parts()]
+        return [*self.model.declared_options(), *(key for part in parts for key in part.declared_options)]
+
+    def known_options(self) -> list[str]:
+        """Those that are declared, and those that a plugin's code spells as a string."""
+        code = "".join(plugin.source for plugin in self.plugins).replace("'", '"')
+        return [*self.declared_options(), *(key for key in self.model.options if f'"{key}"' in code)]
+
+    def _training_parts(self) -> list[tuple[Registry, str]]:
+        names = [(OBJECTIVES, self.train.objective), (SCHEDULES, self.optim.schedule)]
+        return names + [(OPTIMIZERS, name) for name in self.optimizer_names]
 
     def experiment(self) -> Experiment:
         """The experiment, as far as the config and the parent's weights tell. A `Job` adds the data and the code."""
@@ -93,7 +119,7 @@ class RunConfig(Settings):
 
     def counted_settings(self) -> Tree:
         """The keys that are part of the experiment, dotted."""
-        model = {f"model.{key}": value for key, value in asdict(self.model).items() if key != "plugins"}
+        model = {f"model.{key}": value for key, value in self.model.all_keys().items() if key != "plugins"}
         if self.model.history == "none":
             model["model.history_window"] = ModelConfig.history_window  # the window has no effect
         sections = flatten({name: counted_keys(getattr(self, name)) for name in ("train", "optim", "data")})
@@ -105,15 +131,16 @@ class RunConfig(Settings):
 
     def without_idle_plugins(self) -> "RunConfig":
         """Drop unused plugins, so that editing a plugin, or its options, leaves the runs that do not use it alone."""
-        names = [(OBJECTIVES, self.train.objective), (SCHEDULES, self.optim.schedule)]
-        names += [(OPTIMIZERS, name) for name in self.optimizer_names]
-        used = {*self.model.plugins, *(registry.provider(name, self.codes) for registry, name in names)}
+        used = {
+            *self.model.plugins,
+            *(registry.provider(name, self.codes) for registry, name in self._training_parts()),
+        }
         kept = [plugin for plugin in self.plugins if plugin.code in used or plugin.code not in LOADED]
-        if kept == self.plugins:
-            return self
-        return self.model_copy(
-            update={"plugins": kept, "model": self.model if kept else replace(self.model, options={})}
-        )
+        slim = self.model_copy(update={"plugins": kept})
+        if not slim.declared_options() and (kept or not self.plugins):
+            return slim
+        options = {key: value for key, value in self.model.options.items() if key in slim.known_options()}
+        return slim.model_copy(update={"model": replace(self.model, options=options)})
 
 
 @cache
@@ -138,6 +165,7 @@ def build_config(layers: Iterable[Tree], source: str) -> RunConfig:
             tree = merge(tree, {"data.recipe.extends": name}) if isinstance(name, str) else tree
         plugins += load_plugins(layer.get("plugins"), source)
         tree = merge(tree, layer)
+    options = [key.split(".")[2] for key in flatten(tree) if key.startswith("model.options.")]
     if origin := flatten(tree).get("train.init_from"):
         tree = merge({"model": _inherited_model(Path(str(origin)).expanduser())}, tree)
     plugins = list({plugin.code: plugin for plugin in reversed(plugins)}.values())[::-1]
@@ -146,12 +174,16 @@ def build_config(layers: Iterable[Tree], source: str) -> RunConfig:
     generator = flatten(tree).get("data.recipe.generator.name")
     if makers := [asdict(plugin) for plugin in plugins if str(generator) in GENERATORS.added_by(plugin.code)]:
         tree = merge(tree, {"data.recipe.plugins": makers})
-    return _validate(merge(tree, {"plugins": [asdict(plugin) for plugin in plugins]}), source)
+    return _validate(merge(tree, {"plugins": [asdict(plugin) for plugin in plugins]}), source, options)
 
 
-def _validate(tree: Tree, source: str) -> RunConfig:
+def _validate(tree: Tree, source: str, options: Iterable[str] = ()) -> RunConfig:
+    """`options` are the keys that the user gave under `model.options`."""
     try:
-        return validate(RunConfig, tree, source).without_idle_plugins()
+        config = validate(RunConfig, tree, source)
+        if config.declared_options():
+            check_known("model.options", options, config.known_options())
+        return config.without_idle_plugins()
     except UserError:
         raise
     except Exception as error:

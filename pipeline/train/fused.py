@@ -16,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.model import Context, LoopedLM, ModelConfig
+from pipeline.model.auxiliary import call
 from pipeline.model.block import ATTENTION, FEED_FORWARD, AttentionInputs, Block, Modulation, attend, for_matmul
 from pipeline.model.exact import ExactProducts
-from pipeline.model.looped_lm import call
 from pipeline.model.state import Part, StandIn
+from pipeline.model.variants import Extension
 
 # Make Inductor recompute the fp32 gradient of q and k, which is cheaper than storing it.
 _OPTIONS = {"realize_opcount_threshold": 100}
@@ -45,9 +46,15 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_fusable(config: ModelConfig) -> bool:
-    """Whether the variant's block differs from `Block` by no more than its norms' weights."""
-    block = config.part("variant").block
-    return all(getattr(block, name) is getattr(Block, name) for name in ("__init__", "forward", "qk_bias"))
+    """Whether all layers are alike, and differ from a `Block` without biases by no more than their norms' weights."""
+    variant = config.part("variant")
+    kinds = [variant.attention_of(config, layer) for layer in range(config.shape.physical_depth)]
+    return (
+        all(getattr(variant.block, name) is getattr(Block, name) for name in ("__init__", "forward", "qk_bias"))
+        and all(extension.attach is Extension.attach for extension in config.extension_parts().values())
+        and kinds.count(kinds[0]) == len(kinds)
+        and not config.qkv_bias
+    )
 
 
 @torch.no_grad()
@@ -58,11 +65,11 @@ def find_difference(model: LoopedLM) -> str | None:
     ids = (7919 * torch.arange(8, device=model.lm_head.weight.device)[None] + 1) % model.config.vocab_size
     agreed = []
 
-    def compare(part: Part, x: Tensor, inputs: AttentionInputs, given: Sequence[Modulation]) -> Tensor:
+    def compare(part: Part, x: Tensor, inputs: AttentionInputs, given: Sequence[tuple[int, Modulation]]) -> Tensor:
         opened, plain = Modulation(x.new_full((2, 1), 0.9), x.new_full((2, 1), 0.2)), x  # gates may start at zero
-        for block in getattr(model, part):
-            plain = block(plain, inputs=inputs, modulation=opened)
-        gap = (stand_in(model)(part, x, inputs, [opened] * len(given)) - plain).abs().max()
+        for layer, _ in given:
+            plain = getattr(model, part)[layer](plain, inputs=inputs, modulation=opened)
+        gap = (stand_in(model)(part, x, inputs, [(layer, opened) for layer, _ in given]) - plain).abs().max()
         agreed.append(not gap > 1e-3 * plain.abs().max())
         return plain
 
@@ -94,15 +101,14 @@ def stand_in(model: LoopedLM) -> StandIn:
     sizes = _Sizes(config.num_attention_heads, config.num_key_value_heads, config.head_dim, config.rms_norm_eps)
     joined = {part: [_join(block) for block in getattr(model, part)] for part in ("prelude", "core", "coda")}
 
-    def run(part: Part, x: Tensor, inputs: AttentionInputs, modulations: Sequence[Modulation]) -> Tensor:
-        if not joined[part]:
-            return x
+    def run(part: Part, x: Tensor, inputs: AttentionInputs, layers: Sequence[tuple[int, Modulation]]) -> Tensor:
         # With tables as wide as a head, a rotation is x·cos + swap(x)·sin, which needs no concatenation.
         inputs = inputs._replace(
             cos=torch.cat((inputs.cos, inputs.cos), -1), sin=torch.cat((-inputs.sin, inputs.sin), -1)
         )
         block, update = compiled(_block), None
-        for weights, modulation in zip(joined[part], modulations, strict=True):
+        for layer, modulation in layers:
+            weights = joined[part][layer]
             if model.recomputes_blocks(part):  # recomputation must keep one tensor for each block, not two
                 x = compiled(_add)(*call(block, x, None, weights, modulation, inputs, sizes, recompute=True))
             else:

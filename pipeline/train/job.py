@@ -40,9 +40,9 @@ from pipeline.train.config import RunConfig
 from pipeline.train.cost import Inherited, total_steps, training_flops
 from pipeline.train.migrations import check_no_earlier_schedule, flops_of_checkpoint, flops_of_run
 from pipeline.train.optimizers import Schedule, assign_rules
-from pipeline.train.probe import describe_untrained, probe_training
+from pipeline.train.probe import describe_hidden_state, describe_untrained, probe_training
 
-_TRUNK_KEYS = ("family", "variant", *FAMILIES["qwen"])
+_TRUNK_KEYS = ("family", "variant", *FAMILIES["qwen"], "qkv_bias")
 # A fork keeps the optimizer's state and goes on through the same shuffled streams.
 _FORK_KEEPS = ("model.", "train.seed", "train.global_batch", "optim.name", "optim.muon_adapters")
 
@@ -168,6 +168,8 @@ def check_settings(config: RunConfig, ranks: int) -> None:
     if not (config.train.tokens or config.train.steps or config.train.flops):
         raise UserError("train.tokens is missing; set it, or train.steps or train.flops")
     BatchShape.derive(config.train, ranks)
+    if problem := describe_hidden_state(config):
+        raise UserError(problem)
     if config.optim.groups:
         assign_rules(skeleton(config.model), config.optim, config.codes)
     check_no_earlier_schedule(config)
@@ -424,12 +426,13 @@ def _check_one_vocabulary(job: Job) -> None:
 def check_one_edition(folders: Iterable[Path]) -> None:
     """Refuse data whose targets an earlier release chose otherwise, beside such data that this release packed."""
     manifests = {folder: read_manifest(folder) for folder in folders}
-    current = [
-        folder for folder, manifest in manifests.items() if manifest.rules == RULES and not manifest.is_plain_text
-    ]
-    for folder, manifest in manifests.items():
-        if current and not manifest.is_plain_text and (reason := why_outdated(folder)):
-            raise UserError(f"{folder}: cannot be used together with {current[0]}, as it {reason}")
+    current = {folder: manifest for folder, manifest in manifests.items() if manifest.rules == RULES}
+    for folder, old in manifests.items():
+        files = {file.sha256 or file.name for file in old.source.files}
+        for other, new in current.items() if (reason := why_outdated(folder)) else ():
+            shares_input = files & {file.sha256 or file.name for file in new.source.files}
+            if shares_input or not (old.is_plain_text or new.is_plain_text):
+                raise UserError(f"{folder}: cannot be used together with {other}, as it {reason}")
         warn_if_outdated(folder)
 
 
@@ -509,7 +512,7 @@ def _check_fork(config: RunConfig, parent: ModelFolder, schedule: Schedule) -> N
     theirs = Experiment.from_stored(upgrade_recipe(lineage["recipe"]))
     for key in theirs.differences(ours):
         if key.startswith(_FORK_KEEPS) and key != "model.layout":
-            old, new = theirs.settings[key], ours.settings[key]
+            old, new = theirs.settings.get(key), ours.settings.get(key)
             raise UserError(f"{key}: a fork must keep its parent's {old}, not {new}; train.init_from starts afresh")
     with safe_open(parent.path / MOMENTS, "pt") as file:
         stored = set(file.keys())

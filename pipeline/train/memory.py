@@ -1,5 +1,6 @@
 """The memory that one rank needs at its peak, worked out from shapes. benchmarks/train_whole.py checks it."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -8,7 +9,9 @@ import torch
 from looped_common.errors import UserError
 from looped_common.progress import format_bytes, warn
 from pipeline.model import LoopedLM
-from pipeline.model.cost import block_matrices, count_parameters, skeleton
+from pipeline.model.block import hidden_matrices
+from pipeline.model.cost import as_run, count_parameters, skeleton
+from pipeline.model.experts import expert_width
 from pipeline.runtime.devices import Ranks, chunk_rows, usable_memory
 from pipeline.train.batches import BatchShape
 from pipeline.train.config import RunConfig
@@ -165,7 +168,11 @@ def _activations(model: LoopedLM, config: RunConfig, tokens: int, seq_len: int, 
     is_fused = compiled and is_fusable(widths)
     queries, keys = (heads * widths.head_dim for heads in (widths.num_attention_heads, widths.num_key_value_heads))
     width, inner, state = widths.hidden_size, widths.intermediate_size, tokens * widths.hidden_size * _FP32
-    matrices = sum(matrix.numel() for matrix in block_matrices(model.core[0]))
+    matrices = sum(matrix.numel() for matrix in hidden_matrices(model.core[0]))
+
+    if experts := widths.extensions.get("experts"):  # each pick also has a copy of the token, and of its output
+        inner = experts["active"] * (expert_width(widths) + width)
+    core = math.ceil((as_run(widths, paths.loops).executed_depth(paths.loops) - layout.executed_depth(0)) / paths.loops)
 
     # One execution of a block: the inputs of its products, of attention and of SwiGLU, and what its norms need.
     block = tokens * size * (2 * width + 2 * queries + 2 * keys + 3 * inner)
@@ -193,15 +200,17 @@ def _activations(model: LoopedLM, config: RunConfig, tokens: int, seq_len: int, 
     outer = len(passes) * layout.prelude + read_outs * layout.coda
     adapters = state * ((model.initial is not None) + 2 * (widths.time == "loop_gate") + model.norms_each_loop)
     adapters += state * widths.history_window * (model.history is not None)
+    streams = state * widths.extensions.get("lanes", 0)
+    adapters += 2 * streams
     kept = {
-        "none": (outer + loops * layout.core) * block + loops * adapters,
-        "loop": (outer + loops) * state,
-        "block": (outer + loops * layout.core) * state + loops * adapters,
+        "none": (outer + loops * core) * block + loops * adapters,
+        "loop": (outer + loops) * state + loops * streams,
+        "block": (outer + loops * core) * state + loops * adapters,
     }[train.recompute]
     kept += is_fused * size * matrices * layout.physical_depth
     head = widths.vocab_size * width
     logits = min(chunk_rows(widths.vocab_size, torch.device(device)), tokens * read_outs) * widths.vocab_size
     in_loss = logits * (size if compiled or size == _FP32 else size + _FP32) + head * size * (size < _FP32)
-    in_loss += len(passes) * _FP32 * head + 4 * read_outs * state
-    replayed = {"none": 0, "loop": layout.core * block + adapters, "block": block}[train.recompute]
+    in_loss += len(passes) * _FP32 * head * (1 if model.lm_head.scales() is None else 3) + 4 * read_outs * state
+    replayed = {"none": 0, "loop": core * block + adapters, "block": block}[train.recompute]
     return kept + max(in_loss, replayed + block + _FP32 * head * widths.tie_word_embeddings)

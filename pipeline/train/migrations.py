@@ -1,6 +1,6 @@
 """Reading the runs and checkpoints of earlier releases, which did not record what their weights had cost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,26 @@ def flops_of_checkpoint(checkpoint: ModelFolder, fork: RunConfig, seq_len: int) 
 def cost_of(run: RunFolder) -> Cost:
     """A run's `Cost`. 0.1.0 recorded none, but had no plugins either, so its models can be built."""
     info = run.info()
-    return Cost(**info["cost"]) if "cost" in info else Cost.of(skeleton(_config(run).model), _seq_len(run))
+    if "cost" not in info:
+        return Cost.of(skeleton(_config(run).model), _seq_len(run))
+    if "loops" in (cost := dict(info["cost"])):
+        return Cost(**cost)
+    # 0.2.0 kept one loop's work, and that of each lag of the history in reach.
+    loop, lag, window = (cost.pop(key) for key in ("loop", "lag", "history_window"))
+    return Cost(**cost, loops=[loop + lag * min(window, max(done - 1, 0)) for done in range(2 * window + 4)], passes=[])
+
+
+def recount_flops(run: RunFolder, describe: Callable[[], dict[str, Any]]) -> None:
+    """0.2.0 counted each of a plugin's matrices as used once a loop. Correct a run's record if that was wrong."""
+    info = run.info() if run.exists() else {}
+    if (
+        "lag" in info.get("cost", {})
+        and info["recipe"]["plugins"]
+        and not (info["parent"] or {}).get("sequences_taken")
+    ):
+        now, loops = describe(), range(1, len(cost_of(run).loops))
+        if [*map(Cost(**now["cost"]).forward_flops, loops)] != [*map(cost_of(run).forward_flops, loops)]:
+            run.update({key: now[key] for key in ("cost", "flops", "flops_per_token")})
 
 
 def check_no_earlier_schedule(config: RunConfig) -> None:

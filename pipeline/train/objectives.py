@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,9 @@ from data_prep import IGNORE
 from looped_common.errors import UserError
 from pipeline.inference.batches import MicroBatch
 from pipeline.model import Context, LoopedLM, LoopState, ModelConfig
+from pipeline.model.auxiliary import collect, summarize
 from pipeline.model.block import for_matmul
+from pipeline.model.errors import with_defaults
 from pipeline.model.registry import Registry
 from pipeline.model.variants import exit_distribution
 from pipeline.runtime.devices import chunk_rows
@@ -22,6 +24,7 @@ from pipeline.train.draws import Paths
 from pipeline.train.settings import TrainSettings
 
 Losses = dict[str, Tensor]
+_STEP_KEYS = ("step", "lr", "grad_norm", "loops", "skipped", "tokens", "seconds", "tokens_per_second", "mfu", "time")
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,17 @@ class Batch:
         shape = read_outs.shape[:-1]
         weights = (weights * (self.labels != IGNORE) / self.targets).expand(shape).flatten()
         targets = self.labels.clamp(min=0).expand(shape).flatten()
-        head, compiled = self.model.lm_head.weight, bool(self.train.compile)
+        head, compiled = self.model.lm_head.matrix(), bool(self.train.compile)
         total, losses = cross_entropy(read_outs.flatten(0, -2), head, targets, weights, compiled=compiled)
         return total, losses.view(shape)
 
 
 class Objective:
+    declared_options: ClassVar[dict[str, Any]] = {}  # as a scheme's
+
     def __init__(self, train: TrainSettings, model: ModelConfig) -> None:
         """Raise a ValueError here for settings that the objective cannot honour."""
-        self.train, self.options = train, model.options
+        self.train, self.options = train, with_defaults("model.options", model.options, self.declared_options)
 
     def __call__(self, batch: Batch) -> Losses:
         """Return `loss`, the last loop's cross-entropy; any `objective` to minimise instead; and more values to log."""
@@ -82,15 +87,23 @@ class Objective:
 def measure(model: LoopedLM, objective: Objective, batch: MicroBatch, paths: Paths, targets: Tensor) -> Losses:
     """One micro-batch's forward pass."""
     is_compiled = bool(objective.train.compile)
-    context = batch.context(sparse=is_compiled and batch.inputs.is_cuda)
+    context = batch.context(is_compiled and batch.inputs.is_cuda, [kind.window for kind in model.attention_kinds])
     if is_compiled and fused.is_fusable(model.config):
         context = replace(context, stand_in=fused.stand_in(model))
-    losses = objective(Batch(model, batch.inputs, batch.labels, paths, context, objective.train, targets))
+    given = Batch(model, batch.inputs, batch.labels, paths, context, objective.train, targets)
+    losses, notes = collect(batch.is_padding, objective, given)
     if not (
         isinstance(losses, dict) and "loss" in losses and all(getattr(each, "ndim", 1) == 0 for each in losses.values())
     ):
         raise UserError(f"train.objective: {objective.train.objective} must return a dict of 0-d tensors, with 'loss'")
-    return losses
+    auxiliary, logged = summarize(notes)
+    if taken := logged.keys() & {*losses, "objective", *_STEP_KEYS}:
+        raise UserError(f"the model reports a value as '{min(taken)}', which training logs itself; choose another name")
+    return (
+        losses
+        | logged
+        | ({} if auxiliary is None else {"objective": losses.get("objective", losses["loss"]) + auxiliary})
+    )
 
 
 OBJECTIVES = Registry("train.objective", Objective)

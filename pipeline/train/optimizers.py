@@ -6,14 +6,15 @@ DeepSpeed's own Muon is another algorithm: it clips the orthogonalised update in
 import math
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from looped_common.errors import UserError, suggest
 from pipeline.model import LoopedLM, ModelConfig
-from pipeline.model.cost import block_matrices
+from pipeline.model.block import hidden_matrices
+from pipeline.model.errors import with_defaults
 from pipeline.model.registry import Registry
 from pipeline.train.settings import OptimSettings
 
@@ -23,9 +24,10 @@ class Optimizer:
 
     moments: ClassVar[tuple[str, ...]] = ()  # its state: for each name, one number per weight, starting at zero
     matrices_only: ClassVar[bool] = False  # if true, this optimizer gets the hidden matrices, and AdamW the rest
+    declared_options: ClassVar[dict[str, Any]] = {}  # as a scheme's
 
     def __init__(self, optim: OptimSettings, model: ModelConfig) -> None:
-        self.optim, self.options = optim, model.options
+        self.optim, self.options = optim, with_defaults("model.options", model.options, self.declared_options)
 
     def direction(self, gradient: Tensor, state: dict[str, Tensor], count: int) -> Tensor:
         """The direction of the `count`th update. This changes `state`, and may change `gradient`, in place.
@@ -92,10 +94,11 @@ class Rule(NamedTuple):
 def assign_rules(model: LoopedLM, optim: OptimSettings, plugins: Iterable[str] = ()) -> dict[str, Rule]:
     """Each parameter's rule, by name. The first of `optim.groups` that matches a name applies to it."""
     parameters = dict(model.named_parameters())
-    hidden = set(block_matrices(*model.blocks))
+    hidden = set(hidden_matrices(*model.blocks))
     if optim.muon_adapters:
         hidden |= {matrix for adapter in model.adapters for matrix in adapter.hidden_matrices()}
-    undecayed = {parameter for adapter in model.adapters for parameter in adapter.undecayed()}
+    modules: list[Any] = [module for module in model.modules() if hasattr(module, "undecayed")]
+    undecayed = {parameter for module in modules for parameter in module.undecayed()}
     rules, idle = {}, list(optim.groups)
     for key, parameter in parameters.items():
         group = next((group for group in optim.groups if fnmatchcase(key, group.match)), None)
@@ -105,7 +108,11 @@ def assign_rules(model: LoopedLM, optim: OptimSettings, plugins: Iterable[str] =
         if group is not None:
             name, decay = group.optimizer or name, decay if group.weight_decay is None else group.weight_decay
         rules[key] = Rule(name, OPTIMIZERS.find(name, plugins), group.lr_scale if group else 1.0, decay)
-        if rules[key].optimizer.matrices_only and parameter.ndim != 2:
+        if (
+            rules[key].optimizer.matrices_only
+            and parameter.ndim != 2
+            and not (parameter.ndim == 3 and parameter in hidden)
+        ):
             raise UserError(f"optim.groups: {name} trains only matrices, and {key} is none; narrow the pattern")
     if idle:
         pattern = idle[0].match
@@ -119,8 +126,11 @@ def assign_rules(model: LoopedLM, optim: OptimSettings, plugins: Iterable[str] =
 class Schedule:
     """A linear warm-up, and then `shape` from the peak down to `optim.final_lr`."""
 
+    declared_options: ClassVar[dict[str, Any]] = {}  # as a scheme's
+
     def __init__(self, optim: OptimSettings, steps: int, model: ModelConfig | None = None) -> None:
-        self.optim, self.steps, self.options = optim, steps, model.options if model else {}
+        self.optim, self.steps = optim, steps
+        self.options = with_defaults("model.options", model.options if model else {}, self.declared_options)
         self.warmup_steps = round(optim.warmup * steps)
 
     def shape(self, step: int) -> float:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
 
@@ -13,8 +14,9 @@ from looped_common.errors import some_of
 from looped_common.progress import warn
 from pipeline.inference.batches import MicroBatch
 from pipeline.inference.probe import fixed_batch, fixed_model, fixed_numbers, in_brief
-from pipeline.model import LoopedLM
+from pipeline.model import LoopedLM, ModelConfig
 from pipeline.model.cost import skeleton
+from pipeline.model.hidden_state import find_hidden_state
 from pipeline.model.registry import blame_plugin
 from pipeline.train.config import RunConfig
 from pipeline.train.cost import typical_paths
@@ -88,12 +90,12 @@ def _backward(model: LoopedLM, objective: Objective, batch: MicroBatch, paths: P
     return loss
 
 
-def perturbed_model(config: RunConfig) -> LoopedLM:
+def perturbed_model(config: ModelConfig) -> LoopedLM:
     """A fresh model with every parameter moved off its start, so that no adapter is a no-op."""
-    model = LoopedLM(config.model)
+    model = LoopedLM(config)
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.03 if parameter.ndim == 2 else 0.1)
+            parameter.add_(torch.randn_like(parameter), alpha=0.03 if parameter.ndim >= 2 else 0.1)
     return model
 
 
@@ -101,6 +103,23 @@ def find_untrained(config: RunConfig) -> list[str]:
     """The parameters that get no gradient at any loop count that the run can draw."""
     trial = config.model_dump(include={"model", "train", "plugins"}, exclude={"train": {"seed", "compile"}})
     return _find_untrained(json.dumps(trial))
+
+
+def describe_hidden_state(config: RunConfig) -> str | None:
+    """The reason to refuse a run whose plugins keep state between calls."""
+    return _describe_hidden_state(json.dumps(config.model.as_dict())) if config.model.plugins else None
+
+
+@cache
+def _describe_hidden_state(settings: str) -> str | None:
+    keys = json.loads(settings)
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), suppress(Exception):
+        torch.default_generator.manual_seed(0)
+        # A plugin that fits only its real widths is left to the stages that load its weights.
+        tiny = {key.removeprefix("model."): size for key, size in TINY_WIDTHS.items()}
+        model = perturbed_model(ModelConfig(**keys | tiny))
+        return find_hidden_state(model.eval()) or find_hidden_state(model.train())
+    return None
 
 
 def describe_untrained(config: RunConfig) -> str | None:
@@ -137,7 +156,7 @@ def _find_untrained(settings: str) -> list[str]:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         # A plugin may fit only its real widths. Then its shapes alone still show which parameters take part.
-        for build in (lambda: perturbed_model(config.updated(TINY_WIDTHS)), lambda: skeleton(config.model)):
+        for build in (lambda: perturbed_model(config.updated(TINY_WIDTHS).model), lambda: skeleton(config.model)):
             try:
                 return _without_gradient(build().train(), config)
             except Exception as error:

@@ -21,8 +21,9 @@ from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths, noise_key
 from pipeline.train.settings import Group, TrainSettings
 
-_NOT_HIDDEN = ("embed_tokens", "lm_head", "time.embed_", "variant.exit_gate", "initial.B")
-_UNDECAYED = ("initial.A_log", "initial.dt_bias", "initial.B")
+_NOT_HIDDEN = ("embed_tokens", "lm_head", "time.embed_", "variant.exit_gate", "initial.B", "lanes.")
+_UNDECAYED = ("initial.A_log", "initial.dt_bias", "initial.B", "lanes.loops.")
+_TRUNK = ("prelude.", "core.", "coda.", "lm_head.")
 
 
 class Reference(NamedTuple):
@@ -48,8 +49,10 @@ def train_plainly(config: RunConfig, rates: Sequence[float], skip: Container[int
     momenta, groups = {}, []
     for name, parameter in model.named_parameters():
         group = next((each for each in optim.groups if fnmatchcase(name, each.match)), Group(match="*"))
-        decay = optim.weight_decay * (name not in _UNDECAYED) if group.weight_decay is None else group.weight_decay
-        is_hidden = parameter.ndim == 2 and not name.startswith(_NOT_HIDDEN)
+        is_scale = config.model.variant == "dory" and parameter.ndim == 1 and name.startswith(_TRUNK)
+        decay = optim.weight_decay * (not name.startswith(_UNDECAYED) and not is_scale)
+        decay = decay if group.weight_decay is None else group.weight_decay
+        is_hidden = (parameter.ndim == 2 and not name.startswith(_NOT_HIDDEN)) or name.endswith("_proj")  # or experts'
         if (group.optimizer or (optim.name if is_hidden else "adamw")) == "muon":
             momenta[parameter] = torch.zeros_like(parameter), group.lr_scale, decay
         else:
@@ -66,6 +69,10 @@ def train_plainly(config: RunConfig, rates: Sequence[float], skip: Container[int
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter)
         total, loss = _loss(model, rows, keys, paths, train)
+        if "experts" in config.model.extensions:
+            samples = [sources[n][index] for n, index in places]
+            balance = [_balance(model, *each, paths, train) for each in zip(samples, rows, keys, strict=True)]
+            total = total + config.model.extensions["experts"]["balance_weight"] * torch.stack(balance).mean()
         total.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or math.inf).item())
@@ -76,8 +83,10 @@ def train_plainly(config: RunConfig, rates: Sequence[float], skip: Container[int
             for matrix, (momentum, scale, decay) in momenta.items():
                 assert matrix.grad is not None
                 momentum.copy_(optim.momentum * momentum + matrix.grad)
-                update = _orthogonalise(matrix.grad + optim.momentum * momentum)
-                matrix.sub_(lr * scale * (decay * matrix + 0.2 * math.sqrt(max(matrix.shape)) * update))
+                shape = matrix.shape[-2:]
+                each_matrix = (matrix.grad + optim.momentum * momentum).view(-1, *shape)
+                update = torch.stack(list(map(_orthogonalise, each_matrix))).view_as(matrix)
+                matrix.sub_(lr * scale * (decay * matrix + 0.2 * math.sqrt(max(shape)) * update))
     return Reference(model, losses, norms)
 
 
@@ -138,6 +147,29 @@ def _loss(model: LoopedLM, rows: Tensor, keys: Tensor, paths: Paths, train: Trai
         p = torch.stack([(1 - leaves[:t]).prod(0) * (leaves[t] if t < len(z) - 1 else 1) for t in range(len(z))])
         total = ((p * losses).sum(0) + train.entropy_weight * (p * p.log()).sum(0)).mean()
     return total, loss
+
+
+def _balance(model: LoopedLM, sample: Tensor, row: Tensor, key: Tensor, paths: Paths, train: TrainSettings) -> Tensor:
+    """One sequence's balance loss, from the logits of every router that its objective runs, without the padding."""
+    length = len(sample[0]) if sample.ndim == 2 else len(sample)
+    if sample.ndim == 2 and (sample[1][sample[2] == sample[2, -1]] < 0).all():
+        length = int((sample[2] != sample[2, -1]).sum())
+    logits: list[Tensor] = []
+    routers = [module for name, module in model.named_modules() if name.endswith("mlp.gate")]
+    hooks = [each.register_forward_hook(lambda *call: logits.append(call[2][0])) for each in routers]
+    for path in filter(None, ([1] * paths.loops, paths.shortcut)):
+        for document in row[2, :length].unique():
+            state = model.embed(row[:1, :length][:, row[2, :length] == document], path, Context(noise_keys=key[None]))
+            for left in range(len(path), 0, -1):
+                with torch.set_grad_enabled(left <= (train.backprop_loops or left)):
+                    state = model.step(state)
+                if left == 1 or train.objective != "final":
+                    model.read_out(state)
+    for hook in hooks:
+        hook.remove()
+    p = torch.cat(logits).softmax(-1)
+    picks = F.one_hot(p.topk(model.config.extensions["experts"]["active"]).indices, p.shape[1]).sum(1)
+    return p.shape[1] * (picks.float().mean(0) * p.mean(0)).sum()
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:

@@ -205,7 +205,7 @@ class WholeMatrices:
 
     def _transform_each(self, matrices: Sequence[Tensor]) -> None:
         by_shape = defaultdict(list)
-        for matrix in matrices:
+        for matrix in (each for stack in matrices for each in stack.view(-1, *stack.shape[-2:])):  # such as experts'
             by_shape[matrix.shape].append(matrix)
         for shape, alike in by_shape.items():
             size = max(_BATCH_ELEMENTS // shape.numel(), 1)

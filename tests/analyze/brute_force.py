@@ -6,13 +6,20 @@ import math
 import torch
 import torch.nn.functional as F
 
-from pipeline.model.block import AttentionInputs, Modulation, rotation
+from pipeline.model.block import AttentionInputs, Modulation
+from pipeline.model.rope import rotation
 
 
 @torch.no_grad()
 def run(model, ids, loops, skip=None):
     """The states h₀ … h_r, every executed block's update, and the loss. Knows channel I and H, and LG."""
-    inputs = AttentionInputs(*rotation(model.config, torch.arange(ids.shape[1])[None]), None, None)
+    inputs = AttentionInputs(
+        *rotation(
+            model.config.head_dim, model.config.rope_theta, model.config.rope_scaling, torch.arange(ids.shape[1])[None]
+        ),
+        None,
+        None,
+    )
     updates, is_normed = [], model.config.loop_norm or model.config.variant == "ouro"
 
     def through(blocks, x):

@@ -22,10 +22,10 @@ from pipeline.runtime.scores import Score, write_scores
 from tests.convert.samples import EOS, byte_model, exported, load, looped, plugin_model, save
 from tests.generate.test_decoding import uncached_greedy
 from tests.shards import make_data
-from tests.tiny import FIELD, SCHEMES, random_ids, tiny_model
+from tests.tiny import FIELD, RECENT, SCHEMES, random_ids, tiny_model
 
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
-MODELS = SCHEMES | FIELD
+MODELS = SCHEMES | FIELD | RECENT
 UNROLLABLE = ("base", "branch_gate", "adaln", "loopformer", "scaled", "scaled-bg")
 CONDITIONED = {**SCHEMES["i-h-lg"], "max_position_embeddings": 64}
 

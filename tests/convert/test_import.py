@@ -25,6 +25,10 @@ from tests.tiny import WIDTHS, random_ids
 assert_close = partial(torch.testing.assert_close, atol=1e-5, rtol=0)
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 
+SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+MOE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+
 
 def pretrained(folder, model_type="qwen3", dtype=torch.float32, shard="1GB", **settings):
     torch.manual_seed(0)
@@ -49,6 +53,29 @@ def edit_config(folder, name="config.json", **changes):
         {"dtype": torch.bfloat16, "shard": "40KB"},
         {"model_type": "llama", "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
         {"model_type": "llama", "rope_parameters": {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 2.0}},
+        {"model_type": "qwen2", **SLIDING},
+        {**SLIDING, "rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.5}},
+        {"rope_parameters": {"rope_theta": 50.0, **YARN}, "head_dim": 32},
+        {
+            "rope_parameters": {
+                "rope_theta": 50.0,
+                **YARN,
+                "beta_fast": 2,
+                "mscale": 2,
+                "mscale_all_dim": 1,
+                "truncate": False,
+            }
+        },
+        {
+            "rope_parameters": {
+                "rope_type": "proportional",
+                "rope_theta": 50.0,
+                "factor": 2.0,
+                "partial_rotary_factor": 0.5,
+            }
+        },
+        MOE,
+        MOE | SLIDING | {"norm_topk_prob": True, "mlp_only_layers": [3], "decoder_sparse_step": 2},
     ],
 )
 def test_an_import_has_the_originals_logits(settings, tmp_path):
@@ -57,6 +84,65 @@ def test_an_import_has_the_originals_logits(settings, tmp_path):
     assert_close(load_model(tmp_path / "out")(ids).logits, original(ids).logits)
     folder = ModelFolder.open(tmp_path / "out")
     assert (folder.config.layout, folder.eos_token) == ("0+7x1+0", EOS)
+    looped("export", tmp_path / "out", tmp_path / "export", "--unroll", 1)
+    assert_close(load(tmp_path / "export")(ids).logits, original(ids).logits)
+
+
+def test_yarn_in_the_older_spelling(tmp_path):
+    pretrained(tmp_path / "hf")
+    older = {key.replace("rope_type", "type"): value for key, value in YARN.items()}
+    edit_config(tmp_path / "hf", rope_parameters=None, rope_scaling=older, rope_theta=50.0)
+    looped("import", tmp_path / "hf", tmp_path / "out")
+    assert load_model(tmp_path / "out").config.rope_scaling == YARN
+    assert_close(load_model(tmp_path / "out")(ids := random_ids(length=40)).logits, load(tmp_path / "hf")(ids).logits)
+
+
+def test_a_regrouped_model_keeps_each_layers_window_and_experts(tmp_path):
+    for name, settings in {"windows": SLIDING, "experts": MOE | {"mlp_only_layers": [0, 4]}}.items():
+        original = pretrained(tmp_path / name, **settings)
+        looped("import", tmp_path / name, tmp_path / f"{name}-out", "--layout", "1+2x1+2", "--core", "4,1")
+        original.model.layers = torch.nn.ModuleList(original.model.layers[i] for i in (0, 4, 1, 5, 6))
+        original.config.num_hidden_layers = 5
+        if name == "windows":
+            original.config.layer_types = [original.config.layer_types[i] for i in (0, 4, 1, 5, 6)]
+        ids = random_ids()
+        assert_close(load_model(tmp_path / f"{name}-out")(ids).logits, original(ids, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("as_released", [False, True], ids=["as transformers saves it", "in the release's names"])
+def test_dory_has_transformers_logits_at_several_loop_counts_and_past_its_window(tmp_path, as_released):
+    ropes = {
+        "sliding_attention": {"rope_theta": 50.0, **YARN},
+        "full_attention": {"rope_type": "default", "rope_theta": 9e3},
+    }
+    shape = {"n_input_layers": 2, "n_output_layers": 1, "n_recurrent_loops": 3, "sliding_window": 5}
+    original = pretrained(
+        tmp_path / "hf", "dory", initializer_range=0.3, ngpt_alpha_init=0.3, rope_parameters=ropes, **shape
+    )
+    if as_released:
+        modules = {
+            "self_attn": (0, "mixer"),
+            "mlp": (1, "mixer"),
+            "lambda_1": (0, "attn_alpha"),
+            "lambda_2": (1, "mlp_alpha"),
+        }
+
+        def renamed(name):
+            name = name.replace("self_attn.gate_proj", "self_attn.g_proj").replace("embed_tokens", "embeddings")
+            name = re.sub(
+                r"layers\.(\d)\.(\w+)",
+                lambda at: f"layers.{2 * int(at[1]) + modules[at[2]][0]}.{modules[at[2]][1]}",
+                name,
+            )
+            return name.replace("model.", "backbone.")
+
+        weights = {renamed(name): each for name, each in original.state_dict().items()}
+        save_file(weights, tmp_path / "hf/model.safetensors", {"format": "pt"})
+    looped("import", tmp_path / "hf", tmp_path / "out")
+    model, ids = load_model(tmp_path / "out"), random_ids(length=24)
+    assert model.config.layout == "2+4x3+1"
+    for loops in (1, 3, 6):
+        assert_close(model(ids, loops).logits, load(tmp_path / "hf", n_recurrent_loops=loops)(ids).logits, atol=1e-4)
 
 
 def test_older_spellings_and_a_head_that_is_tied_in_name_only(tmp_path):
@@ -200,8 +286,12 @@ def test_training_starts_from_an_import_with_fresh_adapters_that_change_nothing_
         ({"hidden_act": "gelu"}, [], "hidden_act is 'gelu'"),
         ({"quantization_config": {"bits": 4}}, [], "quantization_config"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, [], "code of its own"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, [], "RoPE scaling 'yarn'"),
-        ({"use_sliding_window": True, "sliding_window": 4, "layer_types": None, "max_window_layers": 2}, [], "sliding"),
+        (
+            {"rope_parameters": {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}},
+            [],
+            "'longrope'",
+        ),
+        (SLIDING | {"layer_types": None}, ["--layout", "1+2x2+2"], "differ in their windows; choose the core"),
         ({"model_type": "llama", "sliding_window": 4, "layer_types": None}, [], "sliding_window"),
         ({"partial_rotary_factor": 0.5}, [], "partial_rotary_factor"),
         ({"is_causal": False}, [], "is_causal"),

@@ -5,6 +5,7 @@ import json
 from datetime import date
 
 import datasets
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -112,10 +113,12 @@ def test_targets_are_what_the_model_must_write_through_the_token_that_stops_it(p
 
 @pytest.mark.parametrize("legacy", [False, True])
 @pytest.mark.parametrize("tokenizer_class", ["PreTrainedTokenizerFast", "LlamaTokenizerFast"])
-def test_tokenizers_that_put_a_space_at_the_start_of_a_text(pack, legacy, tokenizer_class):
+def test_tokenizers_that_put_a_space_at_the_start_of_a_text(pack, recipe, legacy, tokenizer_class):
     made = pack("closed", [SUMS], sentencepiece(legacy), tokenizer_class=tokenizer_class)
     assert_ids_are_transformers(made, [SUMS])
     assert written(made) == [["4.<|close|>", "<b>Quatre 🙂<|close|>"]]
+    prepare(plain := recipe(tokenizer=made.tokenizer), workers=1)
+    assert Vocabulary.open(plain.out).agrees_with(Vocabulary.open(made.out))
 
 
 def test_a_tag_that_swallows_spaces_is_still_given(pack):
@@ -137,8 +140,9 @@ def test_a_message_cannot_end_its_own_turn(pack, make):
     assert written(made) == [[f"{forged}<|close|>"]]
 
 
-def test_a_template_still_finds_reasoning_whose_tags_are_special_tokens(pack):
-    made = pack("thinking", [REASONED], special=[*SPECIAL, "<think>", "</think>"])
+@pytest.mark.parametrize("template", ["thinking", "chatml"])
+def test_an_answer_keeps_reasoning_tags_that_are_special_tokens(pack, template):
+    made = pack(template, [REASONED], special=[*SPECIAL, "<think>", "</think>"])
     assert_ids_are_transformers(made, [REASONED])
 
 
@@ -165,7 +169,7 @@ def test_other_layouts_pack_as_the_usual_one(pack):
         {"messages": shared[1:], "system": "Be brief"},
         respelled({"user": "Human", "assistant": "Assistant"}),
     ]
-    rows += [parts, *({"messages": each} for each in (transposed, json.dumps(SUMS), repr(SUMS)))]
+    rows += [parts, *({"messages": each} for each in (transposed, json.dumps(SUMS), repr(SUMS), str(np.array(SUMS))))]
     assert shard_bytes(pack("chatml", rows).out) == shard_bytes(pack("chatml", [SUMS] * len(rows)).out)
 
 
@@ -260,13 +264,18 @@ def test_another_chat_template_is_another_recipe(pack, tmp_path):
             SUMS,
             "never train",
         ),
+        (
+            "moving",
+            [{"role": "prompter", "content": "Why?"}, *SUMS[2:]],
+            "leaves out message 1, whose role is 'prompter'",
+        ),
         ("marked", TOOL_USE, "leaves out the call of the tool add"),
         ("chatml", [{"role": "user", "text": "hi"}], r'line 1: .*not a list of \{"role"'),
         ("chatml", [{"role": "user", "content": [{"type": "image"}]}], "line 1: .*list of text parts"),
         ("chatml", [{"role": "assistant", "content": "a", "weight": 0.5}], "line 1: 'weight' holds 0.5"),
         ("chatml", {"messages": SUMS, "chat_template_kwargs": {"chat_template": "x"}}, "may not set chat_template"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_cannot_be_worked_out_is_refused(pack, template, row, message):
     with pytest.raises(UserError, match=message):

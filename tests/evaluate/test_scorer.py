@@ -10,7 +10,7 @@ from pipeline.evaluate.answers import Stopping, answer
 from pipeline.evaluate.queries import Query, grow_trees, in_batches
 from pipeline.evaluate.scorer import Scorer
 from pipeline.model import LoopState
-from tests.tiny import FIELD, SCHEMES, tiny_model
+from tests.tiny import FIELD, RECENT, SCHEMES, tiny_model
 
 
 def random_queries(seed, count=14, alphabet=3):
@@ -35,9 +35,9 @@ def score(model, queries, loop_counts, greedy=False, **options):
     return {loops: [values[ordered.index(query)] for query in queries] for loops, values in results.items()}
 
 
-@pytest.mark.parametrize("scheme", SCHEMES | FIELD)
+@pytest.mark.parametrize("scheme", SCHEMES | FIELD | RECENT)
 def test_the_sweep_equals_separate_passes_over_each_sequence(scheme):
-    model, queries = tiny_model(**(SCHEMES | FIELD)[scheme]), random_queries(0, count=5)
+    model, queries = tiny_model(**(SCHEMES | FIELD | RECENT)[scheme]), random_queries(0, count=5)
     for loops, found in score(model, queries, [1, 3, 6]).items():
         assert found == pytest.approx([plain_logprob(model, query, loops) for query in queries], abs=1e-4)
 
@@ -118,7 +118,7 @@ def letters(count):
 @pytest.mark.parametrize("scheme", ["history-channel", "i-h-lg", "noise", "huginn", "loop-norm"])
 @pytest.mark.parametrize(("shots", "batch_tokens"), [((), None), (tuple(range(20, 30)), 60)])
 def test_answers_equal_a_plain_loop_over_each_prompt(scheme, shots, batch_tokens):
-    model, rng = tiny_model(**(SCHEMES | FIELD)[scheme]), random.Random(4)
+    model, rng = tiny_model(**(SCHEMES | FIELD | RECENT)[scheme]), random.Random(4)
     prompts = [(*shots, *rng.choices(range(97), k=length)) for length in (7, 6, 4, 4, 1)]
     found = answer(Scorer(model, "fp32", batch_tokens), prompts, Stopping(letters(97), ("a", "b"), 5), [1, 3])
 

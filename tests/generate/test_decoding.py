@@ -10,10 +10,10 @@ from looped_common.errors import UserError
 from pipeline.generate.decoder import Cache, Decoder, cast_for_decoding
 from pipeline.generate.decoding import Decoding, GenerationSettings, choose
 from pipeline.model import Context
-from tests.tiny import FIELD, SCHEMES, random_ids, tiny_model
+from tests.tiny import FIELD, RECENT, SCHEMES, random_ids, tiny_model
 
 PROMPTS = [[5, 9, 2, 40, 7], [11], [3, 80, 61]]
-UNTIMED = [name for name, scheme in SCHEMES.items() if "time" not in scheme and name != "loopformer"]
+UNTIMED = [name for name, scheme in (SCHEMES | RECENT).items() if "time" not in scheme and name != "loopformer"]
 assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
 
 
@@ -25,7 +25,7 @@ def _no_gradients():
 
 def lively(scheme):
     """Untied where possible: a random model with a tied head mostly repeats its last token."""
-    return tiny_model(**{"tie_word_embeddings": False, **(SCHEMES | FIELD)[scheme]})
+    return tiny_model(**{"tie_word_embeddings": False, **(SCHEMES | FIELD | RECENT)[scheme]})
 
 
 def choices(model, prompts, eos_id=None, **settings):
@@ -47,7 +47,7 @@ def uncached_greedy(model, prompt, loops, count):
 
 
 @pytest.mark.parametrize("loops", [1, 6])
-@pytest.mark.parametrize("scheme", SCHEMES | FIELD)
+@pytest.mark.parametrize("scheme", SCHEMES | FIELD | RECENT)
 def test_a_cached_padded_batch_has_the_logits_of_its_rows_alone_and_uncached(scheme, loops):
     model, ids = lively(scheme), random_ids(batch=3, length=9)
     alone = [model(row[None], loops).logits[0] for row in ids]

@@ -18,7 +18,7 @@ from pipeline.train.reference import read_split, train_plainly
 from tests.commands import LOOPED
 from tests.evaluate.test_scorer import plain_logprob, score
 from tests.shards import make_data, tiny_run
-from tests.tiny import FIELD, SCHEMES, random_ids, tiny_model
+from tests.tiny import FIELD, RECENT, SCHEMES, random_ids, tiny_model
 from tests.train.many_cases import launch_cases
 from tests.train.passes import relative_error, training_pass
 from tests.train.test_engine import ACCUMULATE, RATES, STAGES, scheme, stage
@@ -26,7 +26,7 @@ from tests.train.test_engine import ACCUMULATE, RATES, STAGES, scheme, stage
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 GPU = "cuda"
-CASES = SCHEMES | FIELD
+CASES = SCHEMES | FIELD | RECENT
 FAST_KERNELS = {"head_dim": 64}  # a head size that cuDNN, flash and flex attention all take
 LENGTH = 256
 EXACT = {"train.precision": "fp32", "train.compile": False}

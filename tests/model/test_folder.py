@@ -98,7 +98,7 @@ def test_a_model_saved_in_bf16_loads_in_fp32(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3}, "format version 3 is newer"),
+        ({"format_version": 4}, "format version 4 is newer"),
         ({"format_version": None}, "not a Looped model; `looped import`"),
         ({"histroy": "dense"}, r"config\.json: .*histroy"),
         ({"layout": "4"}, r"config\.json: model\.layout"),

@@ -168,7 +168,10 @@ def test_a_pretrained_model_takes_on_a_template_with_new_special_tokens(capsys):
 
 @pytest.mark.slow
 def test_smollm2_instruct_packs_chats_and_scores_as_in_transformers(task_data, capsys):
-    name, messages = "HuggingFaceTB/SmolLM2-135M-Instruct", turns("Hi", "Hello!", "What is the capital of France?")
+    name, messages = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        turns("Hi:\n\n1. you", "Hello!", "What is the capital of France?"),
+    )
     assert looped("import", name, "model") == 0
     tokenizer, expected = answer_of_transformers(name, messages, max_new_tokens=40)
     completion = TextGenerator("model").chat(messages)

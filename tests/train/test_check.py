@@ -7,7 +7,7 @@ import pytest
 from pipeline.train.check import run_checks
 from pipeline.train.config import build_config
 from tests.commands import looped
-from tests.tiny import FIELD, SCHEMES
+from tests.tiny import FIELD, RECENT, SCHEMES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SCHEME = """import torch
@@ -92,12 +92,12 @@ def test_another_parts_fault_is_found(fault, tmp_path):
     assert_found(fault, key, "from pipeline.extend import *\n" + source, tmp_path)
 
 
-@pytest.mark.parametrize("name", [*FIELD, "i-h-adaln", "noise", "loopformer", "huginn"])
+@pytest.mark.parametrize("name", [*FIELD, *RECENT, "i-h-adaln", "noise", "loopformer", "huginn"])
 def test_built_in_settings_pass(name):
     objective = "exit_gate" if name.startswith("ouro") else "final"
-    found = findings({"model": (SCHEMES | FIELD)[name], "train.objective": objective})
+    found = findings({"model": (SCHEMES | FIELD | RECENT)[name], "train.objective": objective})
     assert [each for each in found.values() if each.verdict == "FAIL"] == []
-    assert found["start"].detail.startswith("It starts as") == (name == "i-h-adaln")
+    assert found["start"].detail.startswith("It starts as") == (name in ("i-h-adaln", "window"))
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
@@ -105,7 +105,7 @@ def test_each_example_is_short_and_passes_the_command_in_its_docstring(path, mon
     monkeypatch.chdir(EXAMPLES.parent)
     lines = path.read_text().splitlines()
     assert len(lines) < 40 and looped(*lines[2].split()[1:], "model.layout=1x3") == 0
-    assert "It starts as BaseLoop" in capsys.readouterr().out
+    assert ("It starts as BaseLoop" in capsys.readouterr().out) == (path.stem != "depth_attention")
 
 
 def test_a_fault_fails_the_command(capsys):

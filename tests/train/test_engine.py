@@ -18,7 +18,7 @@ from pipeline.train.config import build_config
 from pipeline.train.reference import read_split, train_plainly
 from tests.data_prep.file_server import FileServer
 from tests.shards import make_answers, make_data, tiny_run
-from tests.tiny import FIELD, SCHEMES, tiny_model
+from tests.tiny import FIELD, RECENT, SCHEMES, tiny_model
 from tests.train.many_cases import launch_cases
 
 STAGES = (0, 1, 2, 3)
@@ -27,7 +27,7 @@ RATES = [3e-3 * factor for factor in (1 / 2, 1, 1, 1, 2 / 3, 1 / 3)]
 
 
 def scheme(name, **changes):
-    return {f"model.{key}": value for key, value in (SCHEMES | FIELD)[name].items()} | changes
+    return {f"model.{key}": value for key, value in (SCHEMES | FIELD | RECENT)[name].items()} | changes
 
 
 def stage(number, **changes):
@@ -72,6 +72,7 @@ KNOBS = {"train.objective": "every_loop", "train.loop_weights": "linear", "train
 KNOBS |= {"optim.schedule": "cosine", "optim.final_lr": 0.1, "optim.groups": GROUPS, "model.tie_word_embeddings": False}
 # Two steps of warm-up, and a cosine from 1 to 0.1 over the other four.
 COSINE = [3e-3 * factor for factor in (1 / 2, 1, 1, 0.868198, 0.55, 0.231802)]
+MANY_EXPERTS = {"count": 32, "active": 2, "width": 8, "balance_weight": 0.1}
 GATED = {"train.objective": "exit_gate"}
 RECIPES = {
     **{
@@ -81,6 +82,14 @@ RECIPES = {
     **{f"ouro-stage{n}": scheme("ouro", **stage(n, **GATED, **MIXED)) for n in STAGES},
     **{f"{name}-stage2": scheme(name, **stage(2)) for name in FIELD if not name.startswith("ouro")},
     "ouro-h-adaln-stage2": scheme("ouro-h-adaln", **stage(2, **GATED)),
+    # Of 32 experts a rank picks only some, and its sequences hold different amounts of padding.
+    **{
+        f"experts-stage{n}": stage(n, **MIXED, **(ACCUMULATE if n < 3 else {}), **{"model.experts": MANY_EXPERTS})
+        for n in STAGES
+    },
+    "experts-recomputed": scheme("experts", **stage(2, **{"train.recompute": "loop", "data.mask_documents": True})),
+    "lanes-stage3": scheme("lanes", **stage(3)),
+    "dory-stage3": scheme("dory", **stage(3, **{"data.mask_documents": True})),
     "parcae-stage3": scheme("parcae", **stage(3)),
     "gated": {"plugins": [str(EXAMPLES / "gated.py")], "model.initial": "gated", "model.options.gate_bias": -1},
     "loop-lora": {"plugins": [str(EXAMPLES / "loop_lora.py")], "model.variant": "loop_lora", "train.zero_stage": 3},

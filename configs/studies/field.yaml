@@ -13,4 +13,8 @@ arms:
   - {name: Loop norm, model.loop_norm: true}
   - {name: Parcae, model.initial: parcae}
   - {name: Residual scaling, model.residual_scale: inverse_k}
+  - {name: Lanes, model.lanes: 2}
+  - {name: Experts, model.experts: {count: 8, active: 2}}
+  - {name: Dory, model.variant: dory}
+  - {name: Depth attention, plugins: [../../examples/depth_attention.py], model.variant: depth_attention}
 baseline: BaseLoop

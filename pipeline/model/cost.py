@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -145,12 +145,13 @@ def _made_up(like: Tensor, shape: Sequence[int]) -> Tensor:
 class _Counter:
     """Counts multiply-adds, and computes no product: each gives random numbers of the right shape."""
 
+    _known: ClassVar[dict[Any, float]] = {}  # by kind of block
+
     def __init__(self, model: LoopedLM, seq_len: int) -> None:
         self.model, self.seq_len = model, seq_len
         self.window: int | None = None
         self.macs = self._in_blocks = 0.0
         self.passes: list[list[int]] = []
-        self._known: dict[Any, float] = {}
 
     def stages(self, rows: int, length: int, loops: int) -> list[tuple[float, float]]:
         """The running totals inside and outside the blocks: after the prelude, after each loop, and after the coda."""
@@ -180,13 +181,15 @@ class _Counter:
         if site.part == "core":
             self.passes[-1].append(site.layer)
         # Looped's own blocks cost the same in every loop, so one run of each kind is enough.
-        kind = (self.window, x.shape, *(each.shape for each in block.parameters()))
-        if self.model.config.plugins or kind not in self._known:
-            before, x = self.macs, run(x)
-            self._known[kind] = self.macs - before
-        else:
+        config, before = self.model.config, self.macs
+        sizes = (self.window, self.seq_len, config.head_dim, x.shape, *(each.shape for each in block.parameters()))
+        kind = None if config.plugins else (type(block), str(config.extensions), *sizes)
+        if kind in self._known:
             self.macs += self._known[kind]
-        self._in_blocks, self.window = self._in_blocks + self._known[kind], None
+        else:
+            x = run(x)
+            self._known.update({kind: self.macs - before} if kind else {})
+        self._in_blocks, self.window = self._in_blocks + self.macs - before, None
         return x
 
 

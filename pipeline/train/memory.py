@@ -187,6 +187,7 @@ def _activations(model: LoopedLM, config: RunConfig, tokens: int, seq_len: int, 
         block += (2 if is_fusable(widths) else 4) * state + size * (size < _FP32) * matrices
         block += tokens * (queries + keys) * (size if compiled else _FP32) * widths.qk_norm
         block += 0 if compiled else tokens * size * inner
+        block += 2 * tokens * size * queries * (widths.variant == "dory")  # the output gate, and what it passes
     if size == _FP32 and device == "cuda":  # the kernel for fp32 takes no grouped heads
         block += 2 * tokens * size * (queries - keys)
     if config.data.mask_documents and not (compiled and device == "cuda"):  # attention keeps a dense mask

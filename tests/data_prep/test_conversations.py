@@ -258,7 +258,7 @@ def test_another_chat_template_is_another_recipe(pack, tmp_path):
         ("{{ raise_exception('no system role') }}", SUMS, r"chats.jsonl: .*'Be brief'.* refuses it \(no system role"),
         ("{{ messages.__class__.__name__ }}", SUMS, "refuses.*unsafe"),
         ("{{ messages.pop() }}", SUMS, "refuses.*unsafe"),
-        ("{{ messages[0].content }}", SUMS, "does not write the answer"),
+        ("{{ messages[0].content }}", turns("a", "b"), "does not write the answer"),
         (
             TEMPLATES["chatml"].replace("{% if add_generation_prompt %}", "{% if add_generation_prompt %}Well: "),
             SUMS,

@@ -91,5 +91,37 @@ HIDDEN_STATE = {
     "in a global": "KEPT[state.loop] = x; earlier = KEPT[0]",
     "in its carry, in place": "state.carry.append(x); earlier = sum(state.carry)",
 }
+HIDDEN_STATE["in a list, with a weight for each"] = (
+    "KEPT[0] = [*KEPT[0], x] if state.loop else [x]; earlier = torch.stack(KEPT[0], -1) @ torch.ones(state.loop + 1)"
+)
 HIDDEN_STATE = {name: _STATEFUL.format(line) for name, line in HIDDEN_STATE.items()}
 UNREAD_STATE = _STATEFUL.format("self.last = earlier = x")
+
+# Its attention is written out, with a constant that it keeps, and knows nothing of windows.
+OWN_ATTENTION = """
+import functools
+import torch
+from pipeline.extend import *
+
+GIVEN = {}
+
+
+@functools.cache
+def projector(width):
+    return torch.eye(width)[:, :4] @ torch.eye(width)[:4]
+
+
+class Own(Block):
+    def forward(self, x, inputs, modulation):
+        x = x + 0.1 * GIVEN.get("input", x)
+        return x + self.mlp((x @ x.mT).tril().tanh() @ x @ projector(x.shape[-1]))
+
+
+@VARIANTS.add("dory")
+class Mine(Variant):
+    block = Own
+
+    def loop(self, x, state, core):
+        GIVEN["input"] = x
+        return core(x)
+"""

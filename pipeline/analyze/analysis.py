@@ -116,7 +116,7 @@ class Analysis:
     @cached_property
     def blocks(self) -> ExecutedBlocks:
         layout, passes = Layout.parse(self.record["model_config"]["layout"]), self.record.get("passes", ())
-        return ExecutedBlocks(replace(layout, passes=tuple(map(tuple, passes))), self.record["loops"])
+        return ExecutedBlocks(layout.with_passes(passes), self.record["loops"])
 
     @property
     def sample(self) -> tuple[str, int, bool]:

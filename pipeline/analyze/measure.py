@@ -88,7 +88,7 @@ def measure(model: LoopedLM, heldout: HeldOut, loops: int, precision: Precision,
     """The sequences are shared out over the ranks. Every rank returns them all, in order."""
     mine = ranks.share(range(len(heldout)))
     batch_size = max(TOKENS_AT_ONCE // heldout.seq_len, 1)
-    blocks = as_run(model.config, loops).executed_depth(loops)
+    blocks = as_run(model.config).executed_depth(loops)
     label = "Block pairs" if ranks.size == 1 else f"Block pairs on rank 0 of {ranks.size}"
     rows: Measurements = {}
     with Progress(label, len(mine) * blocks * (blocks - 1) // 2, quiet=not ranks.is_main) as progress:

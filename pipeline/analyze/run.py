@@ -86,7 +86,7 @@ def analyze(request: AnalysisRequest) -> Analysis | None:
         # Load the model even if the measurements exist: only its probe can tell whether the code has changed.
         model = load_measured(folder, record, request, quiet=not ranks.is_main)
         record["changed_code"] = model.changed_code
-        record["passes"] = as_run(model.config, record["loops"]).passes
+        record["passes"] = as_run(model.config).passes
         if is_stored := ranks.from_main(partial(holds_measurements, request.out, record)):
             measurements = load_file(request.out / MEASUREMENTS) if ranks.is_main else {}
         else:

@@ -167,6 +167,9 @@ def _stock(source: Pretrained) -> dict[str, Any]:
         raise UserError(f"{source.name}: has modelling code of its own (auto_map), which Looped cannot follow")
     kind, stock = source.settings["model_type"], _parse(source, source.settings)
     keys = _sizes(stock) | _rope(source, stock) | _windows(source, stock) | _STOCK[kind]
+    if (scaling := keys["rope_scaling"] or {}).get("rope_type") == "yarn":  # configs often keep the original length
+        reach = int(scaling["factor"] * scaling["original_max_position_embeddings"])
+        keys["max_position_embeddings"] = max(keys["max_position_embeddings"], reach)
     if kind == "qwen3_moe" and stock.num_experts:
         layers = range(stock.num_hidden_layers)
         dense = [at for at in layers if at in stock.mlp_only_layers or (at + 1) % stock.decoder_sparse_step]
@@ -231,7 +234,10 @@ def _parse(source: Pretrained, settings: Mapping[str, Any]) -> Any:
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig
 
-    _require(source, _ONLY_VALUE)
+    ignored = (
+        ("attention_bias", "mlp_bias") if settings["model_type"] == "qwen2" else ()
+    )  # transformers ignores them too
+    _require(source, {key: only for key, only in _ONLY_VALUE.items() if key not in ignored})
     try:
         stock = AutoConfig.for_model(**settings)
     except (StrictDataclassError, ValueError, TypeError, KeyError) as error:

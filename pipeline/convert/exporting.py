@@ -109,11 +109,10 @@ def _wrapper_config(config: ModelConfig, loops: int) -> dict[str, Any]:
 
 def _copy_code(folder: Path, plugins: Sequence[Plugin]) -> None:
     """Copy the model's files as they are, and the wrapper with its imports pointed at them."""
-    wrapper = _with_relative_imports(WRAPPER) + "\n\n# These files register their parts when they are imported.\n"
+    wrapper = _with_relative_imports(WRAPPER) + "\n\n# Some of these files register parts when they are imported.\n"
     for path in sorted(Path(pipeline.model.__file__).parent.glob("[!_]*.py")):
         shutil.copyfile(path, folder / path.name)
-        if re.search(r"(?m)^@[A-Z]+\.add\(", path.read_text(encoding="utf-8")):
-            wrapper += f"from .{path.stem} import __name__ as _\n"
+        wrapper += f"from .{path.stem} import __name__ as _\n"
     if plugins:
         # Embed plugins as text: transformers refuses a file that imports Looped, and save_pretrained copies no folders.
         calls = "".join(f"\n\nrun_plugin({plugin.name!r}, {_literal(plugin.source)})\n" for plugin in plugins)

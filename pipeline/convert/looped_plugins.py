@@ -1,25 +1,12 @@
 """The plugins that this model needs, whose text is at the end, and a stub of the Looped package that they import."""
 
 import builtins
-from importlib import import_module
+import sys
 from types import ModuleType
 from typing import Any
 
 from pipeline.model.registry import Plugin, Registry
 
-_MODEL_FILES = (
-    "auxiliary",
-    "block",
-    "conditioning",
-    "config",
-    "errors",
-    "layout",
-    "looped_lm",
-    "registry",
-    "rope",
-    "state",
-    "variants",
-)
 # A file may also define parts of training, which an export never runs.
 _IDLE_REGISTRIES = ("GENERATORS", "OBJECTIVES", "OPTIMIZERS", "SCHEDULES")
 _IDLE_CLASSES = ("Batch", "DataGenerator", "Objective", "Optimizer", "Schedule")
@@ -31,7 +18,9 @@ class _IdleRegistry(Registry):
 
 
 def _stand_ins() -> dict[str, ModuleType]:
-    files = {name: import_module(f".{name}", __package__) for name in _MODEL_FILES}
+    # The wrapper has imported all the model's files by now.
+    loaded = {key.rpartition(".")[2]: file for key, file in sys.modules.items() if key.startswith(f"{__package__}.")}
+    files = {name: file for name, file in loaded.items() if name not in ("looped_plugins", "modeling_looped")}
     names = {key: value for file in files.values() for key, value in vars(file).items() if not key.startswith("_")}
     names |= {name: _IdleRegistry(name) for name in _IDLE_REGISTRIES}
     names |= {name: type(name, (), {}) for name in _IDLE_CLASSES}

@@ -76,7 +76,7 @@ def _batch_size(scorer: Scorer, depths: Sequence[Depth], length: int) -> int:
     """The most rows whose cache fits in a third of a GPU's memory."""
     config, device = scorer.model.config, scorer.device
     counts = [depth for depth in depths if isinstance(depth, int)] or range(1, config.shape.loops + 1)
-    layout = as_run(config, max(counts))
+    layout = as_run(config)
     blocks = layout.executed_depth(max(counts)) + (len(counts) - 1) * layout.coda
     width = 2 if resolve_precision(scorer.precision, device) == "bf16" else 4
     room = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else _CPU_CACHE_BYTES

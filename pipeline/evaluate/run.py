@@ -245,7 +245,7 @@ def _write(
     request: EvalRequest, model: ModelFolder, plan: Plan, results: Results, record: dict[str, Any], fresh: set[Path]
 ) -> list[Score]:
     """`fresh` has the folders that this command wrote."""
-    out, layout = request.out, as_run(model.config, max(*plan.loop_counts, model.config.shape.loops))
+    out, layout = request.out, as_run(model.config)
     # An earlier evaluation's files must not pass for this one's.
     for name in (RECORD, *_RESULTS, *_EXTRAS):
         (out / name).unlink(missing_ok=True)

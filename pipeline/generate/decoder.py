@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 
 from pipeline.inference.depths import Depth, Exit, ReadOut, read_outs
 from pipeline.model import Context, Layout, LoopedLM, Site
-from pipeline.model.block import Head, Linear, RMSNorm, hidden_matrices
+from pipeline.model.block import Head, Linear, RMSNorm
 from pipeline.model.cost import as_run
+from pipeline.model.experts import MixtureOfExperts
 from pipeline.model.state import Part
 from pipeline.runtime.devices import Precision, expect_changing_shapes, forbid_tf32, resolve_precision
 
@@ -142,7 +144,7 @@ class Decoder:
         self, tokens: Sequence[int], starts: Sequence[int], threshold: float, min_loops: int
     ) -> tuple[Tensor, list[int]]:
         """One token a row, looped until KL(p_ℓ ‖ p_{ℓ−1}) < `threshold`. Returns the logits and each row's loops."""
-        cache = ExitingCache(self.cache, as_run(self.model.config, self.loops), self.loops)
+        cache = ExitingCache(self.cache, self._layout, self.loops)
         input_ids = self._upload(tokens)[:, None]
         state = self.model.embed(input_ids, self.loops, replace(self._context(starts, 1), cache=cache))
         state = self.model.unroll(state, min(min_loops - 1, self.loops))
@@ -157,6 +159,10 @@ class Decoder:
             logits = torch.where(left[:, None], previous, logits)
             cache.left = left = left | (_divergence(logits, previous) < threshold)
         return logits, used.tolist()
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return as_run(self.model.config)
 
     def _read_out(self, tokens: Tokens, starts: Sequence[int]) -> ReadOut:
         input_ids = self._pad(tokens)
@@ -206,9 +212,8 @@ def cast_for_decoding(model: LoopedLM, precision: Precision) -> LoopedLM:
 def _round_matrix(module: nn.Module) -> None:
     # A CPU's head multiplies in fp32, so it would widen a rounded matrix again for every token.
     names = ["weight"] if isinstance(module, Head) and module.weight.is_cuda else []
-    for name, parameter in module.named_parameters(recurse=False):
-        is_stack = parameter.ndim == 3 and any(parameter is each for each in hidden_matrices(module))
-        names += [name] if type(module) is Linear or is_stack else []
+    for name, _ in module.named_parameters(recurse=False):
+        names += [name] if type(module) is Linear or type(module) is MixtureOfExperts else []
     for name in names:  # new parameters, so that an embedding tied to the head is not rounded with it
         setattr(module, name, nn.Parameter(module.get_parameter(name).detach().bfloat16()))
 

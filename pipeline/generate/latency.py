@@ -116,7 +116,7 @@ def _measure(
         rows.append(
             Latency(
                 loops=loops,
-                depth=as_run(model.config, loops).executed_depth(loops),
+                depth=as_run(model.config).executed_depth(loops),
                 prefill_ms=statistics.median(prefill),
                 decode_ms=statistics.median(decode),
                 tokens_per_second=1000 * request.batch / statistics.median(decode),

@@ -76,12 +76,15 @@ def _within(documents: Tensor, sparse: bool, windows: Collection[int | None]) ->
 
         return create_block_mask(may_look, len(documents), None, length, length, documents.device)
 
+    def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Any:
+        return flex_attention(q, k, v, block_mask=masks[window], enable_gqa=True)
+
     length = documents.shape[1]
     masks: dict[int | None, Any] = {window: mask_for(window) for window in windows}
-    return lambda q, k, v, window: flex_attention(q, k, v, block_mask=masks[window], enable_gqa=True)
+    return attend
 
 
-def _attend_in_strips(documents: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+def _attend_in_strips(documents: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
     """A strip of queries at a time, so that no mask is larger than the queries, however long the sequences are."""
     rows, strips = max(q.shape[1] * q.shape[3] // 4, 1), []
     for start in range(0, q.shape[2], rows):

@@ -62,9 +62,9 @@ def _sequence_means(name: str, values: Tensor) -> Tensor:
     if values.ndim < 2:
         raise ModelError(f"{name}: give a value for each token, as [batch, length], not {list(values.shape)}")
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    if _open.is_padding is None:
+    if _open.is_padding is None or values.shape[:2] != _open.is_padding[:, -values.shape[1] :].shape:
         return values.mean(1)
-    is_real = (~_open.is_padding).view(*values.shape[:2], *[1] * (values.ndim - 2))
+    is_real = ~_open.is_padding[:, -values.shape[1] :].reshape(*values.shape[:2], *[1] * (values.ndim - 2))
     return values.where(is_real, 0).sum(1) / is_real.sum(1).clamp(min=1)
 
 
@@ -96,7 +96,7 @@ def summarize(notes: list[Note]) -> tuple[Tensor | None, dict[str, Tensor]]:
         groups[f"{note.name}/{note.place}" if note.weight is None and note.place else note.name].append(note)
     losses, logged = [], dict[str, Tensor]()
     for name, (first, *others) in groups.items():
-        if any((each.weight, each.combine) != (first.weight, first.combine) for each in others):
+        if len({(each.weight, getattr(each.combine, "__code__", each.combine)) for each in (first, *others)}) > 1:
             raise ModelError(f"{name}: is reported with different weights or functions; give each its own name")
         means = torch.stack([each.means for each in (first, *others)]).mean(0)
         mean = (first.combine(means) if first.combine else means).mean(0)

@@ -50,9 +50,6 @@ class Head(Linear):
         """A factor for each token's logit. It is all that a subclass may change, as training never calls `forward`."""
         return None
 
-    def matrix(self) -> Tensor:
-        return self.weight if (scales := self.scales()) is None else self.weight * scales[:, None]
-
     def forward(self, x: Tensor) -> Tensor:
         logits = exact_logits(x, self.weight)
         return logits if (scales := self.scales()) is None else logits * scales
@@ -128,6 +125,7 @@ class AttentionInputs(NamedTuple):
     remember: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None
     loop: int = 0  # loops completed so far. A block that reads it is compiled once for each value
     window: Window | None = None
+    carry: Any = None  # the variant's, as the loop began
 
 
 class Attention(nn.Module):

@@ -141,7 +141,9 @@ class ModelConfig(metaclass=_TakesExtensions):
         """`keys` as the fields take them, with all that are no field under `extensions`."""
         own = {key: value for key, value in keys.items() if key in cls.__dataclass_fields__}
         others = {key: value for key, value in keys.items() if key not in own}
-        return own | {"extensions": {**own.get("extensions", {}), **others}}
+        if not isinstance(given := own.get("extensions", {}), Mapping):
+            raise ModelError(f"model.extensions: takes keys of its own, not {given!r}")
+        return own | {"extensions": {**given, **others}}
 
     def part(self, key: str) -> Any:
         """The class that `variant`, `initial`, `history` or `time` names, or None."""
@@ -211,7 +213,9 @@ class ModelConfig(metaclass=_TakesExtensions):
     def _settle_declared_keys(self) -> None:
         known = EXTENSIONS.parts(self.plugins)
         check_known("model", self.extensions, [*(key.name for key in fields(self) if key.name != "extensions"), *known])
-        given = {name: self.extensions[name] for name in sorted(self.extensions) if self.extensions[name] is not None}
+        given = {
+            name: value for name, value in sorted(self.extensions.items()) if value is not None and value is not False
+        }
         settled = {name: known[name].settle(f"model.{name}", value) for name, value in given.items()}
         object.__setattr__(self, "extensions", {name: value for name, value in settled.items() if value is not None})
         self._keep_needed_plugins()

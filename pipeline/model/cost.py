@@ -1,11 +1,11 @@
-"""Parameter and FLOP counts. The FLOPs are those of the products that a trial pass runs, on shapes alone."""
+"""Parameter and FLOP counts. The FLOPs are those of the products that a trial pass over a few tokens runs."""
 
 import json
+import operator
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,12 +17,14 @@ from torch.utils.flop_counter import flop_registry
 
 from .block import hidden_matrices
 from .config import ModelConfig
+from .errors import ModelError
 from .layout import MAX_LOOPS, Layout, continued
 from .looped_lm import LoopedLM
 from .state import Context, Site
 
-_TOKENS_WITH_VALUES = 32
-_DRAWN_ELEMENTS = 2**20
+_TOKENS = 16
+_DRAWN_ELEMENTS = 2**16
+_BATCHED = 1
 
 
 def count_parameters(*modules: nn.Module) -> int:
@@ -60,7 +62,7 @@ class Cost:
             prelude=work.prelude,
             loops=work.loops,
             read_out=work.read_out + model.config.hidden_size * model.config.vocab_size,
-            passes=[] if all(each == [*range(model.layout.core)] for each in work.passes) else work.passes,
+            passes=work.passes,
         )
 
     def forward_flops(self, loops: int, read_outs: int = 1) -> int:
@@ -68,68 +70,78 @@ class Cost:
         later = sum(continued(self.loops, loop) for loop in range(len(self.loops), loops))
         return 2 * (self.prelude + sum(self.loops[:loops]) + later + read_outs * self.read_out)
 
-    def with_passes(self, layout: Layout) -> Layout:
-        return replace(layout, passes=tuple(map(tuple, self.passes)))
-
 
 def forward_flops_per_token(model: LoopedLM, seq_len: int, loops: int | None = None) -> int:
     return Cost.of(model, seq_len).forward_flops(model.layout.loops if loops is None else loops)
 
 
-def as_run(config: ModelConfig, loops: int) -> Layout:
-    """The layout, with the layers that each of so many loops really runs. Only a plugin changes those."""
-    if not config.plugins:
-        return config.shape
-    passes = _work_of(json.dumps(config.as_dict()), _TOKENS_WITH_VALUES, loops).passes
-    is_usual = all(each == [*range(config.shape.core)] for each in passes)
-    return config.shape if is_usual else replace(config.shape, passes=tuple(map(tuple, passes)))
+def as_run(config: ModelConfig) -> Layout:
+    """The layout, with the layers that each loop really runs. Only a plugin changes those."""
+    return config.shape.with_passes(_work_of(json.dumps(config.as_dict()), _TOKENS).passes if config.plugins else ())
 
 
 class _Work(NamedTuple):
     prelude: int
     loops: list[int]
     read_out: int  # without the head
-    passes: list[list[int]]
+    passes: list[list[int]]  # empty if each loop runs each layer once
 
 
 @cache
 @torch.inference_mode(False)  # under it, products would reach the counter before torch takes them apart
-def _work_of(settings: str, seq_len: int, loops: int | None = None) -> _Work:
-    model = skeleton(config := ModelConfig(**json.loads(settings))).eval()
-    if loops is None and any(getattr(adapter, "is_time_conditioned", False) for adapter in model.adapters):
-        loops = config.shape.loops  # its loops depend on how many there are
-    # By default, far enough for every lag of the history to be in use, and for a cycle to show.
-    loops = loops or min(max(3 * config.shape.loops, 2 * config.history_window + 4), MAX_LOOPS)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+def _work_of(settings: str, seq_len: int) -> _Work:
+    model = skeleton(config := ModelConfig(**json.loads(settings))).train()
+    # Far enough for every lag of the history to be in use, and for a cycle to show.
+    loops = min(max(3 * config.shape.loops, 2 * config.history_window + 4), MAX_LOOPS)
+    with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
         torch.default_generator.manual_seed(0)
         try:
-            return _per_token(model, seq_len, seq_len, loops)
-        except Exception:  # shapes do not suffice where they depend on values, as when tokens are routed by a mask
-            model.to_empty(device="cpu")  # large matrices stay untouched, and so take no memory
-        try:
-            for parameter in model.parameters():
-                if parameter.numel() < _DRAWN_ELEMENTS:
-                    parameter.normal_()
-            return _per_token(model, _TOKENS_WITH_VALUES, seq_len, loops)
+            work = _per_token(_hollow(model), seq_len, loops)
+            at_horizon = _Trial(model, seq_len, 1, _TOKENS, config.shape.loops).passes if config.plugins else []
         except Exception as error:
             warnings.warn(
                 f"the model cannot run on a CPU ({error!r}), so each matrix counts as used once", stacklevel=1
             )
             return _by_size(model, seq_len)
+    if at_horizon != work.passes[: len(at_horizon)]:
+        raise ModelError("which layers a loop runs may depend on state.loop, but not on how many loops are planned")
+    return work._replace(passes=[]) if all(each == [*range(config.shape.core)] for each in work.passes) else work
 
 
-def _per_token(model: LoopedLM, length: int, seq_len: int, loops: int) -> _Work:
+def _hollow(model: LoopedLM) -> LoopedLM:
+    """Give a skeleton values: random ones where they are few, and elsewhere one number that takes no memory."""
+    weights = {
+        name: torch.randn(each.shape if each.numel() < _DRAWN_ELEMENTS else ()).expand(each.shape)
+        for name, each in model.named_parameters()
+    }
+    model.load_state_dict(weights, strict=False, assign=True)
+    model.tie_head()
+    return model
+
+
+def _per_token(model: LoopedLM, seq_len: int, loops: int) -> _Work:
     """What one more sequence adds. Work that all sequences share, such as a time gate's, does not count."""
-    one, two = (_Counter(model, seq_len) for _ in range(2))
-    totals = zip(one.stages(1, length, loops), two.stages(2, length, loops), strict=True)
-    added = [(0, 0), *((in_blocks - a, outside - b) for (a, b), (in_blocks, outside) in totals)]
-    stages = [[round((now - before) / length) for before, now in zip(*pair, strict=True)] for pair in pairwise(added)]
-    declared = sum(adapter.macs_per_token() for adapter in model.adapters)
-    by_loop = [in_blocks + max(outside, declared) for in_blocks, outside in stages[1:-1]]
-    return _Work(sum(stages[0]), by_loop, sum(stages[-1]), two.passes[: len(by_loop)])
+    length = min(_TOKENS, seq_len)
+    one, two = (_Trial(model, seq_len, rows, length, loops) for rows in (1, 2))
+    macs = (two.macs - one.macs) / length
+    if macs[..., _BATCHED].any():  # attention that is written out as products grows with the sequence
+        longer = (_Trial(model, seq_len, 1, 2 * length, loops).macs - (2 * one.macs - two.macs)) / (2 * length)
+        macs[..., _BATCHED] += (longer - macs)[..., _BATCHED].clamp(min=0) * (seq_len - length) / length
+    prelude, *in_loops, read_out = macs.sum(-1).round().long().tolist()
+    by_loop = [in_blocks + max(outside, _declared(model, loop)) for loop, (outside, in_blocks) in enumerate(in_loops)]
+    return _Work(sum(prelude), by_loop, sum(read_out), two.passes)
+
+
+def _declared(model: LoopedLM, loop: int) -> int:
+    """The adapters' own count for a loop. That of history is for its whole window."""
+    window, history = model.config.history_window, model.history
+    lags = 0 if history is None else history.macs_per_token() // window * min(window, max(loop - 1, 0))
+    return lags + sum(adapter.macs_per_token() for adapter in model.adapters if adapter is not history)
 
 
 def _by_size(model: LoopedLM, seq_len: int) -> _Work:
+    """An estimate, for a plugin that runs only on a GPU."""
+
     def macs(blocks: nn.ModuleList) -> int:
         attention = model.config.num_attention_heads * model.config.head_dim * seq_len
         return sum(matrix.numel() for matrix in hidden_matrices(*blocks)) + len(blocks) * attention
@@ -138,94 +150,99 @@ def _by_size(model: LoopedLM, seq_len: int) -> _Work:
     return _Work(macs(model.prelude), [macs(model.core) + sum(sizes)], macs(model.coda), [])
 
 
-def _made_up(like: Tensor, shape: Sequence[int]) -> Tensor:
-    return like.new_empty(shape) if like.is_meta else like.new_empty(shape).normal_()
+class _Trial:
+    """One pass over a few tokens. `macs` is [stage, whether in a block, whether in a batched product].
 
+    The stages are the prelude, each loop, and the read-out.
+    """
 
-class _Counter:
-    """Counts multiply-adds, and computes no product: each gives random numbers of the right shape."""
+    _known: ClassVar[dict[Any, list[float]]] = {}  # by kind of block
 
-    _known: ClassVar[dict[Any, float]] = {}  # by kind of block
-
-    def __init__(self, model: LoopedLM, seq_len: int) -> None:
-        self.model, self.seq_len = model, seq_len
+    def __init__(self, model: LoopedLM, seq_len: int, rows: int, length: int, loops: int) -> None:
+        self.model, self.seq_len, self.length = model, seq_len, length
         self.window: int | None = None
-        self.macs = self._in_blocks = 0.0
         self.passes: list[list[int]] = []
-
-    def stages(self, rows: int, length: int, loops: int) -> list[tuple[float, float]]:
-        """The running totals inside and outside the blocks: after the prelude, after each loop, and after the coda."""
+        self._stages: list[list[list[float]]] = []
+        self._is_in_block = False
+        ids = torch.randint(model.config.vocab_size, (rows, length))
         with _Attention(self), _Products(self):
-            ids = torch.randint(self.model.config.vocab_size, (rows, length), device=self.model.lm_head.weight.device)
-            return [(self._in_blocks, self.macs - self._in_blocks) for _ in self._run(ids, loops)]
+            self._run(ids, loops)
+        self.macs = torch.tensor(self._stages, dtype=torch.float64)
 
-    def _run(self, ids: Tensor, loops: int) -> Iterator[object]:
+    def add(self, macs: float, is_batched: bool = False) -> None:
+        self._stages[-1][self._is_in_block][is_batched] += macs
+
+    def _stage(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self._stages.append([[0.0, 0.0], [0.0, 0.0]])
+        return function(*arguments)
+
+    def _run(self, ids: Tensor, loops: int) -> None:
         model, horizon = self.model, self.model.layout.loops
-        yield (state := model.embed(ids, loops, Context(tap=self._tap)))
-        read = state
+        state = at_horizon = self._stage(model.embed, ids, loops, Context(tap=self._tap))
         for loop in range(loops):
-            before = self.macs, self._in_blocks
             self.passes.append([])
             try:
-                yield (state := model.step(state))
+                state = self._stage(model.step, state)
             except Exception:
                 if loop < horizon:
                     raise
-                self.macs, self._in_blocks = before
-                break  # a plugin may have parameters for only K loops
-            read = state if loop < horizon else read
-        yield model.read_out(read)
+                del self.passes[-1], self._stages[-1]  # a plugin may have parameters for only K loops
+                break
+            at_horizon = state if loop < horizon else at_horizon
+        self._stage(model.read_out, at_horizon)
 
     def _tap(self, site: Site, x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
-        block, self.window = getattr(self.model, site.part)[site.layer], self.model.window_of(site.part, site.layer)
+        block, config = getattr(self.model, site.part)[site.layer], self.model.config
         if site.part == "core":
             self.passes[-1].append(site.layer)
+        self.window, self._is_in_block = self.model.window_of(site.part, site.layer), True
         # Looped's own blocks cost the same in every loop, so one run of each kind is enough.
-        config, before = self.model.config, self.macs
         sizes = (self.window, self.seq_len, config.head_dim, x.shape, *(each.shape for each in block.parameters()))
-        kind = None if config.plugins else (type(block), str(config.extensions), *sizes)
-        if kind in self._known:
-            self.macs += self._known[kind]
+        kind, counts = (type(block), str(config.extensions), *sizes), self._stages[-1][True]
+        if config.plugins or kind not in self._known:
+            before, x = counts[:], run(x)
+            if not config.plugins:
+                self._known[kind] = list(map(operator.sub, counts, before))
         else:
-            x = run(x)
-            self._known.update({kind: self.macs - before} if kind else {})
-        self._in_blocks, self.window = self._in_blocks + self.macs - before, None
+            counts[:] = map(operator.add, counts, self._known[kind])
+        self.window, self._is_in_block = None, False
         return x
 
 
 class _Attention(TorchFunctionMode):
-    """torch's own count of attention is 0 on a CPU, and the whole square on the meta device."""
+    """torch's own count of attention is 0 on a CPU. This one is for whole sequences, of which a token sees a part."""
 
-    def __init__(self, counter: _Counter) -> None:
-        self._counter = counter
+    def __init__(self, trial: _Trial) -> None:
+        self._trial = trial
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not F.scaled_dot_product_attention:
             return function(*args, **kwargs or {})
-        given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
-        given |= kwargs or {}
-        query, value, keys, length = given["query"], given["value"], given["key"].shape[-2], self._counter.seq_len
-        if given.get("is_causal") or given.get("attn_mask") is not None:
-            window = min(self._counter.window or length, length)
-            keys = keys / query.shape[-2] * (window - window**2 / (2 * length))  # the mean in reach
-        self._counter.macs += query[..., 0].numel() * keys * (query.shape[-1] + value.shape[-1])
-        return _made_up(query, (*query.shape[:-1], value.shape[-1]))
+        given = dict(zip(("query", "key", "value"), args, strict=False)) | (kwargs or {})
+        trial, query, value, keys = self._trial, given["query"], given["value"], given["key"].shape[-2]
+        if query.shape[-2] == trial.length and keys % trial.length == 0:  # otherwise it is not over the tokens
+            window = min(trial.window or trial.seq_len, trial.seq_len)
+            keys = keys // trial.length * (window - window**2 / (2 * trial.seq_len))  # the mean in reach
+        trial.add(query.shape[:-1].numel() * keys * (query.shape[-1] + value.shape[-1]))
+        return query.new_empty(*query.shape[:-1], value.shape[-1]).normal_()
 
 
 class _Products(TorchDispatchMode):
-    def __init__(self, counter: _Counter) -> None:
+    """A product with a weight gives random numbers. Any other is computed, as a plugin may keep it as a constant."""
+
+    def __init__(self, trial: _Trial) -> None:
         super().__init__()
-        self._counter = counter
+        self._trial = trial
+        self._weights = {each.untyped_storage().data_ptr() for each in trial.model.parameters()}
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, operator = kwargs or {}, function.overloadpacket
-        if operator.__name__.endswith("grouped_mm"):  # torch counts these as nothing
-            a, b = args[:2]
-            self._counter.macs += a.numel() * b.shape[-1]
-            return _made_up(a, (*a.shape[:-1], b.shape[-1]))
-        if operator not in flop_registry:
-            return function(*args, **kwargs)
-        shapes = [each.to("meta") if isinstance(each, Tensor) else each for each in args]
-        output = function(*shapes, **kwargs)
-        self._counter.macs += flop_registry[operator](*shapes, **kwargs, out_val=output) / 2
-        return _made_up(args[0], output.shape)
+        kwargs, packet = kwargs or {}, function.overloadpacket
+        has_weight = packet is torch.ops.aten.mm and args[1].untyped_storage().data_ptr() in self._weights
+        if has_weight or packet.__name__.endswith("grouped_mm"):  # torch counts grouped products as nothing
+            self._trial.add(args[0].numel() * args[1].shape[-1])
+            return args[0].new_empty(*args[0].shape[:-1], args[1].shape[-1]).normal_()
+        output = function(*args, **kwargs)
+        if packet in flop_registry:
+            is_batched = packet in (torch.ops.aten.bmm, torch.ops.aten.baddbmm)
+            self._trial.add(flop_registry[packet](*args, **kwargs, out_val=output) / 2, is_batched)
+        return output

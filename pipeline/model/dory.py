@@ -109,7 +109,7 @@ class ScaledHead(Head):
         return at_least_fp32(self.logit_scale) / self.std
 
 
-@VARIANTS.add("dory")
+@VARIANTS.add("dory", yields=True)
 class Dory(Variant):
     block = SphericalBlock
     defaults: ClassVar[dict[str, Any]] = {"tie_word_embeddings": False, "rope_theta": 1e7, "rope_scaling": None}
@@ -118,10 +118,13 @@ class Dory(Variant):
         "sliding_rope_theta": 1e4,
         "sliding_rope_scaling": None,
     }
+    fixed_keys = ("initializer_range", "options.alpha_init", "options.sliding_rope_")
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:
         check_scaling(config.options["sliding_rope_scaling"], "model.options.sliding_rope_scaling")
+        if min(config.options["alpha_init"], config.options["sliding_rope_theta"]) <= 0:
+            raise ModelError("model.options: alpha_init and sliding_rope_theta must be positive numbers")
         if config.qkv_bias:
             raise ModelError("model.qkv_bias: cannot be combined with model.variant dory; remove one of them")
 

@@ -34,4 +34,5 @@ def with_defaults(section: str, given: Mapping[str, Any], defaults: Mapping[str,
         kinds = (int, float) if type(default) is float else (type(default),)
         if key in given and default is not None and type(given[key]) not in kinds:
             raise ModelError(f"{section}.{key}: takes a value like {default!r}, not {given[key]!r}")
-    return {**copy.deepcopy(dict(defaults)), **given}
+    as_floats = {key: float(given[key]) for key in given if type(defaults.get(key)) is float}  # so that 0 is 0.0
+    return {**copy.deepcopy(dict(defaults)), **given, **as_floats}

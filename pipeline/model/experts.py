@@ -36,7 +36,8 @@ class Experts(Extension):
         if not isinstance(value, dict):
             raise ModelError(f"{key}: takes keys of its own, such as {{count: 8, active: 2}}, not {value!r}")
         check_known(key, value, _DEFAULTS)
-        settings = with_defaults(key, value, _DEFAULTS)
+        # One renormalised weight is always 1, and would give the router no gradient.
+        settings = with_defaults(key, value, _DEFAULTS | {"norm_topk_prob": value.get("active") != 1})
         if not 1 <= settings["active"] <= settings["count"] <= _MOST:
             raise ModelError(f"{key}.active: must be from 1 to {key}.count, which must be at most {_MOST:,}")
         if (width := settings["width"]) is not None and not (type(width) is int and 1 <= width <= _WIDEST):

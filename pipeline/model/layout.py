@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from .errors import ModelError
@@ -69,6 +69,9 @@ class Layout:
         loops = self.loops if loops is None else loops
         in_loops = sum(len(self.layers_of(loop)) for loop in range(loops)) if self.passes else self.core * loops
         return self.prelude + in_loops + self.coda
+
+    def with_passes(self, passes: Sequence[Sequence[int]]) -> "Layout":
+        return replace(self, passes=tuple(map(tuple, passes)))
 
     def layers_of(self, loop: int) -> Sequence[int]:
         """The core layers that run in this loop, counted from 0."""

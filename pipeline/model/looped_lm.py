@@ -61,9 +61,10 @@ class LoopedLM(nn.Module):
         self.initial = self.variant.initial(config)
         self.history = (history := config.part("history")) and history(config)
         self.time = self.variant.time(config)
-        self._loop_parts: dict[str, LoopPart] = {"variant": self.variant}  # from the innermost out
         for name, extension in config.extension_parts().items():
-            self.add_module(name, self._loop_parts.setdefault(name, extension(config)))
+            if hasattr(self, name):
+                raise ModelError(f"model.{name}: is also the name of a part of the model; register another")
+            self.add_module(name, extension(config))
             getattr(self, name).attach(self)
         self.variant.initialise(self, config)
 
@@ -151,6 +152,11 @@ class LoopedLM(nn.Module):
         return self.config.loop_norm or self.variant.norm_after_loop
 
     @property
+    def _loop_parts(self) -> dict[str, LoopPart]:
+        """From the innermost out."""
+        return {name: getattr(self, name) for name in ("variant", *self.config.extensions)}
+
+    @property
     def adapters(self) -> list[Scheme]:
         schemes = (self.initial, self.history, self.time)
         return [*self._loop_parts.values(), *(scheme for scheme in schemes if scheme is not None)]
@@ -161,6 +167,11 @@ class LoopedLM(nn.Module):
     @property
     def blocks(self) -> list[nn.Module]:
         return [*self.prelude, *self.core, *self.coda]
+
+    def head_matrix(self) -> Tensor:
+        """What turns a read-out into logits."""
+        scales = self.lm_head.scales() if isinstance(self.lm_head, Head) else None
+        return self.lm_head.weight if scales is None else self.lm_head.weight * scales[:, None]
 
     def tie_head(self) -> None:
         if self.config.tie_word_embeddings:
@@ -201,8 +212,14 @@ class LoopedLM(nn.Module):
 
         def around(inner: Core, name: str) -> Core:
             def looped(x: Tensor, layers: Sequence[int] | None = None) -> Tensor:
-                seen = self._seen_by(name, state, carries)
-                y = self._loop_parts[name].loop(x, seen, inner if layers is None else partial(inner, layers=layers))
+                def chosen(x: Tensor, *own: Any, **keys: Any) -> Tensor:
+                    if own or keys:
+                        raise ModelError(f"model.{name}: chooses the core's layers, and so does an extension around it")
+                    return inner(x, layers)
+
+                y = getattr(self, name).loop(
+                    x, self._seen_by(name, state, carries), inner if layers is None else chosen
+                )
                 if isinstance(y, tuple):
                     y, carries[name] = y
                 return at_least_fp32(y)
@@ -216,7 +233,7 @@ class LoopedLM(nn.Module):
 
     def _seen_by(self, name: str, state: LoopState, carries: Mapping[str, Any]) -> LoopState:
         # A sweep shares one unrolling among loop counts, so only a time-conditioned part may see the path.
-        path = state.path if self._loop_parts[name].is_time_conditioned else ()
+        path = state.path if getattr(self, name).is_time_conditioned else ()
         return replace(state, path=path, carries=carries, owner=name)
 
     def _inject(self, hidden: Tensor, state: LoopState) -> Tensor:
@@ -257,7 +274,9 @@ class LoopedLM(nn.Module):
             site = Site(part, layer, state.loop, state.depth + len(executed), executed.count(layer))
             executed.append(layer)
             remember = None if context.cache is None else partial(context.cache.update, site)
-            inputs = state.attention[part][layer]._replace(mask=context.mask, remember=remember, loop=state.loop)
+            inputs = state.attention[part][layer]._replace(
+                mask=context.mask, remember=remember, loop=state.loop, carry=state.carry
+            )
             run = partial(blocks[layer], inputs=inputs, modulation=modulations[layer])
             if context.tap is None:
                 x = call(run, x, recompute=self.recomputes_blocks(part), place="" if part == "core" else part)

@@ -81,7 +81,7 @@ def _measure(model: Model, loops: int, tap: Any = None) -> tuple[Tensor, Tensor]
             model, model.unroll(model.embed((7919 * places + 1) % model.config.vocab_size, loops, context))
         )
         fixed = torch.arange(model.config.hidden_size, device="cpu").square().float().sin()[None]
-        plain = F.linear(fixed, model.lm_head.matrix())
+        plain = F.linear(fixed, model.head_matrix())
         scale = 10 / plain.abs().max().clamp(min=1e-30)  # logits as large as a trained model's, so that a cap shows
         head = (model.lm_head(scale * fixed) - scale * plain).abs().amax(-1) / 10
     # Each value averages a range of channels, so that every channel counts.

@@ -30,10 +30,14 @@ class Registry(dict[str, Any]):
     def __init__(self, key: str, base: type = object) -> None:
         self.key, self.base = key, base
         self._by_plugin: dict[str, dict[str, Any]] = {}
+        self._yielding: set[str] = set()
         REGISTRIES.append(self)
 
-    def add(self, name: str) -> Callable[[PartT], PartT]:
-        """A decorator for the class that `name` is to stand for."""
+    def add(self, name: str, yields: bool = False) -> Callable[[PartT], PartT]:
+        """A decorator for the class that `name` is to stand for.
+
+        A built-in part `yields` its name to a plugin, if users may have had a plugin of that name before it came.
+        """
         if not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
             raise ModelError(f"{self.key}: register a name of letters, digits, - and _, as in .add('my_idea')")
         # A plugin may be the first to import the module that registers the built-in parts, which are not the plugin's.
@@ -42,11 +46,12 @@ class Registry(dict[str, Any]):
 
         def register(part: PartT) -> PartT:
             parts = self if code is None else self._by_plugin.setdefault(code, {})
-            if name == "none" or name in self or name in parts:
+            if name == "none" or name in parts or name in self.keys() - self._yielding:
                 raise ModelError(f"{self.key}: the name '{name}' is taken; choose another")
             if not (isinstance(part, type) and issubclass(part, self.base)):
                 raise ModelError(f"{self.key}: '{name}' must be a subclass of {self.base.__name__}")
             parts[name] = part
+            self._yielding |= {name} if yields else set()
             return part
 
         return register

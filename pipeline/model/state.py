@@ -78,6 +78,11 @@ class LoopState:
     owner: str = "variant"
 
     @property
+    def rotation(self) -> tuple[Tensor, Tensor]:
+        """The cosines and sines of the core's first layer."""
+        return self.attention["core"][0][:2]
+
+    @property
     def carry(self) -> Any:
         """What `first_carry` or the last `loop` returned. Never change it in place: other passes may start from it."""
         return self.carries.get(self.owner)

@@ -54,7 +54,7 @@ class Extension(LoopPart):
     @classmethod
     def settle(cls, key: str, value: Any) -> Any:
         """The key's value, checked and with its defaults filled in. None if it turns the extension off."""
-        return None if value is False else value
+        return value
 
     def attach(self, model: Any) -> None:
         """Change the model's blocks."""
@@ -66,6 +66,7 @@ class Variant(LoopPart):
 
     block: ClassVar[type[Block]] = Block
     defaults: ClassVar[dict[str, Any]] = {}  # these override the family's defaults
+    fixed_keys: ClassVar[tuple[str, ...]] = ()  # its weights mean something else if one of these changes
     norm_before_coda = False
     norm_after_loop = False  # as `model.loop_norm`
     trains_short_path = False  # each step also draws a path of fewer, uneven loops

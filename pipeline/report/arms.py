@@ -42,7 +42,7 @@ class Arm:
 
     @cached_property
     def layout(self) -> Layout:
-        return self.training.cost.with_passes(self.training.config.model.shape)
+        return self.training.config.model.shape.with_passes(self.training.cost.passes)
 
     @property
     def loops(self) -> list[int]:

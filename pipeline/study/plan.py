@@ -49,7 +49,7 @@ class Hardware(Settings):
 
 
 def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
-    model, layout, train = skeleton(config.model), as_run(config.model, config.model.shape.loops), config.train
+    model, layout, train = skeleton(config.model), as_run(config.model), config.train
     gpus = hardware.gpus or max(count for count in range(1, 9) if train.global_batch % count == 0)
     seq_len, run = _seq_len(config), RunFolder(run_dir(config))
     steps, inherited = count_steps(config, run, seq_len), inherited_by(config, seq_len)

@@ -184,7 +184,9 @@ def _searchable(recipe: dict[str, Any], passes: list[list[int]] | None = None) -
     if "model.time" in recipe:
         schemes = (f"{part}:{recipe[f'model.{part}']}" for part in ("initial", "history", "time"))
         short["conditioning"] = "+".join(each for each in schemes if not each.endswith(":none")) or "none"
-    nested = flatten({key: recipe[key] for key in ("model.options", "model.experts", "data.mix") if recipe.get(key)})
+    nested = flatten(
+        {key: each for key, each in recipe.items() if isinstance(each, dict) and key != "model.rope_scaling"}
+    )
     return {_key(key): as_text(value) for key, value in (short | recipe | nested).items()}
 
 

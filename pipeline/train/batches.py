@@ -110,8 +110,9 @@ class Stream:
             self._index(number, position), self.sources[number].manifest.sequences("train"), seed
         )
 
-    def micro_batch(self, samples: Tensor, noise_keys: Tensor | None = None) -> MicroBatch:
-        is_padding = find_padding(samples) if any(source.manifest.has_labels for source in self.sources) else None
+    def micro_batch(self, samples: Tensor, noise_keys: Tensor, has_labels: Tensor) -> MicroBatch:
+        may_be_padded = any(source.manifest.has_labels for source in self.sources)
+        is_padding = find_padding(samples) & has_labels[:, None] if may_be_padded else None
         return MicroBatch(samples[0], samples[1], samples[2] if self.mask_documents else None, noise_keys, is_padding)
 
     def batches(self, shape: BatchShape, seed: int, ranks: Ranks, steps: range) -> Iterator[list[MicroBatch]]:
@@ -130,16 +131,19 @@ class Stream:
 
             with ThreadPoolExecutor(len(readers)) as pool:
                 list(pool.map(fill, set(numbers.tolist())))
-            return [torch.from_numpy(samples), torch.tensor([noise_key(position, seed) for position in positions])]
+            keys = [noise_key(position, seed) for position in positions]
+            has_labels = [self.sources[number].manifest.has_labels for number in numbers]
+            return [torch.from_numpy(samples), torch.tensor(keys), torch.tensor(has_labels)]
 
         with ThreadPoolExecutor(1) as background:
             upcoming = background.submit(read, steps.start)
             for step in steps:
                 with phase("waiting for data"):
-                    samples, keys = (tensor.to(ranks.device, non_blocking=True) for tensor in upcoming.result())
+                    samples, *by_row = (tensor.to(ranks.device, non_blocking=True) for tensor in upcoming.result())
                 if step + 1 in steps:
                     upcoming = background.submit(read, step + 1)
-                yield list(map(self.micro_batch, samples.split(shape.micro_batch, 1), keys.split(shape.micro_batch)))
+                size = shape.micro_batch
+                yield list(map(self.micro_batch, samples.split(size, 1), *(each.split(size) for each in by_row)))
 
     def _index(self, number: int, position: int) -> int:
         before = self._stopped.get(self.sources[number].manifest.fingerprint, 0)

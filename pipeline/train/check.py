@@ -27,9 +27,9 @@ from pipeline.train.config import RunConfig
 from pipeline.train.memory import heaviest_paths
 from pipeline.train.objectives import measure
 from pipeline.train.optimizers import assign_rules
-from pipeline.train.probe import TINY_WIDTHS, describe_untrained, perturbed_model
+from pipeline.train.probe import TINY_WIDTHS, describe_ignored_window, describe_untrained, perturbed_model
 
-_ROWS, _LENGTH, _STEPS = 3, 8, 20
+_ROWS, _LENGTH, _WINDOW, _STEPS = 3, 8, 3, 20
 _TOLERANCE = 2e-4  # of the largest value
 
 
@@ -44,7 +44,8 @@ class Fault(Exception):
 
 
 def run_checks(config: RunConfig) -> Iterator[Finding]:
-    config = config.updated(TINY_WIDTHS | {"train.compile": False})
+    window = {"model.sliding_window": _WINDOW} if config.model.sliding_window else {}
+    config = config.updated(TINY_WIDTHS | window | {"train.compile": False})
     for name, check in _CHECKS.items():
         try:
             check(Specimen(config))
@@ -104,7 +105,7 @@ def _runs(specimen: Specimen) -> None:
 def _state(specimen: Specimen) -> None:
     """It keeps nothing between calls."""
     model, kept = specimen.model, []
-    if problem := find_hidden_state(model.eval()) or find_hidden_state(model.train()):
+    if problem := find_hidden_state(model.eval(), True) or find_hidden_state(model.train(), True):
         raise Fault(problem)
     holders: dict[str, Any] = {f"{name}.".lstrip("."): module for name, module in model.named_modules()}
     holders |= {f"{type(module).__name__}.": type(module) for module in model.modules()}
@@ -158,6 +159,8 @@ def _causality(specimen: Specimen) -> None:
         # The same shapes give the same bits, so even a faint leak shows.
         if not (outputs(other) - outputs(specimen.ids))[:, :start].abs().max() <= 1e-6:
             raise Fault("later tokens leak into earlier positions, so the loss would look better than it is")
+    if problem := describe_ignored_window(model.eval()):
+        raise Fault(problem)
 
 
 def _batch(specimen: Specimen) -> None:

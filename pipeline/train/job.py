@@ -19,7 +19,7 @@ from data_prep import Manifest, ShardReader, Vocabulary, is_url, read_manifest, 
 from data_prep.manifest import MANIFEST, RULES
 from looped_common.errors import UserError
 from looped_common.progress import format_count, warn
-from looped_common.settings import Tree, merge, read_layers
+from looped_common.settings import Tree, flatten, merge, read_layers
 from pipeline.inference.loading import check_fits, open_parent, open_vocabulary
 from pipeline.inference.migrations import upgrade_lineage
 from pipeline.inference.training_data import TrainedOn, describe_training_data, find_overlap
@@ -40,9 +40,9 @@ from pipeline.train.config import RunConfig
 from pipeline.train.cost import Inherited, total_steps, training_flops
 from pipeline.train.migrations import check_no_earlier_schedule, flops_of_checkpoint, flops_of_run
 from pipeline.train.optimizers import Schedule, assign_rules
-from pipeline.train.probe import describe_hidden_state, describe_untrained, probe_training
+from pipeline.train.probe import describe_plugin_fault, describe_untrained, probe_training
 
-_TRUNK_KEYS = ("family", "variant", *FAMILIES["qwen"], "qkv_bias")
+_TRUNK_KEYS = ("family", "variant", *FAMILIES["qwen"], "qkv_bias", "sliding_window", "layer_types")
 # A fork keeps the optimizer's state and goes on through the same shuffled streams.
 _FORK_KEEPS = ("model.", "train.seed", "train.global_batch", "optim.name", "optim.muon_adapters")
 
@@ -168,7 +168,7 @@ def check_settings(config: RunConfig, ranks: int) -> None:
     if not (config.train.tokens or config.train.steps or config.train.flops):
         raise UserError("train.tokens is missing; set it, or train.steps or train.flops")
     BatchShape.derive(config.train, ranks)
-    if problem := describe_hidden_state(config):
+    if problem := describe_plugin_fault(config):
         raise UserError(problem)
     if config.optim.groups:
         assign_rules(skeleton(config.model), config.optim, config.codes)
@@ -485,6 +485,7 @@ def _check_parent(job: Job) -> dict[str, Any] | None:
         origin["flops"] = inherited_by(config, manifest.seq_len).flops
     else:
         _check_init(config.model, parent.config)
+        _check_tensors(config.model, parent)
     check_code(parent, config)
     return origin | identify_weights(parent.weights)
 
@@ -498,11 +499,22 @@ def _check_layers(ours: ModelConfig, theirs: ModelConfig, kind: str) -> None:
 
 def _check_init(ours: ModelConfig, theirs: ModelConfig) -> None:
     adapters = [key for key in ("initial", "history", "time") if getattr(theirs, key) != "none"]
-    for key in (*_TRUNK_KEYS, *adapters):
-        if (new := getattr(ours, key)) != (old := getattr(theirs, key)):
+    now, before = (flatten({"options": each.options}) | each.all_keys() for each in (ours, theirs))
+    own = [key for key in now | before if key.startswith(ours.part("variant").fixed_keys)]
+    for key in (*_TRUNK_KEYS, *adapters, *own):
+        if (new := now.get(key)) != (old := before.get(key)):
             raise UserError(f"model.{key}: is {new}, but {old} in train.init_from; leave it out")
     if "history" in adapters and ours.history_window < theirs.history_window:
         raise UserError(f"model.history_window: must be at least train.init_from's {theirs.history_window}")
+
+
+def _check_tensors(ours: ModelConfig, parent: ModelFolder) -> None:
+    shapes = {name: list(each.shape) for name, each in skeleton(ours).named_parameters()}
+    with safe_open(parent.weights, "pt") as file:
+        stored = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    for name in (name for name in stored if shapes.get(name) != stored[name]):
+        fate = f"would have the shape {shapes[name]}, not {stored[name]}" if name in shapes else "would be dropped"
+        raise UserError(f"train.init_from: its tensor {name} {fate}; keep the parent's settings for that part")
 
 
 def _check_fork(config: RunConfig, parent: ModelFolder, schedule: Schedule) -> None:

@@ -172,7 +172,7 @@ def _activations(model: LoopedLM, config: RunConfig, tokens: int, seq_len: int, 
 
     if experts := widths.extensions.get("experts"):  # each pick also has a copy of the token, and of its output
         inner = experts["active"] * (expert_width(widths) + width)
-    core = math.ceil((as_run(widths, paths.loops).executed_depth(paths.loops) - layout.executed_depth(0)) / paths.loops)
+    core = math.ceil((as_run(widths).executed_depth(paths.loops) - layout.executed_depth(0)) / paths.loops)
 
     # One execution of a block: the inputs of its products, of attention and of SwiGLU, and what its norms need.
     block = tokens * size * (2 * width + 2 * queries + 2 * keys + 3 * inner)
@@ -212,6 +212,8 @@ def _activations(model: LoopedLM, config: RunConfig, tokens: int, seq_len: int, 
     head = widths.vocab_size * width
     logits = min(chunk_rows(widths.vocab_size, torch.device(device)), tokens * read_outs) * widths.vocab_size
     in_loss = logits * (size if compiled or size == _FP32 else size + _FP32) + head * size * (size < _FP32)
-    in_loss += len(passes) * _FP32 * head * (1 if model.lm_head.scales() is None else 3) + 4 * read_outs * state
+    in_loss += (
+        len(passes) * _FP32 * head * (1 if model.head_matrix() is model.lm_head.weight else 3) + 4 * read_outs * state
+    )
     replayed = {"none": 0, "loop": core * block + adapters, "block": block}[train.recompute]
     return kept + max(in_loss, replayed + block + _FP32 * head * widths.tie_word_embeddings)

@@ -63,7 +63,7 @@ class Batch:
         shape = read_outs.shape[:-1]
         weights = (weights * (self.labels != IGNORE) / self.targets).expand(shape).flatten()
         targets = self.labels.clamp(min=0).expand(shape).flatten()
-        head, compiled = self.model.lm_head.matrix(), bool(self.train.compile)
+        head, compiled = self.model.head_matrix(), bool(self.train.compile)
         total, losses = cross_entropy(read_outs.flatten(0, -2), head, targets, weights, compiled=compiled)
         return total, losses.view(shape)
 

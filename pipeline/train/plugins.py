@@ -17,8 +17,8 @@ from pipeline.model.registry import REGISTRIES, PartT, Plugin, Registry
 class _Generators(Registry):
     """Passes each generator on to `data_prep`, which knows nothing of plugins."""
 
-    def add(self, name: str) -> Callable[[PartT], PartT]:
-        register = super().add(name)
+    def add(self, name: str, yields: bool = False) -> Callable[[PartT], PartT]:
+        register = super().add(name, yields)
 
         def share(generator: Any) -> Any:
             generators.GENERATORS[name] = register(generator)

@@ -15,7 +15,7 @@ from looped_common.progress import warn
 from pipeline.inference.batches import MicroBatch
 from pipeline.inference.probe import fixed_batch, fixed_model, fixed_numbers, in_brief
 from pipeline.model import LoopedLM, ModelConfig
-from pipeline.model.cost import skeleton
+from pipeline.model.cost import count_parameters, skeleton
 from pipeline.model.hidden_state import find_hidden_state
 from pipeline.model.registry import blame_plugin
 from pipeline.train.config import RunConfig
@@ -33,6 +33,7 @@ TINY_WIDTHS = {
     "model.head_dim": 8,
     "model.vocab_size": 97,
 }
+_MOST_TRIAL_PARAMETERS = 300_000_000
 _BATCH, _FEWEST_BATCHES = (4, 32), 8  # enough tokens to reach a part that only some of them use
 # The values are spelled out, so that a change of a default is not taken for a change of code.
 _TRAIN = TrainSettings(entropy_weight=0.3, shortcut_weight=0.5, consistency_weight=0.7, loop_weights="linear")
@@ -105,21 +106,35 @@ def find_untrained(config: RunConfig) -> list[str]:
     return _find_untrained(json.dumps(trial))
 
 
-def describe_hidden_state(config: RunConfig) -> str | None:
-    """The reason to refuse a run whose plugins keep state between calls."""
-    return _describe_hidden_state(json.dumps(config.model.as_dict())) if config.model.plugins else None
+def describe_plugin_fault(config: RunConfig) -> str | None:
+    """The reason to refuse a run whose plugins keep state between calls, or ignore the window."""
+    keys, recomputes = json.dumps(config.model.as_dict()), config.train.recompute != "none"
+    return _describe_plugin_fault(keys, recomputes) if config.model.plugins else None
 
 
 @cache
-def _describe_hidden_state(settings: str) -> str | None:
-    keys = json.loads(settings)
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), suppress(Exception):
-        torch.default_generator.manual_seed(0)
-        # A plugin that fits only its real widths is left to the stages that load its weights.
-        tiny = {key.removeprefix("model."): size for key, size in TINY_WIDTHS.items()}
-        model = perturbed_model(ModelConfig(**keys | tiny))
-        return find_hidden_state(model.eval()) or find_hidden_state(model.train())
+def _describe_plugin_fault(settings: str, recomputes: bool) -> str | None:
+    tiny = {key.removeprefix("model."): size for key, size in TINY_WIDTHS.items()}
+    for keys in (json.loads(settings) | widths for widths in (tiny, {})):  # a plugin may fit only its real widths
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), suppress(Exception):
+            torch.default_generator.manual_seed(0)
+            model = perturbed_model(ModelConfig(**keys))
+            problem = find_hidden_state(model.eval(), recomputes) or find_hidden_state(model.train(), recomputes)
+            return problem or describe_ignored_window(model.eval())
     return None
+
+
+@torch.no_grad()
+def describe_ignored_window(model: LoopedLM) -> str | None:
+    kinds = model.attention_kinds
+    if all(kind.window is None for kind in kinds):
+        return None
+    ids, outputs = torch.arange(8)[None] % model.config.vocab_size, []
+    for size in (2, 8):
+        model.attention_kinds = [kind._replace(window=kind.window and size) for kind in kinds]
+        outputs.append(model.read_out(model.unroll(model.embed(ids))))
+    model.attention_kinds = kinds
+    return "the model's attention ignores its window; let it call `attend`" if torch.equal(*outputs) else None
 
 
 def describe_untrained(config: RunConfig) -> str | None:
@@ -155,10 +170,11 @@ def _find_untrained(settings: str) -> list[str]:
     config = RunConfig.model_validate(json.loads(settings))
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.enable_grad():
         torch.default_generator.manual_seed(0)
-        # A plugin may fit only its real widths. Then its shapes alone still show which parameters take part.
-        for build in (lambda: perturbed_model(config.updated(TINY_WIDTHS).model), lambda: skeleton(config.model)):
+        for widths in (TINY_WIDTHS, {}):  # a plugin may fit only its real widths
+            if not widths and count_parameters(skeleton(config.model)) > _MOST_TRIAL_PARAMETERS:
+                break
             try:
-                return _without_gradient(build().train(), config)
+                return _without_gradient(perturbed_model(config.updated(widths).model).train(), config)
             except Exception as error:
                 problem = blame_plugin(error) or repr(error)
     warn(f"the model cannot take a trial step on a CPU ({problem}), so parameters with no gradient go unnoticed")
@@ -172,7 +188,7 @@ def _without_gradient(model: LoopedLM, config: RunConfig) -> list[str]:
     for paths in distinct * -(-_FEWEST_BATCHES // len(distinct)):
         batch = MicroBatch.of_text(torch.randint(model.config.vocab_size, _BATCH, device=device))
         _backward(model, config.objective(), batch, paths)
-        left = {name: each for name, each in left.items() if each.grad is None or not (each.is_meta or each.grad.any())}
+        left = {name: each for name, each in left.items() if each.grad is None or not each.grad.any()}
         if not left:
             break
     return list(left)

@@ -11,13 +11,15 @@ from pipeline.generate.decoding import Decoding, GenerationSettings
 from pipeline.inference.batches import MicroBatch
 from pipeline.model import Context
 from pipeline.model.cost import Cost, as_run, forward_flops_per_token
-from pipeline.model.registry import load_plugin
+from pipeline.model.registry import load_plugin, plugin_modules
 from pipeline.train.config import build_config
 from pipeline.train.draws import Paths
+from pipeline.train.job import preflight
 from pipeline.train.objectives import measure
+from pipeline.train.probe import describe_plugin_fault
 from tests.commands import refusal
 from tests.convert.samples import byte_model, exported, load, save
-from tests.ideas import HIDDEN_STATE, ROUTED, UNEVEN, UNEVEN_PASSES, UNREAD_STATE
+from tests.ideas import HIDDEN_STATE, OWN_ATTENTION, ROUTED, UNEVEN, UNEVEN_PASSES, UNREAD_STATE
 from tests.shards import make_data, tiny_run
 from tests.tiny import random_ids, tiny_model
 from tests.train.test_check import EXAMPLES, findings
@@ -78,7 +80,7 @@ def test_a_declared_key_has_its_default_and_a_misspelt_one_is_refused(plugin):
 
 
 def test_flops_and_depth_are_those_of_what_runs(uneven, plugin):
-    assert as_run(uneven.config, 5).executed_depth(5) == 1 + (1 + 3 + 1 + 3 + 1) + 1
+    assert as_run(uneven.config).executed_depth(5) == 1 + (1 + 3 + 1 + 3 + 1) + 1
     matrices, cost = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48, Cost.of(uneven, 16)
     core = [matrices + 2 * 32 * (3 - 9 / 32), matrices + 2 * 32 * 8]  # the first has the window
     by_loop = [sum(core[layer] for layer in layers) for layers in UNEVEN_PASSES]
@@ -160,3 +162,33 @@ def test_a_token_that_exits_early_gets_the_same_whatever_its_batch(uneven):
                 assert [loops[number]] == own
                 seen.add(own[0])
     assert 1 in seen and len(seen) > 2
+
+
+def test_a_plugins_own_attention_is_counted_at_full_length_and_its_constants_survive(plugin):
+    model = tiny_model(variant="dory", layout="1x1", plugins=[code := load_plugin(plugin(OWN_ATTENTION))])
+    assert forward_flops_per_token(model, 2048) == 2 * (2 * 32 * 2048 + 32 * 32 + 3 * 32 * 48 + 32 * 97)
+    (module,) = plugin_modules([code])
+    assert torch.equal(module.projector(32), torch.diag((torch.arange(32) < 4).float()))
+
+
+def test_what_would_go_wrong_only_under_some_settings_is_refused_under_those(plugin):
+    base = {"plugins": [str(plugin(OWN_ATTENTION))], "model": {"family": "qwen", "layout": "1x3", "variant": "dory"}}
+    faults = [{}, {"train.recompute": "block"}, {"model.sliding_window": 512}]
+    none, recomputed, windowed = (describe_plugin_fault(build_config([base, each], "test")) for each in faults)
+    assert none is None and "as train.recompute does" in recomputed and "ignores its window" in windowed
+
+
+@pytest.mark.parametrize(
+    ("parent", "change", "message"),
+    [
+        ({"variant": "dory"}, {"model.initializer_range": 0.01}, "model.initializer_range: is 0.01, but 0.02"),
+        ({"variant": "dory"}, {"model.options.alpha_init": 0.1}, "model.options.alpha_init: is 0.1"),
+        ({"lanes": 2}, {"model.layout": "1+2x2+1"}, "lanes.loops.2.alpha would be dropped"),
+        ({"experts": {}}, {"model.experts.active": 4}, "would have the shape"),
+    ],
+)
+def test_a_child_keeps_what_its_parents_weights_depend_on(tmp_path, parent, change, message):
+    tiny_model(**parent).save(tmp_path / "parent")
+    config = tiny_run(make_data(tmp_path), tmp_path / "run", **{"train.init_from": str(tmp_path / "parent")} | change)
+    with pytest.raises(UserError, match=message):
+        preflight(build_config([config], "test"), 1)

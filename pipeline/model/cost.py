@@ -96,8 +96,10 @@ def _work_of(settings: str, seq_len: int) -> _Work:
     with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
         torch.default_generator.manual_seed(0)
         try:
-            work = _per_token(_hollow(model), seq_len, loops)
+            _hollow(model)
+            # This trial comes first, so that work which a plugin does only once stays out of the count.
             at_horizon = _Trial(model, seq_len, 1, _TOKENS, config.shape.loops).passes if config.plugins else []
+            work = _per_token(model, seq_len, loops)
         except Exception as error:
             warnings.warn(
                 f"the model cannot run on a CPU ({error!r}), so each matrix counts as used once", stacklevel=1
@@ -108,7 +110,7 @@ def _work_of(settings: str, seq_len: int) -> _Work:
     return work._replace(passes=[]) if all(each == [*range(config.shape.core)] for each in work.passes) else work
 
 
-def _hollow(model: LoopedLM) -> LoopedLM:
+def _hollow(model: LoopedLM) -> None:
     """Give a skeleton values: random ones where they are few, and elsewhere one number that takes no memory."""
     weights = {
         name: torch.randn(each.shape if each.numel() < _DRAWN_ELEMENTS else ()).expand(each.shape)
@@ -116,7 +118,6 @@ def _hollow(model: LoopedLM) -> LoopedLM:
     }
     model.load_state_dict(weights, strict=False, assign=True)
     model.tie_head()
-    return model
 
 
 def _per_token(model: LoopedLM, seq_len: int, loops: int) -> _Work:

@@ -1,5 +1,6 @@
 """The command's entry point, and the one place where bad input becomes a line and an exit code."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -42,6 +43,8 @@ def main() -> None:
         os.environ.setdefault(switch, "true")
     # By default torch's idle threads spin 300 times as long, which on shared cores starves the busy threads.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal without UTF-8 gets escapes, as it does on stderr
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="looped")
     except Exception as error:

@@ -1,7 +1,9 @@
 """A conversation's ids are those of transformers, and its targets those worked out here by hand."""
 
+import io
 import itertools
 import json
+from contextlib import redirect_stdout
 from datetime import date
 
 import datasets
@@ -291,3 +293,10 @@ def test_show_marks_targets_documents_and_spelled_tokens_without_colour(pack, ca
         f"User: a\nAssistant:⟦ b\n⟧⟦→{EOS}⟧User: [red]\\{EOS}\\x1b\nAssistant:⟦ 🙂\n{EOS}⟧\n"
         f"─── document 2 ───\nUser: c\nAssistant:⟦ d\n{EOS}⟧\n─── padding: 42 tokens ───"
     )
+
+
+def test_a_terminal_without_utf8_is_shown_escapes(pack):
+    made = pack("lines", [turns("a", "é")], keys={"seq_len": 128})
+    with redirect_stdout(terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)):
+        assert looped("data", "show", made.out) == 0
+    assert rb"Assistant:\u27e6 \xe9" in terminal.buffer.getvalue()

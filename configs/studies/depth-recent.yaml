@@ -29,10 +29,10 @@ arms:
   - {name: Injection, model.initial: channel}
   - {name: Lanes, model.lanes: 2}
   - {name: Experts, model.experts: {count: 8, active: 2}}
-  - {name: Dory, model.variant: dory, tune: {optim.lr: [3e-3, 9e-3, 2.7e-2]}}
+  - {name: Dory, model.variant: dory}
   - {name: Depth attention, plugins: [../../examples/depth_attention.py], model.variant: depth_attention}
 baseline: BaseLoop
-tune: {optim.lr: [1e-3, 3e-3, 9e-3]}
+tune: {optim.lr: [3e-4, 1e-3, 3e-3, 9e-3, 2.7e-2]}
 seeds: [42, 43, 44]
 evaluate: {tasks: none, sequences: 256}
 analyze: false

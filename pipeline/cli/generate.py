@@ -39,9 +39,7 @@ def generate(
     ] = False,
     system: System = None,
     loops: Annotated[int | None, typer.Option(help="Default: as many as in training.")] = None,
-    max_new_tokens: Annotated[
-        int | None, typer.Option(help="The most to add. Default: 64, or 512 with --chat.")
-    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(help="The most to add. With --chat the default is 512.")] = 64,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")] = False,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token; above 0 samples.")] = 0,
     top_k: Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")] = None,
@@ -73,7 +71,8 @@ def generate(
     from pipeline.generate.decoding import GenerationSettings
     from pipeline.generate.text import CHAT_TOKENS, TextGenerator, as_conversation
 
-    bound = {"max_new_tokens": CHAT_TOKENS} if chat and max_new_tokens is None else {}
+    source = context.get_parameter_source("max_new_tokens")
+    bound = {"max_new_tokens": CHAT_TOKENS} if chat and source and source.name == "DEFAULT" else {}
     settings = from_options(GenerationSettings, context.params | bound)
     generator = TextGenerator(model, device, precision, trust_code, allow_changed_code)
     if not prompts:

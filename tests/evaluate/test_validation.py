@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pyarrow.parquet as pq
@@ -71,11 +72,21 @@ def test_up_to_date_follows_content_and_not_paths(save_model, shards, tmp_path):
     assert not is_up_to_date(EvalRequest(**options | {"model": moved}))
 
 
-def test_shards_of_another_tokenizer_are_refused(model_folder, shards, tmp_path):
+def test_shards_are_scored_only_if_each_id_means_the_same_to_the_model(model_folder, shards, tmp_path):
     other = shutil.copytree(model_folder, tmp_path / "other")
     tokenizer = load_tokenizer(other)
     tokenizer.add_tokens(["riverbank"])
     tokenizer.save(str(other / "tokenizer.json"))
+    with_added, plain = (
+        evaluate(EvalRequest(model=model, data=shards, loops="2", out=tmp_path / model.name / "eval"))
+        for model in (other, model_folder)
+    )
+    assert with_added[0].value == plain[0].value
+
+    content = json.loads(tokenizer.to_str())
+    ids = content["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (other / "tokenizer.json").write_text(json.dumps(content))
     with pytest.raises(UserError, match="another tokenizer"):
         evaluate(EvalRequest(model=other, data=shards, out=tmp_path / "out"))
     assert not (tmp_path / "out").exists()

@@ -17,6 +17,8 @@ FOLDERS = {release: release.recorded("run_folders") for release in RELEASES}
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.version)
 # CHANGELOG.md gives the upgrade step.
 MOVED = {f"pipeline.model.{name}": "pipeline.extend" for name in ("initial", "history", "timing")}
+# Plugins read its attributes. No release's docs or examples make one.
+ONLY_RECEIVED = {"pipeline.extend:LoopState"}
 commands = cache(surface.commands)
 
 
@@ -74,7 +76,7 @@ def test_a_python_name_is_there_and_takes_the_same_calls(release, name):
     assert [each for each in expected.get("members", []) if each not in thing] == []
     if "attributes" in expected:
         assert set(expected["attributes"]) <= surface.attributes(thing)
-    if "parameters" not in expected:
+    if "parameters" not in expected or name in ONLY_RECEIVED:
         return
     found = surface.parameters(thing)
     positional = [each[:2] for each in expected["parameters"] if each[1] == "POSITIONAL_OR_KEYWORD"]

@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from looped_common.processes import collect_garbage_rarely
+
+collect_garbage_rarely()
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "true")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -15,6 +18,15 @@ def real_data():
     if not os.environ.get("LOOPED_TEST_DATA"):
         pytest.skip("LOOPED_TEST_DATA is not set")
     return Path(os.environ["LOOPED_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing takes most of a tiny evaluation's, analysis's or report's time."""
+    for name in ("curves", "difficulty", "exits", "checkpoints"):
+        monkeypatch.setattr(f"pipeline.evaluate.run.draw_{name}", lambda *_: None)
+    monkeypatch.setattr("pipeline.analyze.run.draw", lambda analyses: {})
+    monkeypatch.setattr("pipeline.study.report._save_pictures", lambda *_: [])
 
 
 def missing_tool(reason):

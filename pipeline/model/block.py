@@ -22,6 +22,11 @@ def for_matmul(x: Tensor, weight: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype)
 
 
+def draw_normal(weights: Tensor, std: float) -> Tensor:
+    """Fill `weights` from N(0, std²). Not on the meta device, where that is slow and imports torch's compiler."""
+    return weights if weights.is_meta else nn.init.normal_(weights, std=std)
+
+
 class Linear(nn.Linear):
     """Starts at N(0, std²) with a zero bias, and takes input of any float type."""
 
@@ -30,8 +35,7 @@ class Linear(nn.Linear):
         super().__init__(inputs, outputs, bias=bias)
 
     def reset_parameters(self) -> None:
-        if not self.weight.is_meta:  # drawing on the meta device would be most of the cost of planning a study
-            nn.init.normal_(self.weight, std=self.std)
+        draw_normal(self.weight, self.std)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 

@@ -71,6 +71,15 @@ class Cost:
         return 2 * (self.prelude + sum(self.loops[:loops]) + later + read_outs * self.read_out)
 
 
+def model_cost(config: ModelConfig, seq_len: int) -> Cost:
+    return _model_cost(json.dumps(config.as_dict()), seq_len)
+
+
+@cache
+def _model_cost(settings: str, seq_len: int) -> Cost:
+    return Cost.of(skeleton(ModelConfig(**json.loads(settings))), seq_len)
+
+
 def forward_flops_per_token(model: LoopedLM, seq_len: int, loops: int | None = None) -> int:
     return Cost.of(model, seq_len).forward_flops(model.layout.loops if loops is None else loops)
 

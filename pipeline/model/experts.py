@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .auxiliary import add_loss, log_value
-from .block import Linear, at_least_fp32, for_matmul
+from .block import Linear, at_least_fp32, draw_normal, for_matmul
 from .config import ModelConfig
 from .errors import ModelError, check_choice, check_known, with_defaults
 from .registry import EXTENSIONS
@@ -90,8 +90,7 @@ class MixtureOfExperts(nn.Module):
         self.renormalises, self.balance_weight = settings["norm_topk_prob"], settings["balance_weight"]
 
         def stack(outputs: int, inputs: int) -> nn.Parameter:
-            weights = torch.empty(self.count, outputs, inputs)
-            return nn.Parameter(weights if weights.is_meta else weights.normal_(std=config.initializer_range))
+            return nn.Parameter(draw_normal(torch.empty(self.count, outputs, inputs), config.initializer_range))
 
         self.gate = Router(width, self.count, config.initializer_range)
         self.gate_proj, self.up_proj, self.down_proj = stack(inner, width), stack(inner, width), stack(width, inner)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .auxiliary import call
-from .block import AttentionInputs, Head, Modulation, Window, at_least_fp32
+from .block import AttentionInputs, Head, Modulation, Window, at_least_fp32, draw_normal
 from .conditioning import Gates, Scheme
 from .config import ModelConfig
 from .errors import ChangedCode, ModelError
@@ -41,8 +41,8 @@ class LoopedLM(nn.Module):
         self.changed_code: str | None = None  # a hash of the model's outputs, if they differ from when it was saved
         variant: type[Variant] = config.part("variant")
 
-        width, vocabulary, std = config.hidden_size, config.vocab_size, config.initializer_range
-        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(vocabulary, width).normal_(std=std), freeze=False)
+        embeddings = draw_normal(torch.empty(config.vocab_size, config.hidden_size), config.initializer_range)
+        self.embed_tokens = nn.Embedding.from_pretrained(embeddings, freeze=False)
         self.prelude = nn.ModuleList(variant.block(config) for _ in range(self.layout.prelude))
         self.core = nn.ModuleList(variant.block(config) for _ in range(self.layout.core))
         self.coda = nn.ModuleList(variant.block(config) for _ in range(self.layout.coda))

@@ -11,7 +11,7 @@ import torch
 
 from looped_common import limits
 from looped_common.errors import UserError
-from pipeline.model.cost import Cost, skeleton
+from pipeline.model.cost import Cost, model_cost
 from pipeline.runtime.devices import Ranks, peak_flops, peak_memory
 from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths, draw_paths
@@ -38,7 +38,7 @@ def typical_paths(config: RunConfig) -> list[Paths]:
 
 def mean_flops_per_token(config: RunConfig, seq_len: int, begin: float = 0, end: float = 1) -> int:
     """The mean over the loop counts that a long run draws, between two fractions of its length."""
-    cost, paths = Cost.of(skeleton(config.model), seq_len), typical_paths(config)
+    cost, paths = model_cost(config.model, seq_len), typical_paths(config)
     if config.train.loop_ramp:  # otherwise every part of the run draws alike
         paths = paths[min(int(begin * len(paths)), len(paths) - 1) : math.ceil(end * len(paths))]
     total = sum(times * training_flops_per_token(config, cost, each) for each, times in Counter(paths).items())
@@ -89,7 +89,7 @@ class Meter:
 
     def __init__(self, config: RunConfig, seq_len: int, precision: str, ranks: Ranks) -> None:
         self._config, self._device = config, ranks.device
-        self._cost, self._tokens = Cost.of(skeleton(config.model), seq_len), config.train.global_batch * seq_len
+        self._cost, self._tokens = model_cost(config.model, seq_len), config.train.global_batch * seq_len
         stated = config.train.peak_tflops
         self._peak = ranks.size * (stated * 1e12 if stated else _peak_flops(ranks.device, precision))
         self._recent: deque[float] = deque(maxlen=25)

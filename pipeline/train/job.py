@@ -25,7 +25,7 @@ from pipeline.inference.migrations import upgrade_lineage
 from pipeline.inference.training_data import TrainedOn, describe_training_data, find_overlap
 from pipeline.model import ModelConfig, ModelFolder
 from pipeline.model.config import FAMILIES
-from pipeline.model.cost import Cost, skeleton
+from pipeline.model.cost import model_cost, skeleton
 from pipeline.model.folder import DamagedWeights
 from pipeline.model.looped_lm import assemble, check_probe
 from pipeline.model.probe import source_hash
@@ -130,7 +130,7 @@ class Job:
             "code": experiment.code,
             "parent": self.parent,
             "sources": [source.describe() for source in self.stream.sources],
-            "cost": asdict(Cost.of(skeleton(self.config.model), seq_len)),
+            "cost": asdict(model_cost(self.config.model, seq_len)),
             "flops": flops,
             "flops_per_token": round(flops / (self.steps * self.config.train.global_batch * seq_len)),
         }

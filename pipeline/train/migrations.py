@@ -8,7 +8,7 @@ from looped_common.errors import UserError
 from looped_common.files import read_json
 from looped_common.settings import validate
 from pipeline.model import ModelFolder
-from pipeline.model.cost import Cost, skeleton
+from pipeline.model.cost import Cost, model_cost
 from pipeline.runtime.migrations import runs_behind, upgrade_recipe
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.config import RunConfig
@@ -38,7 +38,7 @@ def cost_of(run: RunFolder) -> Cost:
     """A run's `Cost`. 0.1.0 recorded none, but had no plugins either, so its models can be built."""
     info = run.info()
     if "cost" not in info:
-        return Cost.of(skeleton(_config(run).model), _seq_len(run))
+        return model_cost(_config(run).model, _seq_len(run))
     if "loops" in (cost := dict(info["cost"])):
         return Cost(**cost)
     # 0.2.0 kept one loop's work, and that of each lag of the history in reach.

@@ -17,9 +17,3 @@ def data(tmp_path_factory):
     settings = {"eos_token": EOS, "seq_len": 16, "val_fraction": 0.5, "encoder": "tokenizers"}
     prepare(Recipe(input=root / "text.jsonl", tokenizer=tokenizer, out=root / "data", **settings), workers=1)
     return root / "data"
-
-
-@pytest.fixture
-def no_pictures(monkeypatch):
-    """Drawing takes most of a tiny analysis's time."""
-    monkeypatch.setattr("pipeline.analyze.run.draw", lambda analyses: {})

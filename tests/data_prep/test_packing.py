@@ -144,9 +144,14 @@ def test_built_in_recipes_cover_a_whole_run(family, tokens, eos):
 
 
 @pytest.mark.parametrize(
-    ("name", "encoder"), [("openai-community/gpt2", "gigatoken"), ("HuggingFaceTB/SmolLM2-135M", "tokenizers")]
+    ("name", "encoder", "every"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M", "tokenizers", 100),
+        ("openai-community/gpt2", "gigatoken", 100),
+        # Only this encoder is another library than the oracle, so only it could differ on a rare text.
+        pytest.param("openai-community/gpt2", "gigatoken", 1, marks=pytest.mark.slow),
+    ],
 )
-@pytest.mark.parametrize("every", [100, pytest.param(1, marks=pytest.mark.slow)])
 def test_real_corpus_and_tokenizers(real_data, tmp_path, name, encoder, every):
     import webdataset
     from huggingface_hub import hf_hub_download

@@ -53,11 +53,3 @@ def shards(tmp_path_factory, tokenizer_file):
 @pytest.fixture(scope="session")
 def task_data(tmp_path_factory):
     return write_tasks(tmp_path_factory.mktemp("tasks"))
-
-
-@pytest.fixture
-def no_pictures(monkeypatch):
-    """Drawing takes most of a tiny evaluation's time."""
-    for name in ("curves", "difficulty", "exits", "checkpoints"):
-        monkeypatch.setattr(f"pipeline.evaluate.run.draw_{name}", lambda *_: None)
-    monkeypatch.setattr("pipeline.analyze.run.draw", lambda analyses: {})

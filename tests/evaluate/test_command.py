@@ -77,7 +77,7 @@ request = EvalRequest(model=sys.argv[1], data=sys.argv[2], out=sys.argv[3], loop
 is_up_to_date(request)
 print("torch" in sys.modules)
 evaluate(request)
-print(sorted({"lm_eval", "datasets", "transformers", "mlflow"} & set(sys.modules)))
+print(sorted({"lm_eval", "datasets", "transformers", "mlflow", "torch._dynamo"} & set(sys.modules)))
 """
     done = subprocess.run(
         [sys.executable, "-c", script, model_folder, shards, tmp_path], capture_output=True, text=True

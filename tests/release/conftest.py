@@ -23,7 +23,7 @@ def released(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def released_v2(tmp_path, monkeypatch):
+def released_v2(tmp_path, monkeypatch, no_pictures):
     return move_in(V2, tmp_path, monkeypatch)
 
 

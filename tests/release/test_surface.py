@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from pipeline import LoopedLM, ModelConfig, TextGenerator
+from pipeline.study.lookup import load_config
+from pipeline.train.job import run_dir
 from tests.commands import looped
 from tests.release import surface
 from tests.release.stored import RELEASES, each_release
@@ -109,13 +111,13 @@ def plan(capsys, name):
 
 
 @every_release
-def test_released_experiments_keep_their_folders(release, tmp_path, monkeypatch, capsys):
+def test_released_experiments_keep_their_folders(release, tmp_path, monkeypatch):
     """Otherwise a study that is run again would train every arm again."""
     monkeypatch.chdir(tmp_path)
     for folder, changes in FOLDERS[release]["folders"].items():
         keys = FOLDERS[release]["common"] | changes
         (tmp_path / "config.yaml").write_text(json.dumps(keys))
-        assert plan(capsys, "config.yaml")["run_dir"] == f"{keys['run.root']}/{folder}"
+        assert str(run_dir(load_config("config.yaml", {}))) == f"{keys['run.root']}/{folder}"
 
 
 @pytest.mark.parametrize(("release", "name"), each_release(lambda release: FOLDERS[release]["built_in"]))

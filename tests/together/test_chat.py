@@ -59,6 +59,11 @@ def test_a_model_trained_on_conversations_answers_and_stops(template, ends, caps
     _, second = map(json.loads, capsys.readouterr().out.splitlines())
     assert (second["prompt"], second["text"].strip(), second["finish"]) == (turns("cat?", "meow", "cow?"), "moo", "eos")
 
+    monkeypatch.setattr("pipeline.generate.text.CHAT_TOKENS", 3)
+    for options, length in (([], 3), (["--max-new-tokens", 5], 5)):
+        assert looped("generate", run, "--chat", "--prompt", "dog?", "--json", "--ignore-eos", *options) == 0
+        assert len(json.loads(capsys.readouterr().out)["token_ids"]) == length
+
     for out, options in {"looped": [], "unrolled": ["--unroll", 2]}.items():
         assert looped("export", run, out, *options) == 0
         tokenizer, ids = answer_of_transformers(out, turns("dog?"))

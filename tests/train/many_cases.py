@@ -1,6 +1,7 @@
 """A worker that makes many attempts in one launch, since a launch takes longer than all of them."""
 
 import errno
+import gc
 import json
 import os
 import shutil
@@ -86,4 +87,5 @@ if __name__ == "__main__":
     group = connect(timeout_minutes=2)
     for each in json.loads(Path(sys.argv[1]).read_text()):
         run_case(each, group)
+        gc.freeze()  # DeepSpeed collects garbage at each start, which would walk every module again
     os._exit(0)

@@ -95,6 +95,10 @@ RECIPES = {
     "loop-lora": {"plugins": [str(EXAMPLES / "loop_lora.py")], "model.variant": "loop_lora", "train.zero_stage": 3},
 }
 ALSO_ON_ONE_RANK = [name for name in PARITY if name.startswith("stage") or not name.endswith(("stage3", "compiled"))]
+VALIDATED = ["stage1-1", "stage1-accumulating-2", "h-lg-stage3-2", "huginn-stage2-2"]
+# A validation takes up to as long as its run. Enough others make one, on every ZeRO stage.
+UNVALIDATED = {f"{name}-{ranks}" for name in PARITY for ranks in (1, 2)} - {*VALIDATED, "compiled-2"}
+UNVALIDATED |= {f"nan-{n}" for n in STAGES} | {f"small-bucket-{n}" for n in STAGES} | {"three-ranks-1"}
 # The plain process shares the model with the engine, so only these show a tuning that changes both.
 GOLDEN_LOSSES = {
     "stage1": [4.58014, 4.56761, 4.54269, 4.54305, 4.49389, 4.46808],
@@ -120,7 +124,8 @@ def lab(tmp_path_factory):
         )
 
     def case(name, changes, **fault):
-        return {"config": settings(changes, root / name), **fault}
+        unvalidated = {"train.validate_every": 0} if name in UNVALIDATED else {}
+        return {"config": settings(changes | unvalidated, root / name), **fault}
 
     def launch(nproc, cases, succeeds=True):
         result = launch_cases(root, cases, nproc)
@@ -320,7 +325,7 @@ def test_training_moves_every_adapter_parameter(lab, name):
         assert (found[key] - decayed * value).abs().max() > 1e-5, key
 
 
-@pytest.mark.parametrize("name", ["stage1-1", "stage1-accumulating-2", "h-lg-stage3-2", "huginn-stage2-2"])
+@pytest.mark.parametrize("name", VALIDATED)
 def test_validation_during_training(lab, name):
     model, ids = load_model(lab.root / name), read_split(lab.data, "val")[:5]
     last = list(lab.run(name).metrics())[-1]

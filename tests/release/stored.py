@@ -28,7 +28,8 @@ class Release:
     def unpack(self, folder, *names):
         for name in names:
             with tarfile.open(self.folder / f"{name}.tar.xz") as archive:
-                archive.extractall(folder, filter="data")
+                archive.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
+                archive.extractall(folder)
         return folder
 
 

@@ -23,7 +23,6 @@ import pyarrow.parquet as pq
 import torch
 from huggingface_hub import hf_hub_download
 from lm_eval.models.huggingface import HFLM
-from pipeline.evaluate.exams import HarnessExam
 
 from data_prep import Vocabulary
 from looped_common.progress import note
@@ -35,6 +34,7 @@ from pipeline.evaluate.lookup import find_definitions
 from pipeline.evaluate.queries import Encoder
 from pipeline.evaluate.request import FEWSHOT_SEED
 from pipeline.evaluate.scorer import Scorer
+from pipeline.evaluate.task_requests import HarnessRequests
 from pipeline.evaluate.tasks import load_tasks
 from pipeline.evaluate.work import Store, complete
 from pipeline.runtime.devices import Ranks
@@ -126,13 +126,13 @@ class Contest:
         return seconds, results if self.generates else [logprob for logprob, _ in results]
 
     def looped(self, model: LoopedLM, loop_counts: Sequence[int]) -> list[list[Any]]:
-        exams, scorer = [HarnessExam(task, self.encoder) for task in self.tasks], Scorer(model, "fp32")
+        asked, scorer = [HarnessRequests(task, self.encoder) for task in self.tasks], Scorer(model, "fp32")
         store = Store(Path(tempfile.mkdtemp(dir=self.scratch)), "")
-        results = complete([piece for exam in exams for piece in exam.pieces(scorer)], loop_counts, store, Ranks.join())
-        sheets = [[exam.mark(results, loops).columns for exam in exams] for loops in loop_counts]
+        results = complete([unit for each in asked for unit in each.work(scorer)], loop_counts, store, Ranks.join())
+        graded = [[each.grade(results, loops).columns for each in asked] for loops in loop_counts]
         if self.generates:
-            return [[text for each in row for text in each["text"]] for row in sheets]
-        return [[logprob for each in row for logprob in each["logprobs"].values.to_pylist()] for row in sheets]
+            return [[text for each in row for text in each["text"]] for row in graded]
+        return [[logprob for each in row for logprob in each["logprobs"].values.to_pylist()] for row in graded]
 
     def rows(self, models: Mapping[str, LoopedLM], loop_counts: Sequence[int]) -> Iterator[str]:
         """The models compute the same, so the peer is run once for all."""

@@ -89,3 +89,8 @@ def test_the_command_starts_without_torch(arguments):
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "mlflow"}
+
+
+def test_every_benchmark_finds_what_it_imports():
+    modules = [f"benchmarks.{path.stem}" for path in SOURCE.glob("benchmarks/*.py")]
+    subprocess.run([sys.executable, "-c", f"import {', '.join(modules)}"], cwd=SOURCE, check=True)

@@ -212,8 +212,8 @@ def cast_for_decoding(model: LoopedLM, precision: Precision) -> LoopedLM:
 def _round_matrix(module: nn.Module) -> None:
     # A CPU's head multiplies in fp32, so it would widen a rounded matrix again for every token.
     names = ["weight"] if isinstance(module, Head) and module.weight.is_cuda else []
-    for name, _ in module.named_parameters(recurse=False):
-        names += [name] if type(module) is Linear or type(module) is MixtureOfExperts else []
+    if type(module) in (Linear, MixtureOfExperts):
+        names = [name for name, _ in module.named_parameters(recurse=False)]
     for name in names:  # new parameters, so that an embedding tied to the head is not rounded with it
         setattr(module, name, nn.Parameter(module.get_parameter(name).detach().bfloat16()))
 

@@ -18,15 +18,11 @@ def standing_trainers(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def trainers(standing_trainers, tmp_path, monkeypatch):
+def trainers(standing_trainers, tmp_path, monkeypatch, no_pictures):
     """Pictures are left out, and MLflow is synced only on request. They take most of a tiny study's time."""
     monkeypatch.chdir(tmp_path)
     for module in ("study.running", "execute.launch"):
         monkeypatch.setattr(f"pipeline.{module}.launch", standing_trainers.launch)
-    monkeypatch.setattr("pipeline.study.report._save_pictures", lambda *_: [])
-    monkeypatch.setattr("pipeline.analyze.run._write_figures", lambda *_: [])
-    for name in ("draw_curves", "draw_difficulty", "draw_exits"):
-        monkeypatch.setattr(f"pipeline.evaluate.run.{name}", lambda *_: None)
     monkeypatch.setattr("pipeline.tracking.try_sync", lambda _: None)
     standing_trainers.steps, standing_trainers.kill_after = [], None
     return standing_trainers

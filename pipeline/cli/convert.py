@@ -36,6 +36,9 @@ def import_(
     out: Annotated[Path, typer.Argument(help="The model folder to create.")],
     layout: Annotated[str | None, typer.Option(help="Such as 4+4x5+4. Default: the model as it is.")] = None,
     core: Annotated[str, typer.Option(help="'average', or the core's layers, such as 12-15 or 8,14.")] = "average",
+    lossless: Annotated[
+        bool, typer.Option("--lossless", help="Keep every layer, and start each loop after the first as a no-op.")
+    ] = False,
     eos_token: Annotated[str | None, typer.Option(help="The document separator. Default: the model's.")] = None,
     bos: Annotated[bool, typer.Option(help="Start each text with BOS if the model's tokenizer does.")] = True,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")] = None,
@@ -54,7 +57,7 @@ def import_(
     from pipeline.model import ModelFolder
 
     sample = Sample(text, text_column, text_tokens, device) if text else None
-    made_of = import_model(source, out, layout, chosen, eos_token, revision, sample, bos)
+    made_of = import_model(source, out, layout, chosen, eos_token, revision, sample, bos, lossless)
     if layout is not None:
         for index, layers in enumerate(made_of):
             print(f"core.{index}: {'layer' if len(layers) == 1 else 'mean of layers'} {', '.join(map(str, layers))}")

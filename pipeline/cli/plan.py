@@ -68,6 +68,10 @@ def _show_run(run: "Plan") -> None:
         "memory a GPU": f"about {format_bytes(run['memory_bytes'])} at {run['most_loops']} loops: {memory}",
         "checkpoint": format_bytes(run["checkpoint_bytes"]),
     }
+    if frozen := run["parameters"] - run["trainable_parameters"]:
+        rows["trained by"] += f"; frozen {frozen:,}"
+    if run["teacher_flops_per_token"]:
+        rows["FLOPs a token"] += f"; training includes the teacher's {run['teacher_flops_per_token']:.3g}"
     if run["steps"]:
         rows["length"] = f"{run['steps']:,} steps, {format_count(run['tokens'])} tokens, {run['flops']:.3g} FLOPs"
         rows["data"] = format_bytes(run["data_bytes"])

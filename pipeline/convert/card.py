@@ -18,6 +18,7 @@ from pipeline.runtime.results import Result
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.runtime.scores import RECORD, Score, read_scores
 
+_NOT_SHOWN = ("run_dir", "trained_on", "import_options")
 _KINDS = ("group", "validation", "source", "task")
 
 
@@ -69,7 +70,7 @@ def model_card(
         "Parameters of the looped model": f"{parameters:,}",
         "Context, in tokens": config.context_length,
     }
-    lineage = {key: value for key, value in flatten(model.lineage).items() if key not in ("run_dir", "trained_on")}
+    lineage = flatten({key: value for key, value in model.lineage.items() if key not in _NOT_SHOWN})
     lineage["sha256 of the original weights"] = weights_sha256
     sections = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags:\n- looped\n---",

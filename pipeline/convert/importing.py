@@ -18,6 +18,7 @@ from pipeline.model import MAX_LOOPS, Layout, LoopedLM, ModelConfig
 from pipeline.model.config import FULL, SLIDING
 from pipeline.model.experts import sparse_layers
 from pipeline.model.folder import TOKENIZER
+from pipeline.model.loop_mix import LoopMix
 from pipeline.model.looped_lm import assemble
 from pipeline.model.state import Part
 
@@ -31,28 +32,36 @@ def import_model(
     revision: str | None = None,
     sample: Sample | None = None,
     bos: bool = True,
+    lossless: bool = False,
 ) -> list[list[int]]:
     """Write the model folder `out`. Returns, for each layer of its core, the source's layers that it is made of.
 
     With a `sample`, the lineage's `text_loss` holds the loss on it before and after.
     """
     refuse_existing(out)
+    options: dict[str, Any] = {"layout": layout, "core": core and list(core), "lossless": lossless}
+    options |= {"revision": revision, "eos_token": eos_token, "bos": bos}
     wanted = None if layout is None else Layout.parse(layout, "--layout")
+    if lossless and (wanted is None or core is not None):
+        raise UserError("--lossless: keeps every layer in its place, so give --layout, such as 18+4x3+8, and no --core")
     pretrained = Pretrained(source, revision)
     config = read_config(pretrained)
     shape = wanted or config.shape
     if is_looped := config.shape.loops > 1 or config.variant != "standard" or config.loop_norm:
-        if core is not None or replace(shape, loops=1) != replace(config.shape, loops=1):
-            option = "--layout" if core is None else "--core"
+        if lossless or core is not None or replace(shape, loops=1) != replace(config.shape, loops=1):
+            option = "--lossless" if lossless else "--layout" if core is None else "--core"
             raise UserError(f"{option}: {source} is looped already, as {config.layout}; only its loop count can change")
         origins = {f"core.{index}": [index] for index in range(shape.core)}
     else:
+        if lossless:
+            _check_keeps_every_layer(config.shape.core, shape)
         origins = choose_layers(config.shape.core, shape, core)
         _regrouped_config(config, shape, origins)  # refuse before reading any weights
     made_of = [layers for block, layers in origins.items() if block.startswith("core.")]
     vocabulary = import_vocabulary(pretrained, config.vocab_size, eos_token, bos)
     lineage: dict[str, Any] = {"imported_from": source, "revision": pretrained.revision}
     lineage["core_layers"] = wanted and made_of
+    lineage["import_options"] = options
 
     with new_folder(out) as folder:
         conventions = None
@@ -66,6 +75,9 @@ def import_model(
         regrouped = (
             replace(model.config, layout=str(shape)) if is_looped else _regrouped_config(model.config, shape, origins)
         )
+        if lossless:
+            regrouped = replace(regrouped, loop_mix=True)  # type: ignore[call-arg]
+            weights |= dict(LoopMix(regrouped).named_parameters("loop_mix"))
         model = assemble(regrouped, weights, copy=False).eval()
         if sample:
             counts = sorted({1, shape.loops, min(2 * shape.loops, MAX_LOOPS)})
@@ -73,6 +85,19 @@ def import_model(
             lineage["text_loss"] = {"tokens": sum(len(row) - 1 for row in rows), "before": before, "after": after}
         model.save(folder, None, eos_token, {key: value for key, value in lineage.items() if value}, conventions)
     return made_of
+
+
+def _check_keeps_every_layer(layers: int, layout: Layout) -> None:
+    """Each layout that the error offers keeps two of the three parts."""
+    if spare := layers - layout.physical_depth:
+        changed = (replace(layout, **{part: getattr(layout, part) + spare}) for part in get_args(Part))
+        fitting = [each for each in changed if min(each.prelude, each.core - 1, each.coda) >= 0]
+        core = min(layout.core, layers)
+        centred = Layout((layers - core) // 2, core, layout.loops, (layers - core + 1) // 2)
+        raise UserError(
+            f"--layout: {layout} has {layout.physical_depth} layers, but --lossless keeps all {layers}; let p + s + c "
+            f"add up to that, as in {', '.join(map(str, fitting or [centred]))}"
+        )
 
 
 def choose_layers(layers: int, layout: Layout, core: Sequence[int] | None) -> dict[str, list[int]]:

@@ -49,7 +49,8 @@ def _jobs_of_run(run: RunFolder) -> set[str]:
 
 def _jobs_of_members(study: StudyFolder) -> set[str]:
     members = [member for member in (*study.members, *study.trials) if not member.is_other_run]
-    return job_names(*(path for each in members for path in (each.run.path, each.evaluation, each.analysis)))
+    folders = (path for each in members for path in (each.run.path, each.evaluation, each.analysis))
+    return job_names(study.parent_evaluation, *folders)
 
 
 def _root_of(folder: Path) -> Path:
@@ -159,9 +160,9 @@ def _milestones(run: RunFolder) -> Iterator[Path]:
 
 
 def _parents(runs: Sequence[RunFolder]) -> Iterator[Path]:
-    """The weights that any run started from: by their path and, since folders move, by their run and step."""
+    """The weights of any run's parent or teacher: by their path and, since folders move, by their run and step."""
     by_id = {run.info()["id"]: run for run in runs}
-    for parent in filter(None, (run.info()["parent"] for run in runs)):
+    for parent in filter(None, (run.info()[role] for run in runs for role in ("parent", "teacher"))):
         yield Path(parent["path"]).resolve()
         if (run := by_id.get(parent.get("run_id"))) and Path(parent["path"]).parent.name == run.checkpoints.name:
             yield run.checkpoint(parent["step"]).resolve()
@@ -172,6 +173,6 @@ def _inputs_of_jobs(job_folders: Iterable[Path], queued: set[str]) -> Iterator[P
     for file in (path for folder in job_folders for path in folder.glob("*") if path.stem in queued):
         if file.suffix == ".yaml" and file.name.startswith("train-"):
             train = read_yaml(file)["train"]
-            yield from (Path(path).resolve() for key in ("fork_from", "init_from") if (path := train.get(key)))
+            yield from (Path(path).resolve() for path in map(train.get, ("fork_from", "init_from", "teacher")) if path)
         elif file.suffix == ".json":
             yield Path(read_json(file)["model"]).resolve()

@@ -1,6 +1,7 @@
 """Opening a trained model for any stage, and the held-out data that suits it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,16 @@ import torch
 
 from data_prep import Vocabulary, read_manifest, warn_if_outdated
 from looped_common.errors import UserError
-from looped_common.files import is_visible
+from looped_common.files import is_visible, sha256_json
 from looped_common.progress import warn
 from pipeline.inference.heldout import HeldOut
 from pipeline.inference.migrations import upgrade_lineage, warn_if_early_import, with_chat_template
 from pipeline.inference.training_data import find_overlap
-from pipeline.model import LoopedLM, ModelFolder, looped_lm
+from pipeline.model import LoopedLM, ModelError, ModelFolder, looped_lm
 from pipeline.model.hidden_state import find_hidden_state
 from pipeline.runtime.requests import ModelRequest
 from pipeline.runtime.run_folder import run_of
-from pipeline.runtime.weights import CHECKS, CONFIG, TOKENIZER, WEIGHTS, check_unchanged
+from pipeline.runtime.weights import CHECKS, CONFIG, TOKENIZER, WEIGHTS, check_unchanged, content_hash
 
 
 def open_model(model: str | PathLike[str]) -> ModelFolder:
@@ -42,6 +43,14 @@ def open_parent(model: str | PathLike[str]) -> ModelFolder:
     if not run.final_checkpoint.is_dir():
         raise UserError(f"{run.path}: {run.why_weights_are_gone()}")
     return ModelFolder.open(run.final_checkpoint)
+
+
+def identify_model(model: str | PathLike[str]) -> str | None:
+    """A hash of all that decides a model's logits, or None if it is not there."""
+    with suppress(UserError, ModelError, OSError):
+        folder = open_parent(model)
+        return sha256_json([content_hash(folder.weights), folder.config.as_dict()])
+    return None
 
 
 def open_vocabulary(model: ModelFolder, for_chat: bool = False) -> Vocabulary:

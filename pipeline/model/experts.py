@@ -156,9 +156,9 @@ class _GroupedProduct(torch.autograd.Function):
         return _product(x, stack.mT, ends)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (x, stack, ends), grad = ctx.saved_tensors, grad.contiguous()
-        return _product(grad, stack, ends), _product(grad.T, x, ends), None
+        return _product(grad, stack, ends), _product(grad.T, x, ends) if ctx.needs_input_grad[1] else None, None
 
 
 # torch runs grouped products in fp32, but works out their shapes only for bf16, which compiling needs.

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.model import Layout
 from pipeline.report.measures import HEADLINES, LOSS, OVERALL, Measure
 from pipeline.report.runs import Basis, Evaluation, Problem, Run, Training, mismatch
-from pipeline.runtime.experiment import PARENTS
+from pipeline.runtime.experiment import PARENTS, TEACHER
 from pipeline.runtime.scores import SOURCE
 from pipeline.runtime.study_folder import StudyFolder
 
@@ -129,7 +129,7 @@ def _unlike(run: Run, other: Run) -> str:
         return f"measured with {how}"
     if run.evaluation.loops != other.evaluation.loops:
         return "evaluated at other loop counts"
-    own = {"train.seed", "model.noise_seed", *PARENTS}  # each seed may start from a parent of its own
+    own = {"train.seed", "model.noise_seed", *PARENTS, TEACHER}  # each seed may start from a parent of its own
     changed = [key for key in run.training.experiment.differences(other.training.experiment) if key not in own]
     if not changed:
         return ""

@@ -15,7 +15,7 @@ from pipeline.train.settings import OptimSettings, TrainSettings
 # The paper is silent on these keys, so any value may match it.
 _UNSTATED = {"injection_order", "loop_gate_base", "noise_seed", "max_position_embeddings", "muon_adapters"}
 _FINAL_RATES = (0.1, 0.0)  # the authors' code, and the default, which the paper's configs once had
-_METHOD = ("loop_sampling", "loop_ramp", "backprop_loops", "objective", "init_from")
+_METHOD = ("loop_sampling", "loop_ramp", "backprop_loops", "objective", "init_from", "trainable")
 
 
 @cache

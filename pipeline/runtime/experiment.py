@@ -11,6 +11,7 @@ from looped_common.files import sha256_json
 
 LENGTHS = ("train.tokens", "train.steps", "train.flops")
 PARENTS = ("train.init_from", "train.fork_from")
+TEACHER = "train.teacher"
 _SOURCES = ("data.path", "data.mix")
 _CONTEXT = "model.max_position_embeddings"  # None until the data or the parent decides it
 _TIME_NAMES = {"loop_gate": "lg", "branch_gate": "bg"}
@@ -27,6 +28,7 @@ class Experiment:
     settings: dict[str, Any]
     data: dict[str, float] | None = None  # each source's weight, by its fingerprint
     parent: str | None = None  # the hash of the parent's weights
+    teacher: str | None = None  # the hash of the teacher's weights and config
     steps: int | None = None
     code: dict[str, str] = field(default_factory=dict)  # what each of Looped's parts computes on fixed inputs
     defaults: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -56,12 +58,17 @@ class Experiment:
     def folder_name(self) -> str:
         """The name, any unusual seed, and a hash. The hash leaves out defaults, so a new key moves no run."""
         changes = {key: value for key, value in self.settings.items() if value != self.defaults.get(key)}
-        for key in changes.keys() & PARENTS:
-            changes[key] = self.parent or os.path.normpath(changes[key])
+        for key in changes.keys() & self._models:
+            changes[key] = self._models[key] or os.path.normpath(changes[key])
         changes.pop(_CONTEXT, None)
         digest = sha256_json([self.settings["model.family"], changes.pop("data.path", ""), changes])[:8]
         seed = f"-seed{changes['train.seed']}" if "train.seed" in changes else ""
         return f"{self.name}{seed}-{digest}"
+
+    @property
+    def _models(self) -> dict[str, str | None]:
+        """The keys that name a model folder, and the hash of what each holds. Such a folder may move."""
+        return dict.fromkeys(PARENTS, self.parent) | {TEACHER: self.teacher}
 
     @property
     def data_fingerprint(self) -> str:
@@ -78,11 +85,11 @@ class Experiment:
         if self.data and other.data:
             settled += _SOURCES
             pairs["data.fingerprint"] = _blend(self.data), _blend(other.data)
-        for key in (key for key in PARENTS if all(pairs.get(key, [None]))):
+        for key in (key for key in self._models if all(pairs.get(key, [None]))):
             ours, theirs = (Path(str(path)).expanduser().resolve() for path in pairs[key])
-            if not (self.parent and other.parent):
+            if not (self._models[key] and other._models[key]):
                 pairs[key] = ours, theirs
-            elif self.parent == other.parent:
+            elif self._models[key] == other._models[key]:
                 settled.append(key)
             else:
                 pairs[key] = ours, f"{theirs}, which now holds other weights"

@@ -28,6 +28,11 @@ _LATER_KEYS: Record = {
     "train.objective": "final",
     "train.loop_weights": "uniform",
     "train.entropy_weight": 0.1,
+    "train.trainable": None,
+    "train.teacher": None,
+    "train.teacher_loops": None,
+    "train.distill_weight": 1.0,
+    "train.distill_temperature": 1.0,
     "optim.schedule": "wsd",
     "optim.final_lr": 0.0,
     "optim.groups": [],
@@ -60,7 +65,11 @@ def is_unused(key: str, value: Any) -> bool:
 
 def upgrade_run(info: Record) -> Record:
     """Upgrade run.json, as far as that needs no other file."""
-    return {"code": RELEASED_TRAINING_CODE, "parent": None} | info | {"recipe": upgrade_recipe(info.get("recipe", {}))}
+    return (
+        {"code": RELEASED_TRAINING_CODE, "parent": None, "teacher": None}
+        | info
+        | {"recipe": upgrade_recipe(info.get("recipe", {}))}
+    )
 
 
 def length_of(info: Record, run: Path) -> Record:

@@ -23,7 +23,7 @@ from looped_common.progress import note, warn
 from looped_common.yaml_files import dump_yaml, read_yaml
 from pipeline.runtime import migrations
 from pipeline.runtime.checkpoint import Checkpoint
-from pipeline.runtime.experiment import Experiment
+from pipeline.runtime.experiment import TEACHER, Experiment
 from pipeline.runtime.provenance import code_state, package_versions
 from pipeline.runtime.weights import CHECKS, CONFIG, WEIGHTS, content_hash, identify_weights, stamp_of
 
@@ -154,8 +154,10 @@ class RunFolder:
         )
         settings["data.path"] = "" if info["recipe"]["data.mix"] else sources[0]["name"]
         data = {source["fingerprint"]: source["weight"] for source in sources}
-        weights = parent and parent["weights_sha256"]
-        return Experiment.from_stored(info["recipe"], settings=settings, data=data, parent=weights, code=info["code"])
+        models = {"parent": parent and parent["weights_sha256"], "teacher": None}
+        if teacher := info["teacher"]:
+            settings[TEACHER], models["teacher"] = teacher["path"], teacher["content_sha256"]
+        return Experiment.from_stored(info["recipe"], settings=settings, data=data, code=info["code"], **models)
 
     def config(self) -> dict[str, Any]:
         return read_yaml(self.path / "config.yaml")

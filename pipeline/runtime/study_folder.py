@@ -80,10 +80,15 @@ class StudyFolder:
     measured_with: dict[str, str] = field(default_factory=dict)  # a hash of the `evaluate` and `analyze` settings
     dropped: list[RunFolder] = field(default_factory=list)  # runs that only earlier launches of the study had
     parents: list[Path] = field(default_factory=list)  # the weights that its arms start from
+    has_parent: bool = False  # it scores an untouched model beside its arms
 
     @property
     def report(self) -> Path:
         return self.path / "report"
+
+    @property
+    def parent_evaluation(self) -> Path:
+        return self.path / "parent"
 
     @property
     def lock(self) -> Path:
@@ -115,8 +120,8 @@ class StudyFolder:
         questions = [Question(**each) for each in content.get("questions", [])]
         dropped = [RunFolder((path / each).resolve()) for each in content.get("dropped", [])]
         parents = [(path / each).resolve() for each in content.get("parents", [])]
-        measured_with = content.get("measured_with", {})
-        return cls(path, content["name"], members, trials, questions, measured_with, dropped, parents)
+        measured_with, has_parent = content.get("measured_with", {}), content.get("has_parent", False)
+        return cls(path, content["name"], members, trials, questions, measured_with, dropped, parents, has_parent)
 
     def write(self) -> None:
         content = {
@@ -128,6 +133,7 @@ class StudyFolder:
             "measured_with": self.measured_with,
             "dropped": [self._relative(run.path) for run in self.dropped],
             "parents": [self._relative(parent) for parent in self.parents],
+            "has_parent": self.has_parent,
         }
         write_json(self.path / RECORD, content)
 

@@ -17,6 +17,7 @@ from looped_common.settings import Settings, Tree, find_config, flatten, merge, 
 from pipeline.model import ModelConfig
 from pipeline.runtime.migrations import is_unused
 from pipeline.runtime.study_folder import Question, spelled
+from pipeline.study.imports import Import
 from pipeline.train.config import RunConfig, build_config
 from pipeline.train.plugins import load_plugins
 from pipeline.train.settings import OptimSettings, Seed
@@ -28,13 +29,15 @@ _CONDITIONING_OPTIONS = {
     for key in ("injection_order", "loop_gate_base", "noise_at_inference", "noise_in_injection")
 } | {"optim.muon_adapters": OptimSettings().muon_adapters}
 _ANY_RATE = {"optim.lr": 1.0}
-_SHARED_BY_QUESTIONS = {"seeds", "evaluate", "analyze"}  # in a study with questions
+_SHARED_BY_QUESTIONS = {"seeds", "evaluate", "analyze", "imports", "parent"}  # in a study with questions
 
 
 class StudySettings(Settings):
     format_version: Literal[1] = 1
     name: Annotated[str, Field(pattern=r"^[^/\x00-\x1f.][^/\x00-\x1f]*$")] | None = None
     plugins: str | list[str] | None = None
+    imports: list[Import] = Field(default_factory=list)
+    parent: str | None = None
     base: str | Tree | None = None
     arms: list[Tree] = Field(default_factory=list)
     questions: dict[str, str] = Field(default_factory=dict)  # other studies, and the title of each
@@ -48,6 +51,8 @@ class StudySettings(Settings):
     def _check(self) -> Self:
         if self.questions and (self.arms or self.base is not None or self.baseline is not None):
             raise ValueError("questions: bring their own base, arms and baselines; leave those out")
+        if self.parent is not None and self.evaluate is False:
+            raise ValueError("parent: is scored as the arms are, so evaluate cannot be false")
         if not self.questions and (self.base is None or not self.arms):
             raise ValueError(f"{'base' if self.base is None else 'arms'} is missing or empty; a study needs both")
         return self
@@ -122,6 +127,13 @@ def load_study(name: str | Path, overrides: Tree | None = None) -> Study:
         advice = "set run.root instead of run.dir, and give data folders different last names"
         raise UserError(f"{source}: several runs would share {shared_folder}; {advice}")
     return study
+
+
+def with_imports(study: Study, overrides: Tree | None = None) -> Study:
+    """Make the study's `imports`, and read it again, since an arm takes its model keys from `train.init_from`."""
+    for each in study.settings.imports:
+        each.make()
+    return load_study(study.source, overrides) if study.settings.imports else study
 
 
 def _read_settings(path: Path, changes: Tree, source: str) -> StudySettings:

@@ -15,6 +15,7 @@ from looped_common.files import sha256_json
 from looped_common.settings import SettingsT, Tree, validate
 from pipeline import analyze, evaluate
 from pipeline.execute.jobs import TASK_DATA, data_recipe
+from pipeline.inference.loading import open_parent
 from pipeline.runtime.requests import count_scored
 from pipeline.runtime.results import Status
 from pipeline.runtime.run_folder import RunFolder
@@ -76,10 +77,24 @@ class PendingWork:
         kept = {member.run.path.resolve() for member in (*members, *trials)}
         before = dict.fromkeys([*self.earlier.dropped, *(member.run for member in self.earlier.everyone)])
         dropped = [run for run in before if run.path not in kept]
-        parents = sorted({Path(path).expanduser() for arm in study.arms if (path := arm.config.train.parent)})
-        return StudyFolder(
-            study.folder, study.name, members, trials, study.questions, self._measured_with, dropped, parents
-        )
+        models = (path for arm in study.arms for path in (arm.config.train.parent, arm.config.train.teacher))
+        parents = sorted({Path(path).expanduser() for path in models if path})
+        record = StudyFolder(study.folder, study.name, members, trials, study.questions, self._measured_with, dropped)
+        return replace(record, parents=parents, has_parent=study.settings.parent is not None)
+
+    def parent_request(self) -> evaluate.EvalRequest | None:
+        """The evaluation of the study's `parent`, if it is needed: at its own loop count, and as the first arm's."""
+        if self.study.settings.parent is None:
+            return None
+        config, folder = with_absolute_paths(self.study.arms[0].config), open_parent(self.study.settings.parent)
+        like = requests_of(self.study, config)[0]
+        assert isinstance(like, evaluate.EvalRequest)
+        own = {"model": folder.path.absolute(), "out": self.earlier.parent_evaluation}
+        changes: Tree = own | {"loops": (folder.config.shape.loops,), "checkpoints": False, "exit_thresholds": ()}
+        changes["mask_documents"] = config.data.mask_documents if like.mask_documents is None else like.mask_documents
+        request = like.model_copy(update=changes)
+        request.result.mark(status := request.status())
+        return None if status.holds else request
 
     def list_trials(self) -> None:
         """Call this once the data is made, if it can be, since a run is found by its data's fingerprint."""

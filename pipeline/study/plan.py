@@ -12,18 +12,21 @@ from data_prep.manifest import id_type
 from data_prep.shards import RecordFormat
 from looped_common.settings import Settings, Tree
 from pipeline.execute.jobs import data_recipe
-from pipeline.model.cost import as_run, count_parameters, forward_flops_per_token, skeleton
+from pipeline.model.cost import as_run, count_parameters, forward_flops_per_token
 from pipeline.report.arms import SAME_BUDGET
 from pipeline.runtime.devices import GPUS
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.study.arms import Study
 from pipeline.study.pending import check_study
 from pipeline.train.config import RunConfig
-from pipeline.train.cost import mean_flops_per_token, training_flops
-from pipeline.train.job import count_steps, inherited_by, run_dir
+from pipeline.train.cost import mean_flops_per_token, teacher_flops, training_flops
+from pipeline.train.freezing import count_trainable
+from pipeline.train.job import count_steps, run_dir
 from pipeline.train.memory import fit_batch, optimizer_state_bytes
 from pipeline.train.optimizers import assign_rules
+from pipeline.train.parents import inherited_by
 from pipeline.train.probe import describe_untrained
+from pipeline.train.teacher import has_teacher
 
 Plan = dict[str, Any]
 _DEFAULT_SEQ_LEN = 2048
@@ -49,7 +52,7 @@ class Hardware(Settings):
 
 
 def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
-    model, layout, train = skeleton(config.model), as_run(config.model), config.train
+    model, layout, train = config.skeleton(), as_run(config.model), config.train
     gpus = hardware.gpus or max(count for count in range(1, 9) if train.global_batch % count == 0)
     seq_len, run = _seq_len(config), RunFolder(run_dir(config))
     steps, inherited = count_steps(config, run, seq_len), inherited_by(config, seq_len)
@@ -67,6 +70,8 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
         warnings.append(fit.describe_excess(capacity))
     if train.fork_from and not inherited.steps:
         warnings.append("train.fork_from: is no checkpoint yet, so every step is priced as one of this run's")
+    if train.teacher and not has_teacher(config):
+        warnings.append("train.teacher: is no model folder yet, so its FLOPs and its memory are left out")
     return {
         "name": config.experiment().name,
         "run_dir": str(run.path),
@@ -77,9 +82,11 @@ def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
         "parameters": parameters,
         "trunk_parameters": parameters - adapters,
         "adapter_parameters": adapters,
+        "trainable_parameters": count_trainable(model),
         **{f"{name}_parameters": count for name, count in trained_by.items()},
         "trained_by": dict(trained_by),
         "flops_per_token": flops,
+        "teacher_flops_per_token": teacher_flops(config, seq_len),
         "inference_flops_per_token": forward_flops_per_token(model, seq_len),
         "seq_len": seq_len,
         "global_batch": train.global_batch,

@@ -55,6 +55,9 @@ def run_study(study: Study, placement: Placement) -> StudyFolder:
         for recipe in data_recipes(study):
             data_prep.prepare(recipe)
         pending.list_trials()
+        if request := pending.parent_request():
+            note("== the untouched parent")
+            _run_request(request, placement.nproc)
         if pending.trials:
             _mark_stale(pending.trials, placement.ranks)
             _find_members(pending, placement.ranks).write()
@@ -163,6 +166,8 @@ def _submit_members(pending: PendingWork, submission: Submission, data_jobs: Map
     pending.list_members()
     submitted = _submit_each(pending.members, submission, data_jobs)
     if not submission.dry_run:
+        if request := pending.parent_request():
+            submitted.append(jobs.submit_on_ranks(submission, request.arguments(), request.out, data_jobs.values()))
         pending.record().write()
     return submitted
 

@@ -115,6 +115,7 @@ def _describe_run(folder: Path) -> Entry:
         "looped.plugins": ", ".join(plugins),
         "looped.plugins.changed_after": ", ".join(str(each["until_step"]) for each in info.get("earlier_plugins", [])),
         **{f"looped.parent.{key}": value for key, value in (info["parent"] or {}).items()},
+        **{f"looped.teacher.{key}": value for key, value in (info["teacher"] or {}).items()},
     }
     if last:
         loss = "not finite" if last["loss"] is None else f"{last['loss']:.4f}"

@@ -27,7 +27,13 @@ from pipeline.train.config import RunConfig
 from pipeline.train.memory import heaviest_paths
 from pipeline.train.objectives import measure
 from pipeline.train.optimizers import assign_rules
-from pipeline.train.probe import TINY_WIDTHS, describe_ignored_window, describe_untrained, perturbed_model
+from pipeline.train.probe import (
+    TINY_WIDTHS,
+    describe_ignored_window,
+    describe_untrained,
+    perturbed_model,
+    stand_in_teacher,
+)
 
 _ROWS, _LENGTH, _WINDOW, _STEPS = 3, 8, 3, 20
 _TOLERANCE = 2e-4  # of the largest value
@@ -46,6 +52,7 @@ class Fault(Exception):
 def run_checks(config: RunConfig) -> Iterator[Finding]:
     window = {"model.sliding_window": _WINDOW} if config.model.sliding_window else {}
     config = config.updated(TINY_WIDTHS | window | {"train.compile": False})
+    config.skeleton()  # refuses a pattern that matches nothing
     for name, check in _CHECKS.items():
         try:
             check(Specimen(config))
@@ -66,7 +73,7 @@ class Specimen:
         torch.manual_seed(0)
         self.config, self.model = config, perturbed_model(config.model).eval()
         self.ids = torch.randint(config.model.vocab_size, (_ROWS, _LENGTH))
-        self.paths = heaviest_paths(config, _STEPS)
+        self.paths, self.teacher = heaviest_paths(config, _STEPS), stand_in_teacher(config, self.model)
 
     @torch.no_grad()
     def logits(self, ids: Tensor, loops: int | None = None, context: Context | None = None) -> Tensor:
@@ -82,7 +89,7 @@ class Specimen:
         targets = (labels != IGNORE).sum() / parts
         for inputs, wanted, noise_keys in zip(*(each.chunk(parts) for each in (ids, labels, keys)), strict=True):
             batch = MicroBatch(inputs, wanted, None, noise_keys)
-            losses = measure(self.model, self.config.objective(), batch, self.paths, targets)
+            losses = measure(self.model, self.config.objective(), batch, self.paths, targets, self.teacher)
             (losses.get("objective", losses["loss"]) / parts).backward()
         self.model.eval()
         return {name: each.grad for name, each in self.model.named_parameters() if each.grad is not None}

@@ -69,6 +69,7 @@ class Saver:
             raise NonFiniteWeights
         weights, moments = _gather(engine.optimizer.weights()), _gather(engine.optimizer.moments())
         if engine.ranks.is_main:
+            weights |= {name: tensor.cpu() for name, tensor in engine.frozen.items()}
             self._writing = self._writer.submit(self._write, step, list(skipped), record, weights, moments)
         self._saved_at = time.monotonic()
 

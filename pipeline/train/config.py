@@ -10,12 +10,15 @@ from pydantic import field_serializer, field_validator, model_validator
 
 from looped_common.errors import UserError
 from looped_common.settings import Settings, Tree, flatten, merge, validate
-from pipeline.model import MAX_LOOPS, ModelConfig, ModelFolder
+from pipeline.inference.loading import identify_model
+from pipeline.model import MAX_LOOPS, LoopedLM, ModelConfig, ModelFolder
+from pipeline.model.cost import skeleton
 from pipeline.model.errors import check_known
 from pipeline.model.registry import LOADED, Plugin, Registry, blame_plugin
 from pipeline.runtime.experiment import LENGTHS, Experiment
 from pipeline.runtime.run_folder import run_of, weights_at
 from pipeline.train.draws import Paths, draw_paths
+from pipeline.train.freezing import freeze
 from pipeline.train.objectives import OBJECTIVES, Objective
 from pipeline.train.optimizers import OPTIMIZERS, SCHEDULES, Schedule
 from pipeline.train.plugins import GENERATORS, load_plugins, uncarried_imports
@@ -56,11 +59,18 @@ class RunConfig(Settings):
                 raise ValueError(
                     f"model.layout: model.variant {model.variant} needs 2 loops or more for its short path"
                 )
-            self.objective()
+            self._check_teacher(self.objective().uses_teacher)
             self.schedule(1)
             for name in self.optimizer_names:
                 OPTIMIZERS.find(name, self.codes)
         return self
+
+    def _check_teacher(self, is_needed: bool) -> None:
+        train = self.train
+        if is_needed and not train.teacher:
+            raise ValueError(f"train.teacher is missing; train.objective {train.objective} needs a model folder there")
+        if train.teacher and not is_needed:
+            raise ValueError(f"train.teacher: train.objective {train.objective} has no use for it; choose distill")
 
     @property
     def codes(self) -> list[str]:
@@ -69,6 +79,10 @@ class RunConfig(Settings):
     @property
     def optimizer_names(self) -> list[str]:
         return [self.optim.name, *filter(None, (group.optimizer for group in self.optim.groups))]
+
+    def skeleton(self) -> LoopedLM:
+        """The model's shapes, with all frozen that does not train."""
+        return freeze(skeleton(self.model), self.train.trainable)
 
     def objective(self) -> Objective:
         return OBJECTIVES.find(self.train.objective, self.codes)(self.train, self.model)
@@ -86,6 +100,13 @@ class RunConfig(Settings):
             cautions.append("model.history_window: has no effect while model.history is none")
         if train.objective == "final" and train.loop_weights != "uniform":
             cautions.append("train.loop_weights: has no effect while train.objective is final")
+        cautions += [
+            f"train.{key}: has no effect without train.teacher"
+            for key in ("teacher_loops", "distill_weight", "distill_temperature")
+            if not train.teacher and getattr(train, key) != getattr(TrainSettings(), key)
+        ]
+        if train.trainable and not train.parent:
+            cautions.append("train.trainable: without train.init_from, the frozen parameters stay at random values")
         cautions += [
             f"{plugin.name}: imports {path}, which runs neither carry nor notice changes in; move that code into it"
             for plugin in self.plugins
@@ -113,9 +134,11 @@ class RunConfig(Settings):
         return names + [(OPTIMIZERS, name) for name in self.optimizer_names]
 
     def experiment(self) -> Experiment:
-        """The experiment, as far as the config and the parent's weights tell. A `Job` adds the data and the code."""
+        """The experiment, as far as the config and the models that it names tell. A `Job` adds data and code."""
         parent = self.train.parent and weights_at(Path(self.train.parent).expanduser())
-        return Experiment(self.counted_settings(), parent=parent, defaults=_default_settings(self.model.family))
+        teacher = identify_model(self.train.teacher) if self.train.teacher else None
+        defaults = _default_settings(self.model.family)
+        return Experiment(self.counted_settings(), parent=parent, teacher=teacher, defaults=defaults)
 
     def counted_settings(self) -> Tree:
         """The keys that are part of the experiment, dotted."""

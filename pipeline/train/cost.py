@@ -3,7 +3,8 @@
 import math
 import time
 from collections import Counter, deque
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -11,23 +12,47 @@ import torch
 
 from looped_common import limits
 from looped_common.errors import UserError
-from pipeline.model.cost import Cost, model_cost
+from pipeline.model.cost import backward_work, model_cost
 from pipeline.runtime.devices import Ranks, peak_flops, peak_memory
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths, draw_paths
+from pipeline.train.freezing import trainable_parameters
+from pipeline.train.teacher import describe_teacher, has_teacher
 
 _SAMPLED_STEPS = 2000
 _RAMP_ROUNDS = 4  # where a fork enters its ramp depends on its length, which depends on where it enters
 _peak_flops = cache(peak_flops)
 
 
-def training_flops_per_token(config: RunConfig, cost: Cost, paths: Paths) -> int:
-    """Forward and backward, without recomputation. A backward pass costs twice its forward."""
-    total = 0
-    for loops in filter(None, (paths.loops, len(paths.shortcut))):
-        read_outs, kept = config.objective().read_outs(loops), min(loops, config.train.backprop_loops or loops)
-        total += cost.forward_flops(loops, read_outs) + 2 * cost.forward_flops(kept, read_outs)
-    return total
+class StepCost:
+    """The FLOPs of training on one token, forward and backward and without recomputation, with any teacher's."""
+
+    def __init__(self, config: RunConfig, seq_len: int) -> None:
+        self._train, self._objective = config.train, config.objective()
+        self._cost, self._teacher = model_cost(config.model, seq_len), teacher_flops(config, seq_len)
+        names = trainable_parameters(config.skeleton()) if config.train.trainable else ()
+        self._backward = partial(backward_work, config.model, seq_len, names)
+
+    def __call__(self, paths: Paths) -> int:
+        total = self._teacher
+        for loops in filter(None, (paths.loops, len(paths.shortcut))):
+            read_outs, kept = self._objective.read_outs(loops), min(loops, self._train.backprop_loops or loops)
+            total += self._cost.forward_flops(loops, read_outs)
+            if self._train.trainable:
+                total += self._backward(kept < loops).flops(kept, read_outs)
+            else:  # each product has two operands, and each gets a gradient
+                total += 2 * self._cost.forward_flops(kept, read_outs)
+        return total
+
+
+def teacher_flops(config: RunConfig, seq_len: int) -> int:
+    """For one token. A run's record stands in for a teacher that has gone; one that is still to come counts as 0."""
+    if has_teacher(config):
+        return describe_teacher(config, seq_len)["flops_per_token"]
+    if config.train.teacher and config.run.dir and (run := RunFolder(Path(config.run.dir))).exists():
+        return (run.info()["teacher"] or {}).get("flops_per_token", 0)
+    return 0
 
 
 def typical_paths(config: RunConfig) -> list[Paths]:
@@ -38,10 +63,10 @@ def typical_paths(config: RunConfig) -> list[Paths]:
 
 def mean_flops_per_token(config: RunConfig, seq_len: int, begin: float = 0, end: float = 1) -> int:
     """The mean over the loop counts that a long run draws, between two fractions of its length."""
-    cost, paths = model_cost(config.model, seq_len), typical_paths(config)
+    cost, paths = StepCost(config, seq_len), typical_paths(config)
     if config.train.loop_ramp:  # otherwise every part of the run draws alike
         paths = paths[min(int(begin * len(paths)), len(paths) - 1) : math.ceil(end * len(paths))]
-    total = sum(times * training_flops_per_token(config, cost, each) for each, times in Counter(paths).items())
+    total = sum(times * cost(each) for each, times in Counter(paths).items())
     return round(total / len(paths))
 
 
@@ -88,8 +113,8 @@ class Meter:
     """Times each step, leaving out validation and saving."""
 
     def __init__(self, config: RunConfig, seq_len: int, precision: str, ranks: Ranks) -> None:
-        self._config, self._device = config, ranks.device
-        self._cost, self._tokens = model_cost(config.model, seq_len), config.train.global_batch * seq_len
+        self._device = ranks.device
+        self._cost, self._tokens = StepCost(config, seq_len), config.train.global_batch * seq_len
         stated = config.train.peak_tflops
         self._peak = ranks.size * (stated * 1e12 if stated else _peak_flops(ranks.device, precision))
         self._recent: deque[float] = deque(maxlen=25)
@@ -100,7 +125,7 @@ class Meter:
     def measure(self, step: int, paths: Paths) -> dict[str, float]:
         seconds = time.perf_counter() - self._began
         self._recent.append(seconds)
-        flops = self._tokens * training_flops_per_token(self._config, self._cost, paths)
+        flops = self._tokens * self._cost(paths)
         return {
             "tokens": step * self._tokens,
             "seconds": seconds,

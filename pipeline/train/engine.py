@@ -18,12 +18,12 @@ from data_prep import IGNORE
 from looped_common.errors import UserError
 from pipeline.inference.batches import MicroBatch
 from pipeline.model import LoopedLM
-from pipeline.model.cost import count_parameters
 from pipeline.runtime.devices import Ranks, autocast, claim_device, resolve_precision
 from pipeline.train import fused
 from pipeline.train.batches import BatchShape
 from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths
+from pipeline.train.freezing import count_trainable, hide_frozen
 from pipeline.train.memory import BUCKET_ELEMENTS, GATHERED_AT_ONCE
 from pipeline.train.objectives import Losses, measure
 from pipeline.train.profiling import phase
@@ -80,17 +80,24 @@ class _Runner(nn.Module):
 
 
 class Engine:
-    def __init__(self, model: LoopedLM, config: RunConfig, shape: BatchShape, ranks: Ranks) -> None:
+    def __init__(
+        self, model: LoopedLM, config: RunConfig, shape: BatchShape, ranks: Ranks, teacher: LoopedLM | None = None
+    ) -> None:
         self.model, self.shape, self.ranks, self._objective = model, shape, ranks, config.objective()
         self.precision = resolve_precision(config.train.precision, ranks.device)
-        stage, parameters = config.train.zero_stage, count_parameters(model)
+        stage, parameters = config.train.zero_stage, count_trainable(model)
         self.deepspeed_config = deepspeed_config(config, shape, parameters)
         if config.train.compile and stage < 3:  # ZeRO-3's hooks cannot be compiled
             fused.compile_the_rest(model)
         runner = _Runner(model.to(ranks.device).train())
-        if config.train.compile and (difference := fused.find_difference(model)):
-            raise UserError(f"train.compile: {difference}")
+        self._teacher = None if teacher is None else teacher.to(ranks.device)
+        if config.train.compile and teacher is not None:
+            fused.compile_the_rest(teacher)
+        for each in filter(None, (model, teacher)) if config.train.compile else ():
+            if difference := fused.find_difference(each):
+                raise UserError(f"train.compile: {difference}")
         self.optimizer = ShardedOptimizer(model, config)
+        self.frozen = hide_frozen(model)
 
         AcceleratorState._reset_state()  # otherwise a second engine in this process would get the first one's config
         plugin = DeepSpeedPlugin(hf_ds_config=self.deepspeed_config, zero3_init_flag=False)
@@ -119,7 +126,7 @@ class Engine:
         rows = []
         for count, batch in enumerate(batches, 1):
             with phase("forward"):
-                losses = self.run(measure, self._objective, batch, paths, targets)
+                losses = self.run(self._measure, batch, paths, targets)
             rows.append(torch.stack([loss.detach().float() for loss in losses.values()]))
             self._accelerator.sync_gradients = count == len(batches)
             with phase("backward and gradient exchange"):
@@ -134,6 +141,14 @@ class Engine:
         """The sum over all ranks."""
         dist.all_reduce(values)
         return values
+
+    def _measure(self, model: LoopedLM, batch: MicroBatch, paths: Paths, targets: Tensor) -> Losses:
+        losses = measure(model, self._objective, batch, paths, targets, self._teacher)
+        if not losses[key := "objective" if "objective" in losses else "loss"].requires_grad:
+            # A step of few loops may reach nothing that trains. Its gradient is zero, and DeepSpeed must still see one.
+            name, _ = next(model.named_parameters())
+            losses[key] = losses[key] + 0 * model.get_parameter(name).sum()
+        return losses
 
     def _in_autocast(self, model: LoopedLM, function: Callable[..., Any], *arguments: Any) -> Any:
         # Enter autocast inside the engine's forward, which switches off any autocast around it.

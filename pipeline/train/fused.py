@@ -130,7 +130,7 @@ class _Matrix(NamedTuple):
     sink: Tensor  # fp32, with no memory behind it: it only collects the gradients
 
     def times(self, x: Tensor) -> Tensor:
-        return _Product.apply(x, self.rounded, self.sink)
+        return _Product.apply(x, self.rounded, self.sink) if self.sink.requires_grad else F.linear(x, self.rounded)
 
 
 class _Weights(NamedTuple):

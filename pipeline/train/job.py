@@ -13,38 +13,27 @@ from functools import cache, cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-
 from data_prep import Manifest, ShardReader, Vocabulary, is_url, read_manifest, warn_if_outdated, why_outdated
 from data_prep.manifest import MANIFEST, RULES
 from looped_common.errors import UserError
 from looped_common.progress import format_count, warn
-from looped_common.settings import Tree, flatten, merge, read_layers
-from pipeline.inference.loading import check_fits, open_parent, open_vocabulary
-from pipeline.inference.migrations import upgrade_lineage
+from looped_common.settings import Tree, merge, read_layers
+from pipeline.inference.loading import identify_model, open_parent, open_vocabulary
 from pipeline.inference.training_data import TrainedOn, describe_training_data, find_overlap
-from pipeline.model import ModelConfig, ModelFolder
-from pipeline.model.config import FAMILIES
-from pipeline.model.cost import model_cost, skeleton
+from pipeline.model import ModelFolder
+from pipeline.model.cost import model_cost
 from pipeline.model.folder import DamagedWeights
-from pipeline.model.looped_lm import assemble, check_probe
-from pipeline.model.probe import source_hash
-from pipeline.model.registry import LOADED
-from pipeline.runtime.checkpoint import INDEX, MOMENTS
 from pipeline.runtime.experiment import LENGTHS, Experiment
-from pipeline.runtime.migrations import upgrade_recipe
 from pipeline.runtime.run_folder import RunFolder, weights_at
-from pipeline.runtime.weights import TOKENIZER, content_hash, identify_weights
+from pipeline.runtime.weights import TOKENIZER, content_hash
 from pipeline.train.batches import BatchShape, Stream
 from pipeline.train.config import RunConfig
 from pipeline.train.cost import Inherited, total_steps, training_flops
-from pipeline.train.migrations import check_no_earlier_schedule, flops_of_checkpoint, flops_of_run
+from pipeline.train.migrations import check_no_earlier_schedule, flops_of_run
 from pipeline.train.optimizers import Schedule, assign_rules
+from pipeline.train.parents import check_code, check_parent, check_teacher, inherited_by, lineage_of
 from pipeline.train.probe import describe_plugin_fault, describe_untrained, probe_training
-
-_TRUNK_KEYS = ("family", "variant", *FAMILIES["qwen"], "qkv_bias", "sliding_window", "layer_types")
-# A fork keeps the optimizer's state and goes on through the same shuffled streams.
-_FORK_KEEPS = ("model.", "train.seed", "train.global_batch", "optim.name", "optim.muon_adapters")
+from pipeline.train.teacher import describe_teacher
 
 
 class OtherRun(UserError):
@@ -60,6 +49,7 @@ class Job:
     steps: int
     run: RunFolder
     parent: dict[str, Any] | None = None
+    teacher: dict[str, Any] | None = None
 
     @property
     def data(self) -> Path:
@@ -99,8 +89,9 @@ class Job:
         return training_flops(config, seq_len, self.steps, inherited, until)
 
     def trained_on(self, origin: str | Path | None, fetch: bool = False) -> list[TrainedOn]:
-        """The run's data, and that of the weights at `origin`, from which it starts. A URL's shards need a `fetch`."""
-        before = lineage_of(origin).get("trained_on", [])
+        """The run's data, and that of its teacher and of the weights at `origin`. A URL's shards need a `fetch`."""
+        models = (origin, self.config.train.teacher)
+        before = [each for model in models for each in lineage_of(model).get("trained_on", [])]
         own = [
             describe_training_data(
                 each.name, each.manifest, each.reader("train") if fetch or not is_url(each.location) else None
@@ -129,6 +120,7 @@ class Job:
             "recipe": experiment.stored(),
             "code": experiment.code,
             "parent": self.parent,
+            "teacher": self.teacher,
             "sources": [source.describe() for source in self.stream.sources],
             "cost": asdict(model_cost(self.config.model, seq_len)),
             "flops": flops,
@@ -150,15 +142,24 @@ def preflight(config: RunConfig, ranks: int) -> Job:
         )
     _check_same_experiment(job)
     # Once the run has a checkpoint of its own, its parent is no longer needed.
-    parent = run.info()["parent"] if run.checkpoint_steps() or run.is_finished() else _check_parent(job)
-    job = replace(job, parent=parent, stream=_continued(job, parent))
+    is_started = run.checkpoint_steps() or run.is_finished()
+    parent = run.info()["parent"] if is_started else check_parent(config, stream, job.schedule)
+    job = replace(job, parent=parent, teacher=_find_teacher(job), stream=_continued(job, parent))
     _check_data(job)
     check_gradients(config, run)
-    if config.train.validate_every and (config.train.parent or config.data.mix):
+    if config.train.validate_every and (config.train.parent or config.train.teacher or config.data.mix):
         check_held_out(job, [source.folder for source in stream.sources if not is_url(source.location)])
     if run.is_finished():
         _check_final_model(job)
     return job
+
+
+def _find_teacher(job: Job) -> dict[str, Any] | None:
+    """A run needs its teacher until it is done."""
+    if job.is_done or not job.config.train.teacher:
+        return job.run.info()["teacher"] if job.is_done and job.run.exists() else None
+    check_teacher(job.config, job.stream)
+    return describe_teacher(job.config, job.manifest.seq_len)
 
 
 def check_settings(config: RunConfig, ranks: int) -> None:
@@ -170,8 +171,8 @@ def check_settings(config: RunConfig, ranks: int) -> None:
     BatchShape.derive(config.train, ranks)
     if problem := describe_plugin_fault(config):
         raise UserError(problem)
-    if config.optim.groups:
-        assign_rules(skeleton(config.model), config.optim, config.codes)
+    if config.optim.groups or config.train.trainable:
+        assign_rules(config.skeleton(), config.optim, config.codes)
     check_no_earlier_schedule(config)
 
 
@@ -213,6 +214,9 @@ def read_config_layers(path: Path) -> list[Tree]:
     if parent and (place := config["train"][parent["kind"]]) and not Path(place).exists():
         is_beside = weights_at(moved(place)) == parent["weights_sha256"]
         changes[f"train.{parent['kind']}"] = str(moved(place)) if is_beside else place
+    if (teacher := run.info()["teacher"]) and not Path(place := config["train"]["teacher"]).exists():
+        is_beside = identify_model(str(moved(place))) == teacher["content_sha256"]
+        changes["train.teacher"] = str(moved(place)) if is_beside else place
     return [merge(config, changes)]
 
 
@@ -228,6 +232,7 @@ def with_absolute_paths(config: RunConfig) -> RunConfig:
         "data.path": config.data.path,
         "train.init_from": config.train.init_from,
         "train.fork_from": config.train.fork_from,
+        "train.teacher": config.train.teacher,
     }
     mix = config.data.mix and {absolute(path): weight for path, weight in config.data.mix.items()}
     return config.updated({key: absolute(path) for key, path in paths.items() if path} | {"data.mix": mix})
@@ -345,14 +350,6 @@ def _check_final_model(job: Job) -> None:
             check_code(ModelFolder.open(run.final_checkpoint), job.config)
 
 
-def check_code(folder: ModelFolder, config: RunConfig) -> None:
-    """Stop if the model no longer computes what it did. The model is loaded only if its code may have changed."""
-    probe, plugins = folder.checks.get("probe"), folder.config.plugins
-    may_differ = probe and (probe["source"] != source_hash() or plugins)
-    if may_differ and not config.run.allow_changed_code and all(code in LOADED for code in plugins):
-        check_probe(assemble(folder.config, folder.read_weights(), copy=False).eval(), folder, False)
-
-
 # Its data
 
 
@@ -434,107 +431,3 @@ def check_one_edition(folders: Iterable[Path]) -> None:
             if shares_input or not (old.is_plain_text or new.is_plain_text):
                 raise UserError(f"{folder}: cannot be used together with {other}, as it {reason}")
         warn_if_outdated(folder)
-
-
-# Its parent
-
-
-def lineage_of(origin: str | Path | None) -> dict[str, Any]:
-    folder = open_parent(origin) if origin else None
-    return upgrade_lineage(folder.lineage, folder.path) if folder else {}
-
-
-def inherited_by(config: RunConfig, seq_len: int) -> Inherited:
-    """The steps and FLOPs that a fork inherits. Nothing, unless the run is a fork whose checkpoint is there."""
-    path = config.train.fork_from
-    if not path or not Path(path, INDEX).expanduser().is_file():
-        return Inherited()
-    checkpoint = ModelFolder.open(path)
-    return Inherited(checkpoint.lineage["step"], flops_of_checkpoint(checkpoint, config, seq_len))
-
-
-def _check_parent(job: Job) -> dict[str, Any] | None:
-    """Refuse a parent that does not fit, and describe one that does."""
-    config, manifest = job.config, job.manifest
-    kind = "fork_from" if config.train.fork_from else "init_from"
-    if not (path := config.train.parent):
-        return None
-    parent = open_parent(path)
-    if (parent.path / TOKENIZER).is_file():
-        vocabulary = open_vocabulary(parent)
-        try:
-            for source in job.stream.sources:
-                check_fits(source.folder, vocabulary)
-        except UserError as error:
-            raise UserError(f"train.{kind}: {error}") from error
-    _check_layers(config.model, parent.config, kind)
-    if set(parent.config.plugins) - set(config.model.plugins) and not config.run.allow_changed_code:
-        files = ", ".join(map(str, parent.plugin_files().values()))
-        raise UserError(
-            f"train.{kind}: {path} was made with other plugin code; add plugins=[{files}] "
-            "to use that, or run.allow_changed_code=true to go on under yours"
-        )
-    lineage = parent.lineage
-    origin = {"kind": kind, "path": path, "run_id": lineage.get("run_id"), "step": lineage.get("step")}
-    if (before := parent.config.branch_scale) != (now := config.model.branch_scale):
-        warn(f"train.{kind}: scaled its branches by {before:g}, not {now:g}; model.residual_scale={before} keeps that")
-    if kind == "fork_from":
-        _check_fork(config, parent, job.schedule)
-        taken = {lineage["data_fingerprint"]: lineage["step"] * config.train.global_batch}
-        origin["sequences_taken"] = lineage.get("sequences_taken", taken)
-        origin["flops"] = inherited_by(config, manifest.seq_len).flops
-    else:
-        _check_init(config.model, parent.config)
-        _check_tensors(config.model, parent)
-    check_code(parent, config)
-    return origin | identify_weights(parent.weights)
-
-
-def _check_layers(ours: ModelConfig, theirs: ModelConfig, kind: str) -> None:
-    if replace(ours.shape, loops=1) != replace(theirs.shape, loops=1):
-        raise UserError(
-            f"model.layout: is {ours.layout}, but {theirs.layout} in train.{kind}; only the loop count may differ"
-        )
-
-
-def _check_init(ours: ModelConfig, theirs: ModelConfig) -> None:
-    adapters = [key for key in ("initial", "history", "time") if getattr(theirs, key) != "none"]
-    now, before = (flatten({"options": each.options}) | each.all_keys() for each in (ours, theirs))
-    own = [key for key in now | before if key.startswith(ours.part("variant").fixed_keys)]
-    for key in (*_TRUNK_KEYS, *adapters, *own):
-        if (new := now.get(key)) != (old := before.get(key)):
-            raise UserError(f"model.{key}: is {new}, but {old} in train.init_from; leave it out")
-    if "history" in adapters and ours.history_window < theirs.history_window:
-        raise UserError(f"model.history_window: must be at least train.init_from's {theirs.history_window}")
-
-
-def _check_tensors(ours: ModelConfig, parent: ModelFolder) -> None:
-    shapes = {name: list(each.shape) for name, each in skeleton(ours).named_parameters()}
-    with safe_open(parent.weights, "pt") as file:
-        stored = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (it is no dict)
-    for name in (name for name in stored if shapes.get(name) != stored[name]):
-        fate = f"would have the shape {shapes[name]}, not {stored[name]}" if name in shapes else "would be dropped"
-        raise UserError(f"train.init_from: its tensor {name} {fate}; keep the parent's settings for that part")
-
-
-def _check_fork(config: RunConfig, parent: ModelFolder, schedule: Schedule) -> None:
-    if not (parent.path / INDEX).is_file():
-        raise UserError(f"train.fork_from: {parent.path} is no checkpoint; name a folder in a run's checkpoints/")
-    lineage, step, ours = parent.lineage, parent.lineage["step"], config.experiment()
-    theirs = Experiment.from_stored(upgrade_recipe(lineage["recipe"]))
-    for key in theirs.differences(ours):
-        if key.startswith(_FORK_KEEPS) and key != "model.layout":
-            old, new = theirs.settings.get(key), ours.settings.get(key)
-            raise UserError(f"{key}: a fork must keep its parent's {old}, not {new}; train.init_from starts afresh")
-    with safe_open(parent.path / MOMENTS, "pt") as file:
-        stored = set(file.keys())
-    for name, rule in assign_rules(skeleton(config.model), config.optim, config.codes).items():
-        if not {f"{name}/{moment}" for moment in rule.optimizer.moments} <= stored:
-            raise UserError(f"train.fork_from: has no {rule.name} state for {name}; train.init_from starts afresh")
-    if step >= schedule.steps:
-        raise UserError(f"train.fork_from: is at step {step}, so a run of {schedule.steps} steps has nothing to do")
-    if abs(schedule.lr(step) - lineage["lr"]) > 1e-6 * lineage["lr"]:
-        warn(
-            f"the parent's learning rate at step {step} was {lineage['lr']:.3g}, and this schedule's is "
-            f"{schedule.lr(step):.3g}; optim.warmup and optim.decay are fractions of the new length"
-        )

@@ -22,11 +22,8 @@ from looped_common.lock import WriterLock
 from looped_common.progress import Progress, format_count, note, warn
 from pipeline.inference.batches import MicroBatch
 from pipeline.inference.heldout import HeldOut, HeldOutSource, sequence_losses
-from pipeline.inference.loading import open_parent
 from pipeline.inference.training_data import find_overlap
 from pipeline.model import MAX_LOOPS, LoopedLM, LoopState, ModelError, ModelFolder
-from pipeline.model.cost import count_parameters, skeleton
-from pipeline.model.looped_lm import assemble
 from pipeline.model.registry import blame_plugin
 from pipeline.runtime.checkpoint import Checkpoint
 from pipeline.runtime.devices import Ranks, return_freed_memory
@@ -38,11 +35,14 @@ from pipeline.train.config import RunConfig
 from pipeline.train.cost import Meter
 from pipeline.train.draws import Paths
 from pipeline.train.engine import Engine
+from pipeline.train.freezing import count_trainable
 from pipeline.train.fused import find_obstacle
-from pipeline.train.job import Job, check_code, lineage_of, preflight
+from pipeline.train.job import Job, preflight
 from pipeline.train.memory import choose_batch, estimate_memory, heaviest_paths, is_compiled, reserve
+from pipeline.train.parents import check_code, first_model, lineage_of, report_start
 from pipeline.train.probe import trains_exit_gate
 from pipeline.train.profiling import Profiler, phase
+from pipeline.train.teacher import load_teacher
 
 Record = dict[str, Any]
 SKIP_WINDOW = 100
@@ -93,7 +93,8 @@ def _record_job(job: Job) -> None:
         earlier = {"until_step": max(run.checkpoint_steps(), default=0), **before}
         run.update(info | {"earlier_plugins": [*run.info().get("earlier_plugins", []), earlier]})
     else:
-        run.update({"sources": info["sources"]} if run.has_progress() else info)  # the data may have moved
+        # The data and the teacher may have moved.
+        run.update({key: info[key] for key in ("sources", "teacher")} if run.has_progress() else info)
     if run.checkpoint_steps() and run.attempts() and (code := run.attempts()[-1].code) != code_state():
         warn(f"Looped's code has changed since this run's last attempt, at commit {code['commit']}; attempts/ has both")
     run.write_config(job.config.model_dump())
@@ -251,33 +252,26 @@ def _has_diverged(skipped: list[int], limit: int, last_step: int) -> bool:
     return len(recent) >= limit or skipped[-2:] == [last_step - 1, last_step]
 
 
-def first_model(config: RunConfig, checkpoint: Checkpoint | None) -> LoopedLM:
-    if checkpoint:
-        return assemble(config.model, ModelFolder.open(checkpoint.path).read_weights(), checkpoint.path)
-    torch.manual_seed(config.train.seed)
-    weights: dict[str, torch.Tensor] = dict(LoopedLM(config.model).named_parameters())
-    if config.train.init_from:
-        weights |= open_parent(config.train.init_from).read_weights()
-    return assemble(config.model, weights, "train.init_from", copy=bool(config.train.init_from))
-
-
 def _build_engine(job: Job, shape: BatchShape, ranks: Ranks, start: Checkpoint | None) -> Engine:
     model, settings = first_model(job.config, start), job.config.train
+    if settings.init_from and not start and ranks.is_main:
+        report_start(model, job.config)
     model.recompute = settings.recompute
     if settings.recompute != "none":
         return_freed_memory(ranks.device)
-    compiled = is_compiled(job.config, count_parameters(model), ranks.device.type)
+    compiled = is_compiled(job.config, count_trainable(model), ranks.device.type)
     obstacle = find_obstacle(ranks.device) if compiled else settings.compile and "ZeRO-3's hooks cannot be compiled"
     if obstacle and ranks.is_main:
         warn(f"{obstacle}; training without compiling")
     compiled = compiled and not obstacle
     config = job.config.updated({"train.compile": compiled})
-    engine = Engine(model, config, shape, ranks)
+    teacher = load_teacher(config) if settings.teacher else None
+    engine = Engine(model, config, shape, ranks, teacher)
     if start:
         restore_optimizer(engine.optimizer, start)
     if ranks.device.type == "cuda":
         paths = heaviest_paths(config, job.steps)
-        reserve(estimate_memory(skeleton(config.model), config, shape, job.manifest.seq_len, paths, "cuda"))
+        reserve(estimate_memory(config.skeleton(), config, shape, job.manifest.seq_len, paths, "cuda"))
     if ranks.is_main:
         job.run.write_deepspeed_config(engine.deepspeed_config)
         note(

@@ -8,17 +8,19 @@ import torch
 
 from looped_common.errors import UserError
 from looped_common.progress import format_bytes, warn
-from pipeline.model import LoopedLM
+from pipeline.model import MAX_LOOPS, LoopedLM
 from pipeline.model.block import hidden_matrices
-from pipeline.model.cost import as_run, count_parameters, skeleton
+from pipeline.model.cost import as_run, backward_work, count_parameters, skeleton
 from pipeline.model.experts import expert_width
 from pipeline.runtime.devices import Ranks, chunk_rows, usable_memory
 from pipeline.train.batches import BatchShape
 from pipeline.train.config import RunConfig
 from pipeline.train.cost import varies_by_step
 from pipeline.train.draws import Paths
+from pipeline.train.freezing import count_trainable, trainable_parameters
 from pipeline.train.fused import is_fusable
 from pipeline.train.optimizers import assign_rules
+from pipeline.train.teacher import has_teacher, open_teacher
 
 BUCKET_ELEMENTS = 50_000_000
 # Up to this size ZeRO-3 gathers the whole model once a pass, which can be compiled; beyond it, layer by layer.
@@ -67,7 +69,7 @@ class Fit:
 
 def fit_batch(config: RunConfig, seq_len: int, steps: int, ranks: int, device: str, capacity: float) -> Fit:
     """The micro-batch that `train.micro_batch` asks for. With `auto`, the largest that fits, or else the smallest."""
-    model, paths = skeleton(config.model), heaviest_paths(config, steps)
+    model, paths = config.skeleton(), heaviest_paths(config, steps)
     for shape in BatchShape.choices(config.train, ranks):
         memory = estimate_memory(model, config, shape, seq_len, paths, device)
         if config.train.micro_batch != "auto" or memory.total <= capacity:
@@ -99,11 +101,11 @@ def heaviest_paths(config: RunConfig, steps: int) -> Paths:
 
 def optimizer_state_bytes(model: LoopedLM, config: RunConfig) -> int:
     rules = assign_rules(model, config.optim, config.codes)
-    return _FP32 * sum(each.numel() * len(rules[name].optimizer.moments) for name, each in model.named_parameters())
+    return _FP32 * sum(model.get_parameter(name).numel() * len(rule.optimizer.moments) for name, rule in rules.items())
 
 
 def is_compiled(config: RunConfig, parameters: int, device: str) -> bool:
-    """Whether training compiles the model, given a working compiler."""
+    """Whether training compiles a model with so many trainable `parameters`, given a working compiler."""
     wanted = device == "cuda" if config.train.compile is None else config.train.compile
     return wanted and (config.train.zero_stage < 3 or (is_fusable(config.model) and parameters <= GATHERED_AT_ONCE))
 
@@ -111,12 +113,12 @@ def is_compiled(config: RunConfig, parameters: int, device: str) -> bool:
 def estimate_memory(
     model: LoopedLM, config: RunConfig, shape: BatchShape, seq_len: int, paths: Paths, device: str
 ) -> Memory:
-    whole, stage = _FP32 * count_parameters(model), config.train.zero_stage
+    whole, stage = _FP32 * count_trainable(model), config.train.zero_stage
     shard, bucket = whole // shape.ranks, min(_FP32 * BUCKET_ELEMENTS, whole)
     state = optimizer_state_bytes(model, config)
     parts = {
-        # ZeRO steps a copy of this rank's shard.
-        "weights": whole + (shard if stage else 0),
+        # ZeRO steps a copy of this rank's shard. Frozen weights and a teacher are whole on every rank.
+        "weights": _FP32 * (count_parameters(model) + _teacher_parameters(config)) + (shard if stage else 0),
         "gradients": whole if stage == 0 else bucket + (whole if stage == 1 else shard),
         # At stages 1 and 2 a rank's shard may be all AdamW's.
         "optimizer": {0: state, 3: state // shape.ranks}.get(stage, min(state, 2 * shard)),
@@ -132,10 +134,15 @@ def estimate_memory(
     )
 
 
+def _teacher_parameters(config: RunConfig) -> int:
+    """With room for the rounded copy that each pass makes."""
+    return 3 * count_parameters(skeleton(open_teacher(config).config)) // 2 if has_teacher(config) else 0
+
+
 def _gathers(model: LoopedLM) -> int:
     """ZeRO-3's buffers: flat ones that receive the ranks' shards, and two through which the gradients leave."""
-    largest = max(BUCKET_ELEMENTS, *(parameter.numel() for parameter in model.parameters()))
-    return _FP32 * (min(count_parameters(model), GATHERED_AT_ONCE) + 2 * largest)
+    largest = max(BUCKET_ELEMENTS, *(parameter.numel() for parameter in trainable_parameters(model).values()))
+    return _FP32 * (min(count_trainable(model), GATHERED_AT_ONCE) + 2 * largest)
 
 
 def _outside_torch(model: LoopedLM, config: RunConfig, ranks: int) -> int:
@@ -164,7 +171,7 @@ def _activations(model: LoopedLM, config: RunConfig, tokens: int, seq_len: int, 
     """What the backward pass keeps, and the larger of the loss's and one block's working space."""
     widths, train, layout = model.config, config.train, model.layout
     size = 2 if train.precision == "bf16" or (train.precision == "auto" and device == "cuda") else _FP32
-    compiled = is_compiled(config, count_parameters(model), device)
+    compiled = is_compiled(config, count_trainable(model), device)
     is_fused = compiled and is_fusable(widths)
     queries, keys = (heads * widths.head_dim for heads in (widths.num_attention_heads, widths.num_key_value_heads))
     width, inner, state = widths.hidden_size, widths.intermediate_size, tokens * widths.hidden_size * _FP32
@@ -198,7 +205,12 @@ def _activations(model: LoopedLM, config: RunConfig, tokens: int, seq_len: int, 
         sum(passes),
         sum(config.objective().read_outs(each) for each in (paths.loops, len(paths.shortcut)) if each),
     )
-    outer = len(passes) * layout.prelude + read_outs * layout.coda
+    prelude, coda = layout.prelude, layout.coda
+    if train.trainable:  # the backward pass stops where nothing below it trains
+        work = backward_work(widths, seq_len, trainable_parameters(model))
+        loops -= len(passes) * min(next((at for at, macs in enumerate(work.loops) if macs), MAX_LOOPS), *passes)
+        prelude, coda = prelude * bool(work.prelude), coda * bool(any(work.loops) or count_trainable(model.coda))
+    outer = len(passes) * prelude + read_outs * coda
     adapters = state * ((model.initial is not None) + 2 * (widths.time == "loop_gate") + model.norms_each_loop)
     adapters += state * widths.history_window * (model.history is not None)
     streams = state * widths.extensions.get("lanes", 0)
@@ -212,8 +224,8 @@ def _activations(model: LoopedLM, config: RunConfig, tokens: int, seq_len: int, 
     head = widths.vocab_size * width
     logits = min(chunk_rows(widths.vocab_size, torch.device(device)), tokens * read_outs) * widths.vocab_size
     in_loss = logits * (size if compiled or size == _FP32 else size + _FP32) + head * size * (size < _FP32)
-    in_loss += (
-        len(passes) * _FP32 * head * (1 if model.head_matrix() is model.lm_head.weight else 3) + 4 * read_outs * state
-    )
+    head_gradient = _FP32 * head * bool(count_trainable(model.lm_head))
+    in_loss += len(passes) * head_gradient * (1 if model.head_matrix() is model.lm_head.weight else 3)
+    in_loss += 4 * read_outs * state
     replayed = {"none": 0, "loop": core * block + adapters, "block": block}[train.recompute]
-    return kept + max(in_loss, replayed + block + _FP32 * head * widths.tie_word_embeddings)
+    return kept + max(in_loss, replayed + block + head_gradient * widths.tie_word_embeddings)

@@ -14,7 +14,8 @@ from pipeline.runtime.run_folder import RunFolder
 from pipeline.train.config import RunConfig
 from pipeline.train.cost import mean_flops_per_token
 
-_PRICED_KEYS = ("train.loop_sampling", "train.loop_ramp", "train.backprop_loops", "train.objective")
+_PRICED_KEYS: tuple[str, ...] = ("train.loop_sampling", "train.loop_ramp", "train.backprop_loops", "train.objective")
+_PRICED_KEYS += ("train.trainable", "train.teacher", "train.teacher_loops")
 
 
 def flops_of_run(run: RunFolder) -> int:

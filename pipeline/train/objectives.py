@@ -1,7 +1,7 @@
-"""What one micro-batch minimises: the objectives, and the cross-entropy that they share."""
+"""What one micro-batch minimises: the objectives, and the batch that they are given."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -14,13 +14,12 @@ from looped_common.errors import UserError
 from pipeline.inference.batches import MicroBatch
 from pipeline.model import Context, LoopedLM, LoopState, ModelConfig
 from pipeline.model.auxiliary import collect, summarize
-from pipeline.model.block import for_matmul
 from pipeline.model.errors import with_defaults
 from pipeline.model.registry import Registry
 from pipeline.model.variants import exit_distribution
-from pipeline.runtime.devices import chunk_rows
 from pipeline.train import fused
 from pipeline.train.draws import Paths
+from pipeline.train.losses import cross_entropy, distillation
 from pipeline.train.settings import TrainSettings
 
 Losses = dict[str, Tensor]
@@ -38,6 +37,7 @@ class Batch:
     context: Context
     train: TrainSettings
     targets: Tensor  # target tokens in the step's average micro-batch, over all ranks
+    teacher: tuple[Tensor, Tensor] | None = None  # its read-out of these inputs, and its head
 
     def states(self, path: Sequence[int] | None = None) -> Iterator[LoopState]:
         """The state after each of this step's loops."""
@@ -67,9 +67,28 @@ class Batch:
         total, losses = cross_entropy(read_outs.flatten(0, -2), head, targets, weights, compiled=compiled)
         return total, losses.view(shape)
 
+    def distill(self, read_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean loss of [batch, length, width] against `train.teacher`, mixed as `train.distill_weight` says.
+
+        Also returns each token's cross-entropy and KL divergence, without gradients.
+        """
+        if self.teacher is None:
+            raise UserError(f"train.objective: {self.train.objective} distils, so it must set uses_teacher = True")
+        total, losses, divergences = distillation(
+            (read_out.flatten(0, 1), self.model.head_matrix()),
+            (self.teacher[0].flatten(0, 1), self.teacher[1]),
+            self.labels.clamp(min=0).flatten(),
+            ((self.labels != IGNORE) / self.targets).flatten(),
+            self.train.distill_weight,
+            self.train.distill_temperature,
+            bool(self.train.compile),
+        )
+        return total, losses.view_as(self.labels), divergences.view_as(self.labels)
+
 
 class Objective:
     declared_options: ClassVar[dict[str, Any]] = {}  # as a scheme's
+    uses_teacher: ClassVar[bool] = False
 
     def __init__(self, train: TrainSettings, model: ModelConfig) -> None:
         """Raise a ValueError here for settings that the objective cannot honour."""
@@ -84,13 +103,32 @@ class Objective:
         return 1
 
 
-def measure(model: LoopedLM, objective: Objective, batch: MicroBatch, paths: Paths, targets: Tensor) -> Losses:
-    """One micro-batch's forward pass."""
-    is_compiled = bool(objective.train.compile)
+def _context(model: LoopedLM, batch: MicroBatch, is_compiled: bool) -> Context:
     context = batch.context(is_compiled and batch.inputs.is_cuda, [kind.window for kind in model.attention_kinds])
-    if is_compiled and fused.is_fusable(model.config):
-        context = replace(context, stand_in=fused.stand_in(model))
-    given = Batch(model, batch.inputs, batch.labels, paths, context, objective.train, targets)
+    is_fused = is_compiled and fused.is_fusable(model.config)
+    return replace(context, stand_in=fused.stand_in(model)) if is_fused else context
+
+
+def _consult(teacher: LoopedLM, batch: MicroBatch, train: TrainSettings) -> tuple[Tensor, Tensor]:
+    """The teacher runs as it would in an evaluation. It is frozen, so this keeps nothing for a backward pass."""
+    context = _context(teacher, batch._replace(noise_keys=None), bool(train.compile))
+    state = teacher.unroll(teacher.embed(batch.inputs, train.teacher_loops, context))
+    return teacher.read_out(state), teacher.head_matrix()
+
+
+def measure(
+    model: LoopedLM,
+    objective: Objective,
+    batch: MicroBatch,
+    paths: Paths,
+    targets: Tensor,
+    teacher: LoopedLM | None = None,
+) -> Losses:
+    """One micro-batch's forward pass."""
+    train = objective.train
+    taught = None if teacher is None else _consult(teacher, batch, train)
+    context = _context(model, batch, bool(train.compile))
+    given = Batch(model, batch.inputs, batch.labels, paths, context, train, targets, taught)
     losses, notes = collect(batch.is_padding, objective, given)
     if not (
         isinstance(losses, dict) and "loss" in losses and all(getattr(each, "ndim", 1) == 0 for each in losses.values())
@@ -123,14 +161,33 @@ class Final(Objective):
         return {"loss": loss, "objective": total + self.train.consistency_weight * F.mse_loss(short, hidden.detach())}
 
 
+def _refuse_short_path(model: ModelConfig) -> None:
+    if model.part("variant").trains_short_path:
+        raise UserError(f"train.objective: model.variant {model.variant} has its own short path; use final")
+
+
+@OBJECTIVES.add("distill", yields=True)
+class Distill(Objective):
+    """The last loop's divergence from a teacher's distribution, alone or mixed with its cross-entropy."""
+
+    uses_teacher = True
+
+    def __init__(self, train: TrainSettings, model: ModelConfig) -> None:
+        super().__init__(train, model)
+        _refuse_short_path(model)
+
+    def __call__(self, batch: Batch) -> Losses:
+        total, losses, divergences = batch.distill(batch.model.read_out(batch.last_state()))
+        return {"loss": batch.mean(losses), "objective": total, "kl": batch.mean(divergences)}
+
+
 @OBJECTIVES.add("every_loop")
 class EveryLoop(Objective):
     """A weighted mean of each loop's loss."""
 
     def __init__(self, train: TrainSettings, model: ModelConfig) -> None:
         super().__init__(train, model)
-        if model.part("variant").trains_short_path:
-            raise UserError(f"train.objective: model.variant {model.variant} has its own short path; use final")
+        _refuse_short_path(model)
         if isinstance(weights := train.loop_weights, list):
             if train.loop_sampling != "fixed" or train.loop_ramp:
                 raise UserError("train.loop_weights: the loop count varies, so choose uniform or linear")
@@ -171,83 +228,3 @@ class ExitGate(EveryLoop):
         entropy = batch.mean(-(p * log_p).sum(0))
         depth = (batch.mean(p) * torch.arange(1, len(p) + 1, device=p.device)).sum()
         return p, {"objective": -self.train.entropy_weight * entropy, "exit_entropy": entropy, "exit_loop": depth}
-
-
-def cross_entropy(
-    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, rows: int | None = None, compiled: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Σ weight · −log softmax(hidden·headᵀ)[target] for `hidden` of [positions, width], and each position's loss.
-
-    Only the sum has gradients, and `weights` get theirs too. The logits are computed in chunks.
-    """
-    softmax = fused.compiled(_fusable_softmax) if compiled else _softmax_in_place
-    return _ChunkedCrossEntropy.apply(
-        hidden, head, targets, weights, rows or chunk_rows(len(head), hidden.device), softmax
-    )
-
-
-class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Finds both gradients in the forward pass, while each chunk's logits are at hand, so nothing is recomputed."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Tensor,
-        targets: Tensor,
-        weights: Tensor,
-        rows: int,
-        softmax: Callable[..., Tensor],
-    ) -> tuple[Tensor, Tensor]:
-        inputs, rounded = for_matmul(hidden, head), for_matmul(head, head)
-        hidden_grad, head_grad = torch.empty_like(inputs), torch.zeros_like(head)
-        buffer = inputs.new_empty(min(rows, len(inputs)), len(head))
-        pieces = []
-        with torch.autocast(hidden.device.type, enabled=False):
-            chunks = (
-                tensor.split(rows) for tensor in (inputs, targets[:, None], weights.detach()[:, None], hidden_grad)
-            )
-            for x, wanted, weight, x_grad in zip(*chunks, strict=True):
-                logits = torch.mm(x, rounded.T, out=buffer[: len(x)])
-                chosen = logits.gather(1, wanted)
-                pieces.append(softmax(logits, wanted, weight) - chosen)
-                torch.mm(logits, rounded, out=x_grad)
-                _add_product(head_grad, logits.T, x)
-        losses = torch.cat(pieces)[:, 0]
-        ctx.save_for_backward(hidden_grad, head_grad, losses)
-        ctx.mark_non_differentiable(losses)
-        return (weights * losses).sum(), losses
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, head_grad, losses = ctx.saved_tensors
-        return hidden_grad.to(head_grad.dtype).mul_(grad), head_grad.mul_(grad), None, losses * grad, None, None
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """Chunks are summed in fp32. cuBLAS can do that as it multiplies."""
-    if a.dtype == total.dtype:
-        total.addmm_(a, b)
-    elif a.is_cuda:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-    else:
-        total.add_(a @ b)
-
-
-def _softmax_in_place(logits: Tensor, wanted: Tensor, weight: Tensor) -> Tensor:
-    """Overwrite `logits` with weight · (softmax − one-hot), worked out in fp32, and return each row's log-sum-exp."""
-    exact = logits.to(weight.dtype)
-    largest = exact.amax(-1, keepdim=True)
-    total = exact.sub_(largest).exp_().sum(-1, keepdim=True)
-    logits.copy_(exact.mul_(weight / total).scatter_add_(1, wanted, -weight))
-    return largest + total.log()
-
-
-def _fusable_softmax(logits: Tensor, wanted: Tensor, weight: Tensor) -> Tensor:
-    """`_softmax_in_place` in a form that compiles to one kernel, which reads the logits twice and overwrites them."""
-    exact = logits.to(weight.dtype)
-    largest = exact.amax(-1, keepdim=True)
-    log_total = largest + (exact - largest).exp().sum(-1, keepdim=True).log()
-    is_wanted = torch.arange(logits.shape[1], device=logits.device) == wanted
-    logits.copy_(weight * ((exact - log_total).exp() - is_wanted.to(weight.dtype)))
-    return log_total

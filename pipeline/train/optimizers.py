@@ -11,11 +11,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from looped_common.errors import UserError, suggest
+from looped_common.errors import UserError
 from pipeline.model import LoopedLM, ModelConfig
 from pipeline.model.block import hidden_matrices
 from pipeline.model.errors import with_defaults
 from pipeline.model.registry import Registry
+from pipeline.train.freezing import describe_no_match
 from pipeline.train.settings import OptimSettings
 
 
@@ -92,7 +93,7 @@ class Rule(NamedTuple):
 
 
 def assign_rules(model: LoopedLM, optim: OptimSettings, plugins: Iterable[str] = ()) -> dict[str, Rule]:
-    """Each parameter's rule, by name. The first of `optim.groups` that matches a name applies to it."""
+    """Each trainable parameter's rule, by name. The first of `optim.groups` that matches a name applies to it."""
     parameters = dict(model.named_parameters())
     hidden = set(hidden_matrices(*model.blocks))
     if optim.muon_adapters:
@@ -103,6 +104,8 @@ def assign_rules(model: LoopedLM, optim: OptimSettings, plugins: Iterable[str] =
     for key, parameter in parameters.items():
         group = next((group for group in optim.groups if fnmatchcase(key, group.match)), None)
         idle = [other for other in idle if other is not group]
+        if not parameter.requires_grad:
+            continue
         name = "adamw" if OPTIMIZERS.find(optim.name, plugins).matrices_only and parameter not in hidden else optim.name
         decay = 0.0 if parameter in undecayed else optim.weight_decay
         if group is not None:
@@ -118,8 +121,7 @@ def assign_rules(model: LoopedLM, optim: OptimSettings, plugins: Iterable[str] =
         pattern = idle[0].match
         if any(fnmatchcase(key, pattern) for key in parameters):
             raise UserError(f"optim.groups: earlier groups take all that '{pattern}' matches; move it up")
-        stems = {key.partition(".")[0] + ".*" for key in parameters}
-        raise UserError(f"optim.groups: '{pattern}' matches no parameter of this model; {suggest(pattern, stems)}")
+        raise UserError(f"optim.groups: {describe_no_match(pattern, parameters)}")
     return rules
 
 

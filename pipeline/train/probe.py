@@ -21,7 +21,9 @@ from pipeline.model.registry import blame_plugin
 from pipeline.train.config import RunConfig
 from pipeline.train.cost import typical_paths
 from pipeline.train.draws import Paths
-from pipeline.train.objectives import OBJECTIVES, Objective, cross_entropy, measure
+from pipeline.train.freezing import freeze, trainable_parameters
+from pipeline.train.losses import cross_entropy
+from pipeline.train.objectives import OBJECTIVES, Objective, measure
 from pipeline.train.optimizers import OPTIMIZERS, SCHEDULES, assign_rules
 from pipeline.train.settings import OptimSettings, TrainSettings
 
@@ -33,10 +35,12 @@ TINY_WIDTHS = {
     "model.head_dim": 8,
     "model.vocab_size": 97,
 }
+_TINY_KEYS = {key.removeprefix("model."): size for key, size in TINY_WIDTHS.items()}
 _MOST_TRIAL_PARAMETERS = 300_000_000
 _BATCH, _FEWEST_BATCHES = (4, 32), 8  # enough tokens to reach a part that only some of them use
 # The values are spelled out, so that a change of a default is not taken for a change of code.
 _TRAIN = TrainSettings(entropy_weight=0.3, shortcut_weight=0.5, consistency_weight=0.7, loop_weights="linear")
+_TRAIN = _TRAIN.model_copy(update={"teacher_loops": 1, "distill_weight": 0.6, "distill_temperature": 1.5})
 _OPTIM = OptimSettings(lr=1, warmup=0.2, decay=0.4, final_lr=0.1, momentum=0.8, beta1=0.7, beta2=0.6, eps=0.01)
 
 
@@ -67,7 +71,8 @@ def _probe_loss() -> str:
 def _probe_objective(name: str) -> str:
     model = fixed_model(variant="ouro" if name == "exit_gate" else "standard")
     paths = Paths(2, shortcut=(2,) if name == "final" else ())
-    loss = _backward(model, OBJECTIVES[name](_TRAIN, model.config), fixed_batch(), paths)
+    teacher = fixed_model().requires_grad_(False) if OBJECTIVES[name].uses_teacher else None
+    loss = _backward(model, OBJECTIVES[name](_TRAIN, model.config), fixed_batch(), paths, teacher)
     return in_brief(map(_weighted_sum, (loss, model.embed_tokens.weight.grad)))
 
 
@@ -84,10 +89,13 @@ def _probe_schedule(name: str) -> str:
     return in_brief(map(SCHEDULES[name](_OPTIM, 10).lr, (1, 5, 8, 10)))
 
 
-def _backward(model: LoopedLM, objective: Objective, batch: MicroBatch, paths: Paths) -> Tensor:
+def _backward(
+    model: LoopedLM, objective: Objective, batch: MicroBatch, paths: Paths, teacher: LoopedLM | None
+) -> Tensor:
     targets = (batch.labels != IGNORE).sum().to(model.lm_head.weight.dtype)
-    losses = measure(model, objective, batch, paths, targets)
-    (loss := losses.get("objective", losses["loss"])).backward()
+    losses = measure(model, objective, batch, paths, targets, teacher)
+    if (loss := losses.get("objective", losses["loss"])).requires_grad:
+        loss.backward()
     return loss
 
 
@@ -100,8 +108,16 @@ def perturbed_model(config: ModelConfig) -> LoopedLM:
     return model
 
 
+def stand_in_teacher(config: RunConfig, model: LoopedLM) -> LoopedLM | None:
+    """A teacher for a trial of `model`, which has another vocabulary than the real one."""
+    if not config.train.teacher:
+        return None
+    widths = _TINY_KEYS | {"vocab_size": model.config.vocab_size}
+    return perturbed_model(ModelConfig(family="llama", layout="1x1", **widths)).eval().requires_grad_(False)  # type: ignore[arg-type]
+
+
 def find_untrained(config: RunConfig) -> list[str]:
-    """The parameters that get no gradient at any loop count that the run can draw."""
+    """The trainable parameters that get no gradient at any loop count that the run can draw."""
     trial = config.model_dump(include={"model", "train", "plugins"}, exclude={"train": {"seed", "compile"}})
     return _find_untrained(json.dumps(trial))
 
@@ -114,8 +130,7 @@ def describe_plugin_fault(config: RunConfig) -> str | None:
 
 @cache
 def _describe_plugin_fault(settings: str, recomputes: bool) -> str | None:
-    tiny = {key.removeprefix("model."): size for key, size in TINY_WIDTHS.items()}
-    for keys in (json.loads(settings) | widths for widths in (tiny, {})):  # a plugin may fit only its real widths
+    for keys in (json.loads(settings) | widths for widths in (_TINY_KEYS, {})):  # a plugin may fit only its real widths
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), suppress(Exception):
             torch.default_generator.manual_seed(0)
             model = perturbed_model(ModelConfig(**keys))
@@ -147,7 +162,7 @@ def describe_untrained(config: RunConfig) -> str | None:
         return None
     return (
         f"no gradient can reach {some_of(names)}, so training would never learn them; change train.objective, "
-        "train.backprop_loops or the model or, if it is meant, set train.allow_untrained=true"
+        "train.backprop_loops, train.trainable or the model or, if it is meant, set train.allow_untrained=true"
     )
 
 
@@ -160,9 +175,9 @@ def trains_exit_gate(config: RunConfig) -> bool:
     if logit is None or not logit.requires_grad:
         return True  # a gate that is a fixed rule has nothing to learn
     logit.sum().backward()
-    rules, untrained = assign_rules(model, config.optim, config.codes), find_untrained(config)
+    rules, untrained = assign_rules(config.skeleton(), config.optim, config.codes), find_untrained(config)
     gate = [name for name, parameter in model.named_parameters() if parameter.grad is not None]
-    return any(name not in untrained and rules[name].lr_scale > 0 for name in gate)
+    return any(name in rules and name not in untrained and rules[name].lr_scale > 0 for name in gate)
 
 
 @cache
@@ -184,10 +199,11 @@ def _find_untrained(settings: str) -> list[str]:
 def _without_gradient(model: LoopedLM, config: RunConfig) -> list[str]:
     commonest = (paths for paths, _ in Counter(typical_paths(config)).most_common())
     distinct = list({(paths.loops, len(paths.shortcut)): paths for paths in commonest}.values())
-    left, device = dict(model.named_parameters()), model.lm_head.weight.device
+    left, device = trainable_parameters(freeze(model, config.train.trainable)), model.lm_head.weight.device
+    teacher = stand_in_teacher(config, model)
     for paths in distinct * -(-_FEWEST_BATCHES // len(distinct)):
         batch = MicroBatch.of_text(torch.randint(model.config.vocab_size, _BATCH, device=device))
-        _backward(model, config.objective(), batch, paths)
+        _backward(model, config.objective(), batch, paths, teacher)
         left = {name: each for name, each in left.items() if each.grad is None or not each.grad.any()}
         if not left:
             break

@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from data_prep import is_url
 from looped_common import limits
@@ -80,6 +88,11 @@ class TrainSettings(Settings):
     entropy_weight: NonNegativeFloat = 0.1
     shortcut_weight: NonNegativeFloat = 0.1
     consistency_weight: NonNegativeFloat = 0.1
+    trainable: Annotated[list[str], Field(min_length=1)] | None = None
+    teacher: str | None = None
+    teacher_loops: LoopCount | None = None
+    distill_weight: Annotated[float, Field(gt=0, le=1)] = 1.0
+    distill_temperature: PositiveFloat = 1.0
 
     micro_batch: Operational[PositiveInt | Literal["auto"]] = 8
     zero_stage: Operational[Annotated[int, Field(ge=0, le=3)]] = 1
@@ -98,6 +111,16 @@ class TrainSettings(Settings):
     timeout_minutes: Operational[Annotated[float, Field(gt=0, le=limits.TIMEOUT_MINUTES)]] = 20
     peak_tflops: Operational[PositiveFloat | None] = None
     profile: Operational[list[PositiveInt] | None] = None
+
+    @field_validator("trainable", mode="before")
+    @classmethod
+    def _accept_one_pattern(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("trainable")
+    @classmethod
+    def _ignore_order(cls, patterns: list[str] | None) -> list[str] | None:
+        return patterns and sorted(set(patterns))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -149,4 +172,5 @@ class RunSettings(Settings):
     dir: str | None = None
     root: str = "runs"
     allow_changed_code: bool = False
+    trust_code: bool = False
     beside_earlier: bool = False

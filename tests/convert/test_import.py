@@ -16,7 +16,7 @@ from pipeline import TextGenerator, load_model
 from pipeline.model import ModelError, ModelFolder
 from pipeline.train.config import build_config
 from pipeline.train.job import preflight
-from pipeline.train.loop import first_model
+from pipeline.train.parents import first_model
 from tests.convert.samples import BOS, EOS, VOCAB_SIZE, load, looped, write_byte_tokenizer
 from tests.data_prep.hub_server import Hub
 from tests.shards import SEPARATOR, make_data

@@ -18,7 +18,7 @@ from pipeline.evaluate import EvalRequest, evaluate
 from pipeline.model import ModelError, ModelFolder
 from pipeline.train.config import build_config
 from pipeline.train.job import preflight
-from pipeline.train.loop import first_model
+from pipeline.train.parents import first_model
 from tests.convert.samples import VOCAB_SIZE, load, looped, write_byte_tokenizer
 from tests.convert.test_import import edit_config, pretrained
 from tests.tiny import random_ids

@@ -20,7 +20,7 @@ from pipeline.train.config import build_config
 from pipeline.train.cost import total_steps
 from pipeline.train.draws import sequence_at
 from pipeline.train.fused import find_obstacle
-from pipeline.train.objectives import cross_entropy
+from pipeline.train.losses import cross_entropy
 from pipeline.train.optimizers import WarmupStableDecay, newton_schulz
 from pipeline.train.settings import OptimSettings, TrainSettings
 from tests.tiny import random_ids, tiny_model

@@ -41,6 +41,7 @@ RECENT = {
     "lanes": {"lanes": 2},
     "experts": {"experts": {"count": 4, "active": 2, "width": 12, "parts": ["prelude", "core"], "balance_weight": 0.1}},
     "dory": {"variant": "dory", "sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
+    "retrofit": {"loop_mix": True, "variant": "loop_lora", "options": {"rank": 2}},
     "window": {"sliding_window": 3, "rope_scaling": {"rope_type": "linear", "factor": 2}},
 }
 

@@ -1,4 +1,4 @@
-"""`looped export` and `looped import`."""
+"""`looped export`, `looped import`, `looped spans` and `looped average`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,10 +7,15 @@ import typer
 
 from looped_common.progress import note
 from looped_common.settings import parse_numbers
+from looped_common.tables import print_table
 from pipeline.cli.generate import Device, Model
 from pipeline.cli.shared import AllowChangedCode, TrustCode
 
 app = typer.Typer()
+
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+TextColumn = Annotated[str, typer.Option(help="The column or key that holds the text.")]
+TextTokens = Annotated[int, typer.Option(min=2, help="How much of the text to score.")]
 
 
 @app.command()
@@ -41,12 +46,12 @@ def import_(
     ] = False,
     eos_token: Annotated[str | None, typer.Option(help="The document separator. Default: the model's.")] = None,
     bos: Annotated[bool, typer.Option(help="Start each text with BOS if the model's tokenizer does.")] = True,
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")] = None,
+    revision: Revision = None,
     text: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Report the loss on these files, before and after.")
     ] = None,
-    text_column: Annotated[str, typer.Option(help="The column or key that holds the text.")] = "text",
-    text_tokens: Annotated[int, typer.Option(min=2, help="How much of the text to score.")] = 4096,
+    text_column: TextColumn = "text",
+    text_tokens: TextTokens = 4096,
     device: Device = None,
 ) -> None:
     """Make a Looped model from a Llama, Qwen, Dory, Huginn, Ouro or Nanbeige checkpoint."""
@@ -69,3 +74,56 @@ def import_(
     elif layout is not None:
         note("Add --text FILE to see what this layout costs in loss")
     print(f"Wrote {out}: layout {written.config.layout}, document separator {written.eos_token or 'none'}")
+
+
+@app.command()
+def spans(
+    source: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A checkpoint's folder or Hub name, or a plain import.")
+    ],
+    text: Annotated[list[str], typer.Option(metavar="GLOB", help="Held-out text.")],
+    out: Annotated[Path, typer.Option(help="The folder for spans.csv and spans.png.")],
+    loops: Annotated[int, typer.Option(min=2, max=64, help="How often a span runs.")] = 2,
+    longest: Annotated[int, typer.Option(min=1, help="The most layers in a span.")] = 8,
+    revision: Revision = None,
+    text_column: TextColumn = "text",
+    text_tokens: TextTokens = 4096,
+    device: Device = None,
+) -> None:
+    """Rank the spans of a pretrained model's layers by what looping them costs, to choose a core."""
+    from pipeline.convert.sample import Sample
+    from pipeline.convert.spans import MAP, TABLE, cheapest_of_each_length, rank_spans
+
+    sample = Sample(text, text_column, text_tokens, device)
+    ranked = rank_spans(source, sample, out.expanduser(), loops, longest, revision)
+    plain = ranked[0].loss - ranked[0].increase
+    print(f"Without a loop, the loss is {plain:.4f}. Of {len(ranked)} spans, the cheapest of each length:")
+    print_table(
+        {
+            "rank": span.rank,
+            "layers": f"{span.first}-{span.last}",
+            "layout": span.layout,
+            "loss": f"{span.loss:.4f}",
+            "increase": f"{span.increase:+.4f}",
+            "95% interval": "" if span.low is None else f"[{span.low:+.4f}, {span.high:+.4f}]",
+        }
+        for span in cheapest_of_each_length(ranked)
+    )
+    print(f"All spans: {out / TABLE}\nMap:       {out / MAP}")
+    note("Give a layout to `looped import --layout LAYOUT --lossless`")
+
+
+@app.command()
+def average(
+    models: Annotated[list[Path], typer.Argument(metavar="MODEL MODEL...", help="Model folders, checkpoints or runs.")],
+    out: Annotated[Path, typer.Option(help="The model folder to create.")],
+    trust_code: TrustCode = False,
+    allow_changed_code: AllowChangedCode = False,
+) -> None:
+    """Average the weights of models of one shape and vocabulary."""
+    from pipeline.convert.averaging import average_models
+    from pipeline.tracking import try_sync
+
+    average_models(models, out := out.expanduser(), trust_code, allow_changed_code)
+    try_sync(out)
+    print(f"Wrote {out}, the mean of {len(models)} models")

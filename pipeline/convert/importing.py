@@ -47,7 +47,7 @@ def import_model(
     pretrained = Pretrained(source, revision)
     config = read_config(pretrained)
     shape = wanted or config.shape
-    if is_looped := config.shape.loops > 1 or config.variant != "standard" or config.loop_norm:
+    if is_looped := loops_already(config):
         if lossless or core is not None or replace(shape, loops=1) != replace(config.shape, loops=1):
             option = "--lossless" if lossless else "--layout" if core is None else "--core"
             raise UserError(f"{option}: {source} is looped already, as {config.layout}; only its loop count can change")
@@ -69,7 +69,7 @@ def import_model(
             vocabulary.tokenizer.save(str(folder / TOKENIZER))
             eos_token, conventions = vocabulary.eos_token, vocabulary.conventions.model_dump(mode="json")
         rows = sample.rows(vocabulary, config.context_length) if sample else []
-        model = _read(pretrained, config)
+        model = read_model(pretrained, config)
         before = sample and sample.losses(model, rows, [config.shape.loops])[config.shape.loops]
         weights = dict(model.named_parameters()) if is_looped else _regroup(model, origins)
         regrouped = (
@@ -85,6 +85,10 @@ def import_model(
             lineage["text_loss"] = {"tokens": sum(len(row) - 1 for row in rows), "before": before, "after": after}
         model.save(folder, None, eos_token, {key: value for key, value in lineage.items() if value}, conventions)
     return made_of
+
+
+def loops_already(config: ModelConfig) -> bool:
+    return config.shape.loops > 1 or config.variant != "standard" or config.loop_norm
 
 
 def _check_keeps_every_layer(layers: int, layout: Layout) -> None:
@@ -140,7 +144,7 @@ def _regrouped_config(config: ModelConfig, shape: Layout, origins: Mapping[str, 
     return replace(config, layout=str(shape), **keys)
 
 
-def _read(pretrained: Pretrained, config: ModelConfig) -> LoopedLM:
+def read_model(pretrained: Pretrained, config: ModelConfig) -> LoopedLM:
     """The checkpoint as it is, with every tensor accounted for."""
     weights = dict(read_weights(pretrained, config))
     if config.tie_word_embeddings and "lm_head.weight" in weights:

@@ -34,14 +34,18 @@ def log_probabilities(model: LoopedLM, hidden: Tensor) -> Tensor:
 def sequence_losses(
     model: LoopedLM, batch: MicroBatch, depths: Sequence[Depth], watch: Watch | None = None
 ) -> Iterator[tuple[ReadOut, Tensor]]:
-    """At each depth, the read-out and each sequence's loss in nats. The logits are computed in chunks."""
+    """At each depth, the read-out and each sequence's loss."""
+    for read_out in read_outs(model, batch.inputs, depths, batch.context(), watch):
+        yield read_out, losses_of(model, read_out.hidden, batch)
+
+
+def losses_of(model: LoopedLM, read_out: Tensor, batch: MicroBatch) -> Tensor:
+    """Each sequence's loss in nats. The logits are computed in chunks."""
     rows = chunk_rows(model.config.vocab_size, batch.inputs.device)
     rows //= _GPU_SHARE_OF_ROWS if batch.inputs.is_cuda else 1
-    targets = batch.labels.clamp(min=0).flatten().split(rows)
-    for read_out in read_outs(model, batch.inputs, depths, batch.context(), watch):
-        chunks = zip(read_out.hidden.flatten(0, 1).split(rows), targets, strict=True)
-        logprobs = [log_probabilities(model, hidden).gather(-1, wanted[:, None]) for hidden, wanted in chunks]
-        yield read_out, -batch.mean_over_targets(torch.cat(logprobs).view(batch.labels.shape))
+    chunks = zip(read_out.flatten(0, 1).split(rows), batch.labels.clamp(min=0).flatten().split(rows), strict=True)
+    logprobs = [log_probabilities(model, hidden).gather(-1, wanted[:, None]) for hidden, wanted in chunks]
+    return -batch.mean_over_targets(torch.cat(logprobs).view(batch.labels.shape))
 
 
 @dataclass(frozen=True)

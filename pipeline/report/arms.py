@@ -17,6 +17,7 @@ from pipeline.runtime.study_folder import StudyFolder
 
 # The loop counts that the tables show, as multiples of K.
 LANDMARKS = {"K/2": 0.5, "K": 1, "2K": 2, "3K": 3}
+PARENT = "untouched parent"
 SAME_BUDGET = 0.01  # adapters add a few FLOPs, and a run ends on a whole step
 
 
@@ -26,6 +27,12 @@ class Arm:
     baseline: str | None
     index: int  # its place in the study, which fixes its colour
     runs: list[Run]
+    parent: "Arm | None" = None  # the study's untouched parent, as an arm with these seeds and no training
+
+    @property
+    def is_control(self) -> bool:
+        """A baseline that is the parent, trained on without loops. Every loop count is compared with its one score."""
+        return self.parent is not None and self.layout.loops == 1
 
     @cached_property
     def evaluations(self) -> dict[int, Evaluation]:
@@ -104,11 +111,13 @@ def read_arms(study: StudyFolder, with_items: bool = True) -> list[Arm]:
     runs: dict[str, list[Run]] = {}
     for member in study.members:
         runs.setdefault(member.arm, []).append(Run.read(member, with_items))
-    arms = []
+    arms, parent = [], Run.of_parent(study, with_items).evaluation if study.has_parent else None
     for index, (name, seeds) in enumerate(runs.items()):
         _leave_out_odd_seeds(seeds)
         baseline = seeds[0].member.baseline
-        arms.append(Arm(name, None if baseline == name else baseline, index, seeds))
+        same_seeds = [Run(run.member, evaluation=parent) for run in seeds if parent and run.evaluation]
+        untouched = Arm(PARENT, None, index, same_seeds) if study.has_parent else None
+        arms.append(Arm(name, None if baseline == name else baseline, index, seeds, untouched))
     return arms
 
 
@@ -138,6 +147,16 @@ def _unlike(run: Run, other: Run) -> str:
 
 def having(arms: Iterable[Arm], measure: Measure) -> list[Arm]:
     return [arm for arm in arms if arm.has(measure)]
+
+
+def with_parent(arms: Iterable[Arm], measure: Measure) -> list[tuple[Arm, Arm]]:
+    """Each arm and the untouched parent, where the two were measured alike."""
+    pairs = ((arm, arm.parent) for arm in having(arms, measure) if arm.parent and arm.parent.has(measure))
+    return [pair for pair in pairs if not mismatch(*(each.evaluation.bases[measure.task] for each in pair))]
+
+
+def parent_score(arms: Iterable[Arm], measure: Measure) -> float | None:
+    return next((float(parent.values(measure)[0, 0]) for _, parent in with_parent(arms, measure)), None)
 
 
 def headline_measures(arms: Sequence[Arm]) -> list[Measure]:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -143,7 +143,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    """One arm and its baseline on one measure, at equal executed depth."""
+    """One arm and its baseline on one measure, at equal executed depth unless the baseline is a control."""
 
     arm: Arm
     baseline: Arm | None  # None if the study has no arm of that name
@@ -182,6 +182,13 @@ def arms_in(comparisons: Sequence[Comparison]) -> list[Arm]:
     )
 
 
+def footing(comparisons: Iterable[Comparison]) -> str:
+    """What the arms are set against, worded to follow "each arm minus"."""
+    kinds = {each.baseline.is_control for each in comparisons if each.baseline and each.differences}
+    words = {False: "its baseline at equal executed depth", True: "its control, which does not loop"}
+    return ", or ".join(words[kind] for kind in sorted(kinds or {False}))
+
+
 def _compare(arm: Arm, baseline: Arm | None, measures: Sequence[Measure]) -> Iterator[Comparison]:
     refusals = {measure: _refusal(arm, baseline, measure) for measure in measures}
     yield from (Comparison(arm, baseline, measure, {}, refusal) for measure, refusal in refusals.items() if refusal)
@@ -189,6 +196,8 @@ def _compare(arm: Arm, baseline: Arm | None, measures: Sequence[Measure]) -> Ite
         return
     _, ours, theirs = np.intersect1d(arm.depths, baseline.depths, return_indices=True)
     pairs = [(arm.loops[mine], baseline.loops[other]) for mine, other in zip(ours, theirs, strict=True)]
+    if baseline.is_control:
+        pairs = [(loops, baseline.loops[0]) for loops in arm.loops]
     for measure, found in differences(arm, baseline, pairs, [each for each in measures if not refusals[each]]).items():
         yield Comparison(arm, baseline, measure, {loops: each for (loops, _), each in zip(pairs, found, strict=True)})
 
@@ -221,7 +230,7 @@ def _refusal(arm: Arm, baseline: Arm | None, measure: Measure) -> str:
         return "its baseline has no score"
     if how := mismatch(arm.evaluation.bases[measure.task], baseline.evaluation.bases[measure.task]):
         return f"measured with {how}"
-    if not set(arm.depths) & set(baseline.depths):
+    if not (baseline.is_control or set(arm.depths) & set(baseline.depths)):
         return "they were evaluated at no common executed depth"
     return ""
 

@@ -8,8 +8,17 @@ from looped_common.errors import some_of
 from looped_common.plots import font_warning
 from pipeline.generate.latency import Latency
 from pipeline.report import curves, depth, figures, laws, tables, tuning
-from pipeline.report.arms import Arm, Caveats, all_measures, having, headline_measures, source_measures, task_measures
-from pipeline.report.comparisons import Comparison, compare
+from pipeline.report.arms import (
+    Arm,
+    Caveats,
+    all_measures,
+    having,
+    headline_measures,
+    source_measures,
+    task_measures,
+    with_parent,
+)
+from pipeline.report.comparisons import Comparison, compare, footing
 from pipeline.report.figures import Picture
 from pipeline.report.formats import Table
 from pipeline.report.measures import Measure
@@ -101,11 +110,12 @@ def _headline(arms: Sequence[Arm], measure: Measure, comparisons: Sequence[Compa
     yield tables.scores_table(arms, measure)
     if any(comparison.differences for comparison in comparisons):
         caption = (
-            f"{measure.title}: each arm against its baseline at equal executed depth, at multiples of K. The thick "
+            f"{measure.title}: each arm against {footing(comparisons)}, at multiples of K. The thick "
             f"bar is the 95% interval over {measure.items}, and each panel has its own scale. {tables.UNCORRECTED}"
         )
         yield Picture(f"{measure.name}_differences", caption, partial(figures.draw_forest, comparisons, measure))
-    for table in tables.differences_table(comparisons, measure), tables.best_table(arms, measure):
+    against = tables.differences_table(comparisons, measure), tables.parent_table(arms, measure)
+    for table in (*against, tables.best_table(arms, measure)):
         yield Section(table.title, [table]) if len(arms) > 8 and table.rows else table
 
 
@@ -189,6 +199,10 @@ def warnings(study: StudyFolder, arms: Sequence[Arm], found: Sequence[Chapter]) 
     scored = [arm for arm in arms if arm.evaluations]
     if not scored:
         yield "No arm has scores yet."
+    if unmatched := [
+        arm.name for arm in scored if arm.parent and not any(with_parent([arm], each) for each in all_measures([arm]))
+    ]:
+        yield f"The untouched parent has no current score on the data of {some_of(unmatched)}."
     if untuned := tuning.untuned_arms(study):
         yield f"Not tuned yet, so missing from the results: {', '.join(untuned)}. The table of trials says why."
     yield from tuning.edge_warnings(study)

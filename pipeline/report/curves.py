@@ -17,9 +17,9 @@ from matplotlib.ticker import MaxNLocator
 from looped_common.plots import HORIZON, as_text, mark_horizon
 from looped_common.progress import format_count
 from pipeline.generate.latency import Latency
-from pipeline.report.arms import Arm, Caveats, commonest, having, item_counts
-from pipeline.report.figures import arm_legend, arm_style, grid
-from pipeline.report.measures import Measure
+from pipeline.report.arms import PARENT, Arm, Caveats, commonest, having, item_counts, parent_score, with_parent
+from pipeline.report.figures import PARENT_LINE, arm_legend, arm_style, grid
+from pipeline.report.measures import LOSS, Measure
 from pipeline.report.published import departures, published_scores
 
 _FEW_ARMS = 7
@@ -87,7 +87,7 @@ def _draw_panel(panel: Axes, arms: Sequence[Arm], measure: Measure, cost: Cost) 
         keys |= _draw_arm(panel, arm, measure, cost, is_crowded, ring_horizon=not share_horizon)
         if cost is DEPTH and not is_crowded:  # once colours repeat, a star would not show its arm
             keys |= _draw_published(panel, arm, measure)
-    keys |= _draw_chance(panel, arms, measure)
+    keys |= _draw_chance(panel, arms, measure) | _draw_parent(panel, parent_score(arms, measure))
     panel.set_title(item_counts(arms, measure), **_REMARK)
     panel.set(xlabel=cost.label, ylabel=as_text(measure.label))
     panel.ticklabel_format(useOffset=False)
@@ -111,6 +111,14 @@ def _draw_chance(panel: Axes, arms: Sequence[Arm], measure: Measure) -> dict[str
     panel.axhline(chance, zorder=1, **_CHANCE)
     panel.autoscale_view()
     return {"chance": Line2D([], [], label="chance", **_CHANCE)}
+
+
+def _draw_parent(panel: Axes, score: float | None) -> dict[str, Artist]:
+    if score is None:
+        return {}
+    panel.axhline(score, zorder=2, **PARENT_LINE)
+    panel.autoscale_view()
+    return {PARENT: Line2D([], [], label=PARENT, **PARENT_LINE)}
 
 
 def _bound(panel: Axes, measure: Measure) -> None:
@@ -160,6 +168,8 @@ def _close_up(arms: Sequence[Arm], measure: Measure) -> tuple[float, float] | No
     if len(everything) < 4:
         return None
     at_horizon = [c[arm.loops.index(arm.layout.loops)] for arm, c in zip(arms, costs, strict=True) if _has_horizon(arm)]
+    parent = [-measure.direction * score for score in [parent_score(arms, measure)] if score is not None]
+    at_horizon = parent or at_horizon  # an arm that ends far from its parent would hide those that stay near
     best, worst = everything.min(), np.nanmax([np.median(everything), *at_horizon])
     if not 0 < 3 * (worst - best) < everything.max() - best:
         # The line of chance is always drawn, and may be the only thing that is far from the rest.
@@ -167,6 +177,7 @@ def _close_up(arms: Sequence[Arm], measure: Measure) -> tuple[float, float] | No
         if chance is None or not 0 < 3 * (worst - best) < -chance - best:
             return None
     best = np.nanmin(np.concatenate([-measure.direction * arm.values(measure).ravel() for arm in arms]))  # of any seed
+    best = min([best, *parent])
     margin = 0.15 * (worst - best)
     low, high = sorted(-measure.direction * float(end) for end in (best - margin, worst + 2 * margin))
     return low, high
@@ -195,6 +206,18 @@ def read_curves(arms: Sequence[Arm]) -> Curves:
     return curves
 
 
+def _parent_in_training(arms: Sequence[Arm]) -> float | None:
+    """The untouched parent's loss on the sequences that training validates on, if those are among the scored ones."""
+    counts = {arm.training.config.train.validate_sequences for arm in arms}
+    for arm, parent in with_parent(arms, LOSS) if len(counts) == 1 else ():
+        record, (count,) = parent.evaluation.record, counts
+        is_plain = not (record["sources"] or record["mask_documents"] or arm.training.has_labels)
+        is_own = [record["data_fingerprint"]] == [*(arm.training.experiment.data or ())]
+        if is_plain and is_own and count <= len(losses := parent.evaluation.items[LOSS.task]):
+            return float(losses[:count].mean())
+    return None
+
+
 def draw_training(curves: Curves) -> Figure:
     longest = max(tokens[-1] for of_panel in curves.values() for _, (tokens, _) in of_panel)
     unit, size = next(
@@ -218,10 +241,12 @@ def draw_training(curves: Curves) -> Figure:
             panel.set_yscale("log")
 
     arms = sorted({arm for of_panel in curves.values() for arm, _ in of_panel}, key=lambda arm: arm.index)
+    validation = (panel for panel, (name, _) in zip(panels, shown, strict=True) if name == _VALIDATION)
+    keys = [key for panel in validation for key in _draw_parent(panel, _parent_in_training(arms)).values()]
     caveats, data = Caveats(), {arm.name: repr(arm.training.experiment.data) for arm in arms}
     for arm in (arm for arm in arms if data[arm.name] != data[commonest(data)]):
         caveats.mark(arm, f"trained on other data ({data[arm.name][:8]})")
-    arm_legend(figure, arms, caveats, marker="none")
+    arm_legend(figure, arms, caveats, keys, marker="none")
     return figure
 
 
@@ -235,7 +260,7 @@ def draw_checkpoints(arms: Sequence[Arm], measures: Sequence[Measure]) -> Figure
             for evaluation in arm.evaluations.values():
                 rows = [row for row in evaluation.by_step if (row.task, row.loops) == wanted]
                 panel.plot([row.tokens for row in rows], [row.scale * row.value for row in rows], **arm_style(arm))
-        keys |= _draw_chance(panel, having(arms, measure), measure)
+        keys |= _draw_chance(panel, having(arms, measure), measure) | _draw_parent(panel, parent_score(arms, measure))
         _bound(panel, measure)
         panel.set(xlabel="Training tokens", ylabel=as_text(measure.label))
         panel.xaxis.set_major_formatter(lambda tokens, _: format_count(tokens))

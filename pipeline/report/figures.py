@@ -20,13 +20,14 @@ from matplotlib.ticker import MaxNLocator
 from looped_common.plots import as_text, line_style, new_figure
 from looped_common.tables import one_line
 from pipeline.analyze import overlay_figures
-from pipeline.report.arms import LANDMARKS, Arm, Caveats
+from pipeline.report.arms import LANDMARKS, PARENT, Arm, Caveats, parent_score
 from pipeline.report.comparisons import Comparison, Difference, arms_in
 from pipeline.report.measures import Measure
 
 _COLOURS = 7
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.5, 1, 1.5)))
 _NAME_WIDTH = 34
+PARENT_LINE: dict[str, Any] = {"color": "black", "linestyle": (0, (6, 2)), "linewidth": 1.1}
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ def draw_forest(comparisons: Sequence[Comparison], measure: Measure) -> Figure:
         keys.append(Line2D([], [], color="0.45", linewidth=0.8, label="95% over seeds"))
     if any(len(difference.by_seed) > 1 for difference in found):
         keys.append(Line2D([], [], color="0.45", label="each seed", **_SEED_TICK))
+    if parent_score(arms_in(shown), measure) is not None:
+        keys.append(Line2D([], [], label=PARENT, **PARENT_LINE))
     against = label(baselines.pop(), 60) if len(baselines) == 1 else "its baseline"
     title = f"{measure.title} minus that of {against} ({measure.better} is better)"
     across = len(keys) if len(keys) <= 4 or len(landmarks) > 2 else 3
@@ -126,6 +129,8 @@ def _draw_landmark(panel: Axes, comparisons: Sequence[Comparison], landmark: str
         if difference := comparison.at(landmark):
             _draw_difference(panel, row, difference)
             arm, loops = comparison.arm, comparison.landmarks[landmark]
+            if (parent := parent_score([arm], difference.measure)) is not None:
+                panel.plot([parent - np.mean([*difference.theirs.values()])] * 2, [row - 0.5, row + 0.5], **PARENT_LINE)
             depths.add(arm.layout.executed_depth(loops))
             is_nominal &= loops == arm.nominal_loops(landmark)
     span = f"depth {min(depths)}" + (f"–{max(depths)}" if len(depths) > 1 else "")

@@ -21,8 +21,9 @@ from pipeline.model.cost import Cost
 from pipeline.report.measures import Measure
 from pipeline.runtime.experiment import Experiment
 from pipeline.runtime.results import Result
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.runtime.scores import CheckpointScore, read_checkpoint_scores, read_headline_items
-from pipeline.runtime.study_folder import Member
+from pipeline.runtime.study_folder import Member, StudyFolder
 from pipeline.train.config import RunConfig
 from pipeline.train.migrations import cost_of, flops_of_run
 
@@ -120,6 +121,7 @@ class Training:
     cost: Cost
     flops: int
     code: frozenset[str]  # one hash for each state of the code that an attempt ran
+    has_labels: bool = False  # its sequences differ in their number of targets
 
 
 @dataclass
@@ -147,6 +149,16 @@ class Run:
             run.problems.append(Problem("error", member.error))
         return run
 
+    @classmethod
+    def of_parent(cls, study: StudyFolder, with_items: bool) -> "Run":
+        """The study's untouched parent, which has only an evaluation."""
+        result = Result(study.parent_evaluation, "evaluation")
+        run = cls(Member("", None, 0, RunFolder(result.folder)))
+        with run._reading("evaluation"):
+            if result.status().holds:
+                run.evaluation = Evaluation.read(result.folder, result.record, with_items)
+        return run
+
     @contextmanager
     def _reading(self, part: str) -> Iterator[None]:
         """One damaged file must not cost the other arms their report."""
@@ -171,7 +183,8 @@ class Run:
             tokens = folder.info()["steps"] * config.train.global_batch * manifest["seq_len"]
             code = frozenset(sha256_json(attempt.code) for attempt in folder.attempts())
             cost, flops = cost_of(folder), flops_of_run(folder)
-            self.training = Training(config, folder.experiment(), tokens, manifest["seq_len"], cost, flops, code)
+            seq_len, has_labels = manifest["seq_len"], manifest.get("has_labels", False)
+            self.training = Training(config, folder.experiment(), tokens, seq_len, cost, flops, code, has_labels)
         state = folder.state()
         if state != "finished":
             self.problems.append(Problem(state, self._why_unfinished()))

@@ -7,8 +7,8 @@ import numpy as np
 
 from looped_common.privacy import anonymous
 from looped_common.progress import format_count
-from pipeline.report.arms import LANDMARKS, Arm, Caveats, having, item_counts
-from pipeline.report.comparisons import Comparison, Difference, Interval, arms_in, best_loops
+from pipeline.report.arms import LANDMARKS, Arm, Caveats, having, item_counts, with_parent
+from pipeline.report.comparisons import Comparison, Difference, Interval, arms_in, best_loops, differences, footing
 from pipeline.report.formats import Cell, Column, Record, Table
 from pipeline.report.measures import HEADLINES, Measure
 from pipeline.report.published import departures, published_scores, published_source
@@ -55,10 +55,12 @@ def scheme(config: RunConfig) -> str:
         model.time: model.time != "none",
         "loop norm": model.loop_norm,
         f"residual scale {model.residual_scale}": model.residual_scale != 1,
+        "loop mix": "loop_mix" in model.extensions,
         spelled(model.options): bool(model.options),
         f"{config.train.objective} objective": config.train.objective != "final",
     }
-    return ", ".join(part for part, applies in parts.items() if applies).replace("_", " ") or "none"
+    named = ", ".join(part for part, applies in parts.items() if applies).replace("_", " ") or "none"
+    return f"{named}; only {' '.join(patterns)} trained" if (patterns := config.train.trainable) else named
 
 
 def problems_table(arms: Sequence[Arm]) -> Table:
@@ -237,10 +239,30 @@ def differences_table(comparisons: Sequence[Comparison], measure: Measure) -> Ta
             depth = Cell.of(arm.layout.executed_depth(loops))
             cells = _difference_cells(comparison.differences[loops])
             rows.append([*shown, count, depth, *cells, Cell.of(comparison.budget)])
-    title = f"{measure.title}: each arm minus its baseline at equal executed depth, in {measure.difference_unit}"
+    title = f"{measure.title}: each arm minus {footing(comparisons)}, in {measure.difference_unit}"
     columns = [ARM, BASELINE, LOOPS, DEPTH, *_difference_columns(measure, "Difference"), BUDGET]
     notes = [UNCORRECTED, measure.seed_note, *Caveats.of(arms_in(comparisons), [measure]).general]
     return Table(f"{measure.name}_differences", title, columns, rows, notes).without_empty_columns()
+
+
+def parent_table(arms: Sequence[Arm], measure: Measure) -> Table:
+    rows = []
+    pairs = [(arm, parent) for arm, parent in with_parent(arms, measure) if arm.layout.loops in arm.loops]
+    for arm, parent in pairs:
+        (found,) = differences(arm, parent, [(arm.layout.loops, parent.loops[0])], [measure])[measure]
+        scores = (
+            _score(arm, measure, arm.layout.loops),
+            Cell(measure.format(level := found.theirs[min(found.theirs)]), (level,)),
+        )
+        rows.append([Cell.of(arm.name), *scores, *_difference_cells(found)])
+    columns = [ARM, _score_column("At K", "at_K"), Column("Untouched parent", ("parent",))]
+    columns += _difference_columns(measure, "Difference")
+    title = f"{measure.title}: each arm at K minus the untouched parent, in {measure.difference_unit}"
+    notes = [
+        "This shows what an arm has lost or gained by any means. Only its control shows what loops add.",
+        UNCORRECTED,
+    ]
+    return Table(f"{measure.name}_against_parent", title, columns, rows, notes).without_empty_columns()
 
 
 def task_differences_table(comparisons: Mapping[Measure, Sequence[Comparison]], landmark: str) -> Table:

@@ -12,6 +12,10 @@ Executed depth:
 Arm, baseline:
   matches: '[Bb]aseline'
   means: An arm is one model of the study, trained once for each seed. Its baseline is the arm that it is compared with.
+Control, untouched parent:
+  matches: '[Cc]ontrol|[Uu]ntouched parent'
+  means: The parent is the pretrained model that the arms start from. A control is the parent after further training,
+    without loops. Training alone may improve a model, so only a gain over the control is a gain from loops.
 Layout:
   matches: '\b\d+x\d+'
   means: 4x7 is 4 shared layers run 7 times. 1+2x7+1 has one more layer before the loop, and one after it.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from looped_common.errors import some_of
 from pipeline.report.arms import Arm, Caveats, commonest, having, item_counts, summary_measures
-from pipeline.report.comparisons import ONE_SEED, Comparison, Difference, differences
+from pipeline.report.comparisons import ONE_SEED, Comparison, Difference, differences, footing
 from pipeline.report.formats import Cell, Column, Table
 from pipeline.report.measures import Measure
 from pipeline.report.tables import ARM, BASELINE, BUDGET, VERDICT, interval_cell
@@ -35,6 +35,7 @@ class Ranking:
     leads: list[Difference]  # of the best over each of the others
     left_out: list[str]  # unfinished, overflowed or measured otherwise
     level_at_horizon: Entry | None  # the best at K, if that beats everything here
+    contest: str = ""  # which arms, unless it is all of them
 
     def corrected(self, count: int) -> "Ranking":
         """This ranking as one of `count`, with its intervals corrected for their number.
@@ -58,7 +59,7 @@ class Ranking:
     @property
     def heading(self) -> str:
         is_nominal = all(loops == arm.nominal_loops(self.landmark) for arm, loops, _ in self.entries)
-        return f"{self.measure.title} {'at' if is_nominal else 'near'} {self.landmark}"
+        return f"{self.measure.title} {'at' if is_nominal else 'near'} {self.landmark}{self.contest}"
 
     @property
     def sentence(self) -> str:
@@ -86,6 +87,16 @@ class Ranking:
 
 
 def rank(arms: Sequence[Arm]) -> Iterator[Ranking]:
+    """All arms together or, since a gain counts only against a control, each arm that has one with that alone."""
+    controls = {arm.name: arm for arm in arms if arm.evaluations and arm.is_control}
+    if not (controlled := [arm for arm in arms if arm.baseline in controls]):
+        yield from _rank(arms)
+    for arm in controlled:
+        for ranking in _rank([arm, controls[str(arm.baseline)]]):
+            yield replace(ranking, contest=f", {arm.name} or its control")
+
+
+def _rank(arms: Sequence[Arm]) -> Iterator[Ranking]:
     """Rank at K, and at the farthest landmark beyond it. If no arm has a baseline, the arms do not compete."""
     for measure in summary_measures(arms) if any(arm.baseline for arm in arms) else []:
         bases = {arm.name: arm.evaluation.bases[measure.task] for arm in having(arms, measure)}
@@ -174,7 +185,7 @@ def verdicts_table(arms: Sequence[Arm], comparisons: Comparisons, count: int) ->
     notes += [f"Corrected for the report's {count} such verdicts."] if count > 1 else []
     notes += ["* One seed: training again could reverse it."] if one_seed else []
     notes += Caveats.of(arms, measures).general
-    title = "Each arm minus its baseline, at equal executed depth"
+    title = f"Each arm minus {footing(each for measure in measures for each in comparisons[measure])}"
     return Table("verdicts", title, [*columns, BUDGET], rows, notes).without_empty_columns()
 
 

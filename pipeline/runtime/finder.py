@@ -1,4 +1,4 @@
-"""Finding the runs, evaluations and studies at or under a folder."""
+"""Finding the runs, averaged models, evaluations and studies at or under a folder."""
 
 import os
 from collections.abc import Iterator
@@ -10,9 +10,14 @@ from pipeline.runtime.run_folder import RunFolder
 from pipeline.runtime.study_folder import RECORD as STUDY_RECORD
 from pipeline.runtime.study_folder import StudyFolder
 
-Kind = Literal["run", "evaluation", "study"]
-# The file that marks each kind of folder. Evaluations and studies refer to runs, so runs come first.
-MARKS: dict[Kind, str] = {"run": "run.json", "evaluation": "evaluation.json", "study": STUDY_RECORD}
+Kind = Literal["run", "average", "evaluation", "study"]
+# The file that marks each kind of folder. Each kind refers only to those before it.
+MARKS: dict[Kind, str] = {
+    "run": "run.json",
+    "average": "average.json",
+    "evaluation": "evaluation.json",
+    "study": STUDY_RECORD,
+}
 ARTIFACTS = "mlflow-artifacts"
 _MLFLOW_COPIES = (ARTIFACTS, "mlartifacts", "mlruns")
 

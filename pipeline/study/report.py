@@ -14,7 +14,7 @@ from looped_common.plots import quiet_about_glyphs, save_figure
 from looped_common.progress import Progress
 from looped_common.tables import one_line, write_csv
 from pipeline.report import depth, tables
-from pipeline.report.arms import all_measures, having, read_arms
+from pipeline.report.arms import PARENT, all_measures, having, parent_score, read_arms
 from pipeline.report.contents import Chapter, chapters, leaves, warnings
 from pipeline.report.figures import Picture
 from pipeline.report.formats import Record, Table, as_latex, as_markdown, as_records, for_terminal
@@ -117,6 +117,8 @@ def summary_table(study: StudyFolder) -> RenderableType:
     lines = list(dict.fromkeys(note for table in scores for note in table.notes))
     if not scores:
         lines.append("No arm has a validation loss or an Overall score.")
+    levels = {measure: parent_score(arms, measure) for measure in (LOSS, OVERALL)}
+    lines += [f"{each.title} of the {PARENT}: {each.format(level)}" for each, level in levels.items() if level]
     lines += edge_warnings(study)
     for arm in arms:
         for run in arm.runs:

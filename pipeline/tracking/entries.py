@@ -1,10 +1,10 @@
-"""What MLflow should hold for a run, an evaluation or a study, read from its folder as plain data."""
+"""What MLflow should hold for a run, an average, an evaluation or a study, read from its folder as plain data."""
 
 import json
 import math
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cache
@@ -22,6 +22,7 @@ from pipeline.runtime.results import Result, Status
 from pipeline.runtime.run_folder import Attempt, RunFolder
 from pipeline.runtime.scores import RECORD, CheckpointScore, Score, read_record
 from pipeline.runtime.study_folder import Member, StudyFolder
+from pipeline.runtime.weights import CONFIG
 
 Source = tuple[Kind, Path]
 NOTE = "mlflow.note.content"
@@ -90,7 +91,8 @@ def reading(folder: Path) -> Iterator[None]:
 
 def describe(kind: Kind, folder: Path) -> Entry:
     with reading(folder):
-        return {"run": _describe_run, "evaluation": _describe_evaluation, "study": _describe_study}[kind](folder)
+        others = {"evaluation": _describe_evaluation, "study": _describe_study}
+        return {"run": _describe_run, "average": _describe_average, **others}[kind](folder)
 
 
 def _describe_run(folder: Path) -> Entry:
@@ -191,12 +193,54 @@ def _searchable(recipe: dict[str, Any], passes: list[list[int]] | None = None) -
     return {_key(key): as_text(value) for key, value in (short | recipe | nested).items()}
 
 
+def _model_params(model: Path, lineage: dict[str, Any], layout: str = "") -> dict[str, str]:
+    """The settings that trained the model or, where its lineage has none, its own."""
+    if "recipe" in lineage and "averaged_from" not in lineage:
+        return _searchable(lineage["recipe"])
+    settings = read_json(model / CONFIG) if (model / CONFIG).is_file() else {"layout": layout}
+    own = flatten(
+        {"model": {key: settings[key] for key in settings.keys() - {"lineage", "format_version", "vocabulary"}}}
+    )
+    return _searchable(lineage.get("recipe", {}) | own)
+
+
+def _parent_tags(lineage: dict[str, Any]) -> dict[str, Any]:
+    parents = enumerate(lineage.get("averaged_from", []), 1)
+    return {f"looped.parents.{number}.{key}": value for number, each in parents for key, value in each.items()}
+
+
+def _average_id(lineage: dict[str, Any]) -> str | None:
+    """The same weights have the same id, wherever they lie."""
+    parents = [each["weights_sha256"] for each in lineage.get("averaged_from", [])]
+    return sha256_json(parents)[:32] if parents else None
+
+
+def _describe_average(folder: Path) -> Entry:
+    lineage, created = read_json(folder / CONFIG)["lineage"], read_json(folder / MARKS["average"], 1)["created"]
+    entry = Entry("average", str(_average_id(lineage)), folder.name, folder, "FINISHED", created, created)
+    entry.params, entry.model = _model_params(folder, lineage), (str(folder), 0)
+    rows = [(each["path"], each["step"] or "", each["weights_sha256"][:16]) for each in lineage["averaged_from"]]
+    entry.tags = {"looped.model": folder, NOTE: markdown_table(["mean of", "step", "weights"], rows)}
+    entry.tags |= _parent_tags(lineage)
+    return entry
+
+
+def trainers_of_average(folder: Path) -> list[RunFolder]:
+    """The runs that trained the averaged models, where their folders can still be found."""
+    parents = read_json(folder / CONFIG)["lineage"]["averaged_from"]
+    return [run for each in parents if (run := _find_run(each["run_id"], Path(each["path"]).parents[:2]))]
+
+
+def _find_run(run_id: str | None, places: Iterable[Path]) -> RunFolder | None:
+    runs = (RunFolder(place.resolve()) for place in places)
+    return next((run for run in runs if run.exists() and run.info()["id"] == run_id), None)
+
+
 def trainer_of(evaluation: Path) -> RunFolder | None:
     """The run that trained the evaluated model, if its folder can still be found."""
     record = read_record(evaluation)
     places = [evaluation.parent, *Path(record["model"]).parents[:2], Path(record["lineage"].get("run_dir", "/"))]
-    runs = (RunFolder(place.resolve()) for place in places)
-    return next((run for run in runs if run.exists() and run.info()["id"] == record["lineage"].get("run_id")), None)
+    return _find_run(record["lineage"].get("run_id"), places)
 
 
 def is_own_evaluation(evaluation: Path, run: RunFolder) -> bool:
@@ -215,19 +259,16 @@ def status_of(evaluation: Path) -> Status:
 
 def _describe_evaluation(folder: Path) -> Entry:
     record, finished = read_record(folder), (folder / RECORD).stat().st_mtime
-    lineage, config = record["lineage"], Path(record["model"], "config.json")
-    if (recipe := lineage.get("recipe")) is None:  # an imported model
-        settings = read_json(config) if config.is_file() else {"layout": record["layout"]}
-        recipe = flatten(
-            {"model": {key: settings[key] for key in settings.keys() - {"lineage", "format_version", "vocabulary"}}}
-        )
+    lineage = record["lineage"]
     text = [digest for task, digest in record["task_hashes"].items() if task == TEXT]  # not in inputs_sha256
     identity = sha256_json([lineage.get("run_id"), record["weights_sha256"], record["inputs_sha256"], *text])[:32]
     entry = Entry("evaluation", identity, f"{folder.parent.name}/{folder.name}", folder, "FINISHED", finished, finished)
-    entry.params, entry.model = _searchable(recipe), (record["model"], lineage.get("step", 0))
+    entry.params = _model_params(Path(record["model"]), lineage, record["layout"])
+    entry.model = record["model"], lineage.get("step", 0)
     entry.tags = {
         "looped.model": record["model"],
-        "looped.model.run": lineage.get("run_id"),
+        "looped.model.run": lineage.get("run_id") or _average_id(lineage),
+        **_parent_tags(lineage),
         "looped.tokenizer.hash": record["tokenizer_hash"],
         **{f"looped.model.{key}": lineage.get(key) for key in ("step", "git_commit", "imported_from", "revision")},
     }

@@ -115,6 +115,8 @@ class Mirror:
                 client.update_run(run_id, entry.status)
         if entry.kind == "evaluation":
             tags[PARENT] = self.runs.mlflow_id(tags["looped.model.run"])
+        for key in [key for key in tags if key.startswith("looped.parents.") and key.endswith(".run_id")]:
+            tags[key.replace(".run_id", ".mlflow_run")] = self.runs.mlflow_id(tags[key])
         self.runs.set_tags(run, tags | {FILES_DIGEST: files_digest})
 
     def _link_members(self, study: Entry) -> None:

@@ -12,7 +12,8 @@ from pathlib import Path
 from looped_common.errors import UserError
 from looped_common.lock import WriterLock, is_held
 from pipeline.runtime.finder import ARTIFACTS, kind_of
-from pipeline.tracking.entries import reading, trainer_of
+from pipeline.runtime.scores import read_record
+from pipeline.tracking.entries import reading, trainer_of, trainers_of_average
 
 RUNS = Path("runs")
 _DATABASE, _SQLITE = "mlflow.db", "sqlite:///"
@@ -87,6 +88,11 @@ def _home(folder: Path) -> Path:
         with suppress(UserError), reading(folder):
             if run := trainer_of(folder):
                 return _home(run.path)
+            if kind_of(model := Path(read_record(folder)["model"])) == "average":
+                return _home(model)
+    if kind == "average":
+        with suppress(UserError), reading(folder):
+            return _home(trainers_of_average(folder)[0].path)
     if kind is None and not (folder / _DATABASE).is_file() and (folder / RUNS).is_dir():
         return folder / RUNS
     for place in (folder, *folder.parents):

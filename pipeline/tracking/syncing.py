@@ -15,8 +15,18 @@ from looped_common.progress import warn
 from pipeline.runtime.finder import MARKS, Kind, find_folders, kind_of
 from pipeline.runtime.provenance import SOURCE
 from pipeline.runtime.run_folder import RunFolder
+from pipeline.runtime.scores import read_record
 from pipeline.runtime.study_folder import StudyFolder
-from pipeline.tracking.entries import Source, describe, is_own_evaluation, parts_of, reading, status_of, trainer_of
+from pipeline.tracking.entries import (
+    Source,
+    describe,
+    is_own_evaluation,
+    parts_of,
+    reading,
+    status_of,
+    trainer_of,
+    trainers_of_average,
+)
 from pipeline.tracking.store import EmbeddedStore, Store, find_store
 
 INTERVAL_SECONDS = 30.0
@@ -93,7 +103,7 @@ class Follower:
             if any_gone:
                 mirror.runs.sweep(self._folder.resolve())
         kinds = {looped_id: kind for looped_id, kind in kinds.items() if looped_id not in mirror.left_deleted}
-        plurals = {"run": "runs", "evaluation": "evaluations", "study": "studies"}
+        plurals = {"run": "runs", "average": "averages", "evaluation": "evaluations", "study": "studies"}
         held = ", ".join(f"{n} {kind if n == 1 else plurals[kind]}" for kind, n in Counter(kinds.values()).items())
         changes = f"{count} updated" if (count := len(mirror.runs.changed)) else "nothing had changed"
         changes += f", {len(problems)} skipped" if problems else ""
@@ -120,6 +130,14 @@ def _find_sources(root: Path) -> list[Source]:
                 runs = [run for run in (trainer_of(folder), RunFolder(folder.parent)) if run and run.exists()]
                 found |= {("run", run.path) for run in runs}
                 found -= {(kind, folder) for run in runs if is_own_evaluation(folder, run)}
+                found |= {
+                    ("average", model)
+                    for model in [Path(read_record(folder)["model"]).resolve()]
+                    if kind_of(model) == "average"
+                }
+    for folder in [folder for kind, folder in found if kind == "average"]:
+        with suppress(UserError), reading(folder):
+            found |= {("run", run.path) for run in trainers_of_average(folder)}
     if kind_of(root) == "run":
         for kind, folder in find_folders(root.resolve().parent / "studies"):
             with suppress(UserError), reading(folder):
@@ -140,7 +158,7 @@ def _stamp(kind: Kind, folder: Path) -> object:
             runs = [member.run for member in study.everyone]
         states = (
             [run.describe_state() for run in runs if run.exists()],
-            kind != "study" and status_of(folder / "eval" if runs else folder),
+            kind in ("run", "evaluation") and status_of(folder / "eval" if runs else folder),
         )
         return states, {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
     return object()  # a file came or went just now

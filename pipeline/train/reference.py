@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import webdataset
 from torch import Tensor
 
-from pipeline.model import Context, LoopedLM
+from pipeline.model import Context, LoopedLM, load_model
 from pipeline.train.batches import Stream
 from pipeline.train.config import RunConfig
 from pipeline.train.draws import Paths, noise_key
@@ -46,8 +46,13 @@ def train_plainly(config: RunConfig, rates: Sequence[float], skip: Container[int
     sources = [read_split(source.folder, "train") for source in stream.sources]
     torch.manual_seed(train.seed)
     model = LoopedLM(config.model)
+    if train.init_from:
+        model.load_state_dict(load_model(train.init_from).state_dict(), strict=False)
+    teacher = load_model(train.teacher) if train.teacher else None
+    patterns = train.trainable or ["*"]
+    trained = {name: each for name, each in model.named_parameters() if any(fnmatchcase(name, p) for p in patterns)}
     momenta, groups = {}, []
-    for name, parameter in model.named_parameters():
+    for name, parameter in trained.items():
         group = next((each for each in optim.groups if fnmatchcase(name, each.match)), Group(match="*"))
         is_scale = config.model.variant == "dory" and parameter.ndim == 1 and name.startswith(_TRUNK)
         decay = optim.weight_decay * (not name.startswith(_UNDECAYED) and not is_scale)
@@ -57,7 +62,9 @@ def train_plainly(config: RunConfig, rates: Sequence[float], skip: Container[int
             momenta[parameter] = torch.zeros_like(parameter), group.lr_scale, decay
         else:
             groups.append({"params": [parameter], "weight_decay": decay, "lr_scale": group.lr_scale})
-    adamw = torch.optim.AdamW(groups, betas=(optim.beta1, optim.beta2), eps=optim.eps)
+    adamw = torch.optim.AdamW(
+        groups or [{"params": [], "lr_scale": 1}], betas=(optim.beta1, optim.beta2), eps=optim.eps
+    )
     losses, norms, steps = [], [], range(1, len(rates) + 1)
     for step, lr, paths in zip(steps, rates, config.paths(steps, train.steps or len(rates)), strict=True):
         if step in skip:
@@ -68,14 +75,14 @@ def train_plainly(config: RunConfig, rates: Sequence[float], skip: Container[int
         keys = torch.tensor([noise_key(position, train.seed) for position in positions])
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter)
-        total, loss = _loss(model, rows, keys, paths, train)
+        total, loss = _loss(model, rows, keys, paths, train, teacher)
         if "experts" in config.model.extensions:
             samples = [sources[n][index] for n, index in places]
             balance = [_balance(model, *each, paths, train) for each in zip(samples, rows, keys, strict=True)]
             total = total + config.model.extensions["experts"]["balance_weight"] * torch.stack(balance).mean()
         total.backward()
         losses.append(loss.item())
-        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or math.inf).item())
+        norms.append(torch.nn.utils.clip_grad_norm_(trained.values(), optim.clip or math.inf).item())
         for each in adamw.param_groups:
             each["lr"] = lr * each["lr_scale"]
         adamw.step()
@@ -101,7 +108,9 @@ def _rows(sample: Tensor, separator: int, config: RunConfig) -> Tensor:
     return torch.stack((inputs, labels, documents * config.data.mask_documents))
 
 
-def _loss(model: LoopedLM, rows: Tensor, keys: Tensor, paths: Paths, train: TrainSettings) -> tuple[Tensor, Tensor]:
+def _loss(
+    model: LoopedLM, rows: Tensor, keys: Tensor, paths: Paths, train: TrainSettings, teacher: LoopedLM | None
+) -> tuple[Tensor, Tensor]:
     inputs, labels, documents = rows.unbind(1)
 
     def read_outs(ids: Tensor, keys: Tensor, path: Sequence[int]) -> Tensor:
@@ -136,6 +145,13 @@ def _loss(model: LoopedLM, rows: Tensor, keys: Tensor, paths: Paths, train: Trai
             + train.shortcut_weight * short[-1].mean()
             + train.consistency_weight * ((z[-1].detach() - z_short[-1]) ** 2).mean()
         )
+    elif teacher is not None:
+        pieces = [ids[None, row == n] for ids, row in zip(inputs, documents, strict=True) for n in row.unique()]
+        theirs = torch.cat([teacher(ids, train.teacher_loops).logits[0].detach() for ids in pieces])
+        heat, share = train.distill_temperature, train.distill_weight
+        ours, theirs = model.lm_head(z[-1][labels >= 0]) / heat, theirs[labels.flatten() >= 0] / heat
+        divergence = F.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="batchmean")
+        total = share * heat**2 * divergence + (1 - share) * loss
     elif train.objective == "every_loop":
         weights = train.loop_weights
         if isinstance(weights, str):

@@ -61,6 +61,11 @@ def _standard(net, ids, loops, noise):
                 y = net.block(layer, y, scale * (1 + w["time.gate"][k] @ psi), w["time.scale"][k] @ psi)
             else:
                 y = net.block(layer, y, (scale, scale))
+        if config.variant == "loop_lora":
+            own = f"variant.adapters.{min(loop, config.shape.loops - 1)}"
+            y = y + x @ w[f"{own}.0.weight"].T @ w[f"{own}.1.weight"].T
+        if "loop_mix" in config.extensions and loop:
+            y = (1 - w["loop_mix.weight"]) * h[loop] + w["loop_mix.weight"] * y
         if config.time == "loop_gate":
             base = h[loop] if config.loop_gate_base == "state" else x
             y = base + (1 + w["time.q"] @ psi) * (y - base)

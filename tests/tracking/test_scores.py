@@ -5,8 +5,11 @@ import pytest
 
 from looped_common.files import read_json, write_json
 from looped_common.tables import write_csv
+from pipeline.convert.averaging import average_models
 from pipeline.runtime.scores import read_scores, write_scores
 from pipeline.tracking import sync
+from tests.shards import EOS
+from tests.tiny import tiny_model
 from tests.tracking.folders import evaluate_run, evaluated, finished_run, lineage
 from tests.tracking.reading import losses
 
@@ -149,3 +152,19 @@ def test_an_imported_models_evaluation_stands_alone(runs, store, tmp_path):
     [alone] = store.runs("params.K = '4' and params.family = 'qwen'")
     assert "mlflow.parentRunId" not in alone.data.tags
     assert alone.data.tags["looped.model.imported_from"] == "Qwen/Qwen3-0.6B"
+
+
+def test_an_average_outside_runs_shows_all_its_parents_and_so_do_its_scores(runs, data, store, tmp_path):
+    parents = [finished_run(runs / name, data) for name in ("a", "b")]
+    for seed, parent in enumerate(parents):
+        tiny_model(seed).save(parent.model, data / "tokenizer.json", EOS, lineage(parent) | {"trained_on": []})
+    average_models([parent.path for parent in parents], mean := tmp_path / "models/mean")
+    sync(mean)
+    evaluated(tmp_path / "scored/eval", mean, read_json(mean / "config.json")["lineage"], {4: 0.5})
+    sync(tmp_path / "scored/eval")
+    for name in ("mean", "scored/eval"):
+        tags = store.run(name).data.tags
+        linked = [tags[f"looped.parents.{number}.mlflow_run"] for number in (1, 2)]
+        assert linked == [store.run("a").info.run_id, store.run("b").info.run_id]
+    assert tags["mlflow.parentRunId"] == store.run("mean").info.run_id
+    assert "nothing had changed" in sync(mean)

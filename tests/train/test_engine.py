@@ -94,11 +94,28 @@ RECIPES = {
     "gated": {"plugins": [str(EXAMPLES / "gated.py")], "model.initial": "gated", "model.options.gate_bias": -1},
     "loop-lora": {"plugins": [str(EXAMPLES / "loop_lora.py")], "model.variant": "loop_lora", "train.zero_stage": 3},
 }
+RETROFIT = scheme("retrofit", **{"train.init_from": "pretrained"})
+CORE = RETROFIT | {"train.trainable": ["core.*", "loop_mix.*", "variant.*"]}
+TAUGHT = {"train.objective": "distill", "train.teacher": "teacher", "train.teacher_loops": 7}
+RECIPES |= {
+    **{f"frozen-stage{n}": CORE | stage(n, **(ACCUMULATE if n < 3 else {})) for n in STAGES},
+    # The first step runs one loop, which reaches nothing that trains.
+    **{
+        f"gates-stage{n}": RETROFIT | stage(n, **{"train.trainable": "loop_mix.*", "train.loop_ramp": 0.5})
+        for n in (0, 2, 3)
+    },
+    "one-number": RETROFIT | {"model.initial": "scalar", "train.trainable": "initial.alpha"},
+    "frozen-compiled": CORE | stage(2, **{"train.compile": True, "train.recompute": "loop"}),
+    "distilled": TAUGHT | ACCUMULATE,
+    "distilled-stage3": TAUGHT | CORE | stage(3, **MIXED) | {"data.mask_documents": True},
+}
+RECIPES["distilled-stage3"] |= {"train.distill_weight": 0.7, "train.distill_temperature": 2}
 ALSO_ON_ONE_RANK = [name for name in PARITY if name.startswith("stage") or not name.endswith(("stage3", "compiled"))]
 VALIDATED = ["stage1-1", "stage1-accumulating-2", "h-lg-stage3-2", "huginn-stage2-2"]
 # A validation takes up to as long as its run. Enough others make one, on every ZeRO stage.
 UNVALIDATED = {f"{name}-{ranks}" for name in PARITY for ranks in (1, 2)} - {*VALIDATED, "compiled-2"}
 UNVALIDATED |= {f"nan-{n}" for n in STAGES} | {f"small-bucket-{n}" for n in STAGES} | {"three-ranks-1"}
+UNVALIDATED |= {f"{name}-2" for name in RECIPES if name.startswith(("gates", "one-", "distilled", "frozen-c"))}
 # The plain process shares the model with the engine, so only these show a tuning that changes both.
 GOLDEN_LOSSES = {
     "stage1": [4.58014, 4.56761, 4.54269, 4.54305, 4.49389, 4.46808],
@@ -114,10 +131,13 @@ def lab(tmp_path_factory):
     root = tmp_path_factory.mktemp("engine")
     data = make_data(root)
     tiny_model().save(root / "pretrained", data / "tokenizer.json")
-
+    tiny_model(1, family="llama", layout="2x2", time="loop_gate").save(root / "teacher", data / "tokenizer.json")
     make_answers(data)
 
     def settings(changes, folder=None):
+        changes = changes | {
+            key: str(root / changes[key]) for key in changes.keys() & {"train.init_from", "train.teacher"}
+        }
         mix = {str(root / name): weight for name, weight in changes.get("data.mix", {}).items()}
         return tiny_run(
             data, folder, **{"data.mix": mix or None} | {k: v for k, v in changes.items() if k != "data.mix"}
@@ -141,6 +161,7 @@ def lab(tmp_path_factory):
         [
             *(case(f"{name}-2", changes) for name, changes in (PARITY | RECIPES).items()),
             case("settle", {"plugins": [str(EXAMPLES / "settle.py")], "train.objective": "settle"}),
+            case("frozen-resized", CORE | stage(3), stop_after=3),
             case("mixed", SAVING | MIXED),
             case("mixed-killed", SAVING | MIXED, stop_after=3),
             *(case(f"bf16-{n}", scheme("h-lg", **stage(n, **{"train.precision": "bf16"}))) for n in STAGES),
@@ -165,6 +186,7 @@ def lab(tmp_path_factory):
             *(case(f"moved-{name}", scheme(name, **{"train.steps": 3})) for name in SCHEMES),
             case("resized", SAVING | stage(0, **ACCUMULATE), stop_after=2),
             case("mixed-killed", SAVING | MIXED | stage(0)),
+            case("frozen-resized", CORE | stage(1)),
             case("deeper", {"train.init_from": str(root / "pretrained"), "model.layout": "1+2x6+1", "train.steps": 1}),
             case("disk-full", SAVING, disk_full_at=4),
             case("out-of-memory", {}, out_of_memory_at=2),
@@ -234,6 +256,24 @@ def test_other_recipes_equal_one_plain_process(lab, name):
     assert column(run, "loss") == pytest.approx(losses, abs=1e-5)
     assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
     assert column(run, "lr") == pytest.approx(rates, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", [*(f"frozen-stage{n}-2" for n in STAGES), "frozen-resized"])
+def test_frozen_parameters_keep_every_bit_and_have_no_state(lab, name):
+    parent, found = load_file(lab.root / "pretrained/model.safetensors"), lab.weights(name)
+    changed = {key for key in parent if not torch.equal(found[key], parent[key])}
+    assert changed == {key for key in parent if key.startswith("core.")}
+    moments = load_file(lab.run(name).checkpoint(6) / "optimizer.safetensors")
+    assert {key.partition("/")[0] for key in moments} == changed | (found.keys() - parent.keys())
+    assert_weights(found, lab.weights("frozen-stage1-2"), 1e-5)
+
+
+def test_a_run_says_what_it_loaded_and_whether_it_starts_as_its_parent(lab):
+    parent = lab.run("frozen-stage1-2").info()["parent"]
+    assert parent["loaded"] == ["embed_tokens.*", "prelude.*", "core.*", "coda.*", "norm.*"]
+    assert parent["fresh"] == ["variant.*", "loop_mix.*"]
+    # The parent loops, and the new gates close its later loops.
+    assert "starting fresh: variant.*, loop_mix.*\ntrain.init_from: the model does not start as its parent" in lab.log
 
 
 def test_the_ramp_and_each_loops_loss_are_logged(lab):

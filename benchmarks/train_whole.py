@@ -1,6 +1,6 @@
 """`looped train` as a whole beside the bare pass, its memory beside the plan's, and what reading and saving cost.
 
-    python -m benchmarks.train_whole [speed] [memory] [reading] [saving]
+    python -m benchmarks.train_whole [speed] [memory] [frozen] [reading] [saving]
 
 docs/performance.md has the method.
 """
@@ -30,6 +30,7 @@ from benchmarks.train_model import (
     seconds,
 )
 from data_prep import Recipe, prepare
+from looped_common.settings import find_config, read_tree
 from pipeline.execute.doctor import make_up_data
 from pipeline.execute.launch import Placement
 from pipeline.runtime.devices import Ranks
@@ -102,6 +103,40 @@ def compare_memory(scratch: Path) -> None:
     print_table(["Model", "`looped plan`", "Measured peak", "Error"], *rows)
 
 
+def compare_frozen(scratch: Path) -> None:
+    """SmolLM2-135M's shapes on one sequence of 512 tokens. A tiny model's run shows the libraries' own memory."""
+    (scratch := scratch / "frozen").mkdir()
+    make_up_data(scratch, vocab_size=1024, seq_len=512, documents=500)
+    model = read_tree(find_config("retrofit"))["base"]["model"]
+    tiny = model | {"hidden_size": 8, "intermediate_size": 8, "head_dim": 2, "vocab_size": 1024, "layout": "1x2"}
+    runs = {"Libraries": (tiny, None), "Everything": (model, None), "The core": (model, ["core.*", "loop_mix.*"])}
+    found = {}
+    for name, (widths, trainable) in runs.items():
+        config = write_config(scratch, name, widths, {"steps": 5, "global_batch": 1, "trainable": trainable})
+        planned = json.loads(looped_command("plan", config, "--json", "--gpus=1", f"--device={DEVICE.type}"))
+        looped_command("train", config, "--nproc=1")
+        _, *records = RunFolder(scratch / name).metrics()
+        peak = records[-1]["peak_memory"]
+        found[name] = (
+            min(each["seconds"] for each in records),
+            peak,
+            planned["memory_bytes"],
+            planned["flops_per_token"],
+        )
+    libraries, (whole_time, whole_peak, _, whole_flops) = found.pop("Libraries")[1], found["Everything"]
+    rows = [
+        [
+            name,
+            f"{took:.1f} ({took / whole_time:.2f})",
+            f"{flops / whole_flops:.2f}",
+            f"{(peak - libraries) / 1e9:.2f} GB ({(peak - libraries) / (whole_peak - libraries):.2f})",
+            f"{plan / peak - 1:+.0%}",
+        ]
+        for name, (took, peak, plan, flops) in found.items()
+    ]
+    print_table(["What trains", "Seconds a step", "FLOPs", "Peak above the libraries'", "The plan's error"], *rows)
+
+
 def compare_reading(scratch: Path) -> None:
     """With nothing to overlap it, though training reads each step during the one before."""
     pairs = [{"prompt": "w1 w2 w3", **json.loads(line)} for line in (scratch / "text.jsonl").read_text().splitlines()]
@@ -143,7 +178,8 @@ def compare_saving(scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = {"speed": compare_speed, "memory": compare_memory, "reading": compare_reading, "saving": compare_saving}
+    parts = {"speed": compare_speed, "memory": compare_memory, "frozen": compare_frozen}
+    parts |= {"reading": compare_reading, "saving": compare_saving}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}; by default all")
     with tempfile.TemporaryDirectory() as scratch:

@@ -53,8 +53,10 @@ def import_(
     text_column: TextColumn = "text",
     text_tokens: TextTokens = 4096,
     device: Device = None,
+    trust_code: TrustCode = False,
+    allow_changed_code: AllowChangedCode = False,
 ) -> None:
-    """Make a Looped model from a Llama, Qwen, Dory, Huginn, Ouro or Nanbeige checkpoint."""
+    """Make a Looped model from a looped export, or a Llama, Qwen, Dory, Huginn, Ouro or Nanbeige checkpoint."""
     chosen = None if core == "average" else parse_numbers(core, "--core")
 
     from pipeline.convert.importing import import_model
@@ -62,7 +64,9 @@ def import_(
     from pipeline.model import ModelFolder
 
     sample = Sample(text, text_column, text_tokens, device) if text else None
-    made_of = import_model(source, out, layout, chosen, eos_token, revision, sample, bos, lossless)
+    made_of = import_model(
+        source, out, layout, chosen, eos_token, revision, sample, bos, lossless, trust_code, allow_changed_code
+    )
     if layout is not None:
         for index, layers in enumerate(made_of):
             print(f"core.{index}: {'layer' if len(layers) == 1 else 'mean of layers'} {', '.join(map(str, layers))}")

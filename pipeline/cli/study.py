@@ -47,13 +47,14 @@ def study(
     """Take every arm and seed through data, training, evaluation, analysis and the report. Skips what is done."""
     from looped_common.settings import parse_overrides
     from pipeline.execute.launch import Placement
-    from pipeline.study.arms import load_study, with_imports
+    from pipeline.study.arms import load_study, make_imports
     from pipeline.study.running import run_study, submit_study
 
-    found = load_study(name, changes := parse_overrides(overrides or []))
-    submission = submission_for(cluster, dry_run, found.root, nproc=nproc)
-    found = found if dry_run else with_imports(found, changes)
-    if submission:
+    changes = parse_overrides(overrides or [])
+    if not dry_run:
+        make_imports(name, changes)
+    found = load_study(name, changes)
+    if submission := submission_for(cluster, dry_run, found.root, nproc=nproc):
         _refuse_failures(submit_study(found, submission))
     else:
         _conclude(run_study(found, Placement.from_options(nproc, None)))

@@ -1,6 +1,7 @@
 """An export's README.md: what the model is, how to load it, where it came from and how it scored."""
 
 import json
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -50,6 +51,7 @@ def model_card(
     loops: int,
     unrolled: bool,
     scores: list[Score],
+    unservable: str | None,
 ) -> str:
     config, layout = model.config, model.config.shape
     conventions = vocabulary.conventions if vocabulary else Conventions()
@@ -80,6 +82,7 @@ def model_card(
         markdown_table(("Property", "Value"), without_locations(facts).items()),
         "## Use",
         _usage(name, loops, layout.executed_depth(loops), unrolled, conventions),
+        _serving(name, unrolled, unservable),
         "## Lineage",
         markdown_table(("Key", "Value"), without_locations(lineage).items()),
         "## Scores",
@@ -92,7 +95,7 @@ def _usage(name: str, loops: int, depth: int, unrolled: bool, conventions: Conve
     if unrolled:
         text, trust, setting = f"This is a stock checkpoint: {loops} loops written out as {depth} layers.", "", ""
     else:
-        text = f"`loops` sets how often the core runs, by default {loops}. It needs transformers 5.27 or later."
+        text = f"`loops` sets how often the core runs, by default {loops}. It needs transformers 5.16 or later."
         trust, setting = ", trust_remote_code=True", f", loops={loops}"
     inputs = 'tokenizer("The water cycle", return_tensors="pt")'
     if conventions.chat:
@@ -111,6 +114,12 @@ inputs = {inputs}
 output = model.generate(**inputs, max_new_tokens=32)
 print(tokenizer.decode(output[0]))
 ```"""
+
+
+def _serving(name: str, unrolled: bool, unservable: str | None) -> str:
+    if unservable:
+        return f"vLLM cannot serve it, as {markdown_text(unservable)}."
+    return f"```sh\nvllm serve {shlex.quote(name)}{'' if unrolled else ' --trust-remote-code'}\n```"
 
 
 def _scores(scores: list[Score]) -> str:

@@ -17,18 +17,21 @@ from looped_common.files import write_json, write_text
 from looped_common.privacy import is_location
 from looped_common.progress import warn
 from looped_common.settings import flatten
+from pipeline.convert.architectures import SHARED_KEYS
 from pipeline.convert.card import find_scores, model_card
 from pipeline.convert.folders import new_folder, refuse_existing
+from pipeline.convert.looped_format import FORMAT_VERSION, HEAD, PLUGINS, export_weights, what_import_needs
+from pipeline.convert.servable import why_unservable
 from pipeline.convert.unrolling import check_unrollable, stock_config, stock_weights
 from pipeline.convert.vocabulary import check_exported_vocabulary, export_vocabulary, token_settings
 from pipeline.inference.loading import open_model, open_vocabulary
-from pipeline.model import LoopedLM, ModelConfig, check_loops, load_model
+from pipeline.model import LoopedLM, check_loops, load_model
+from pipeline.model.cost import as_run
 from pipeline.model.folder import CONFIG, TOKENIZER, WEIGHTS
 from pipeline.model.registry import Plugin, blame_plugin
 from pipeline.runtime.weights import check_unchanged, identify_weights
 
-FORMAT_VERSION = 1
-WRAPPER, PLUGINS = "modeling_looped", "looped_plugins"
+WRAPPER, SERVING = "modeling_looped", "looped_serving"
 TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is smaller
 _CHECKED_TOKENS = 32
 
@@ -68,8 +71,9 @@ def export_model(
     with new_folder(out) as folder:
         if unroll is None:
             _copy_code(folder, [Plugin.read(path) for path in original.plugin_files().values()])
-            settings = _wrapper_config(config, loops)
-            _write_weights(folder, {f"looped.{name}": tensor for name, tensor in model.named_parameters()})
+            weights = export_weights(model)
+            settings = _wrapper_config(model, loops, is_tied=HEAD not in weights) | what_import_needs(original)
+            _write_weights(folder, weights)
         else:
             settings = stock_config(config, loops)
             _write_weights(folder, stock_weights(model, loops))
@@ -85,31 +89,41 @@ def export_model(
         with _own_code(folder):
             if vocabulary:
                 check_exported_vocabulary(folder, vocabulary)
-            difference = _check_logits(folder, model, loops)
+            exported = _load(folder)
+            difference = _check_logits(exported, model, loops)
+            unservable = None if unroll else why_unservable(exported.model, model, loops)
+        if unservable:
+            warn(f"vLLM cannot serve this export, and will refuse it, as {unservable}")
+            write_json(folder / CONFIG, settings | {"unservable": unservable})
         card = model_card(
-            out.resolve().name, original, vocabulary, weights_sha256, loops, unroll is not None, evaluation
+            out.resolve().name, original, vocabulary, weights_sha256, loops, unroll is not None, evaluation, unservable
         )
         write_text(folder / "README.md", card)
     return difference
 
 
-def _wrapper_config(config: ModelConfig, loops: int) -> dict[str, Any]:
+def _wrapper_config(model: LoopedLM, loops: int, is_tied: bool) -> dict[str, Any]:
+    config = model.config
+    classes = {"AutoConfig": "LoopedConfig", "AutoModel": "LoopedModel", "AutoModelForCausalLM": "LoopedForCausalLM"}
+    windows = [model.variant.attention_of(config, layer).window for layer in range(config.shape.physical_depth)]
     return {
         "architectures": ["LoopedForCausalLM"],
         "model_type": "looped",
-        "auto_map": {"AutoConfig": f"{WRAPPER}.LoopedConfig", "AutoModelForCausalLM": f"{WRAPPER}.LoopedForCausalLM"},
+        "auto_map": {auto: f"{WRAPPER}.{name}" for auto, name in classes.items()},
         "loops": loops,
         "looped": config.as_dict(),
-        **{
-            key: getattr(config, key)
-            for key in ("hidden_size", "num_attention_heads", "vocab_size", "tie_word_embeddings")
-        },
+        **{key: getattr(config, key) for key in SHARED_KEYS},
+        "tie_word_embeddings": is_tied,
+        "passes": as_run(config).passes or None,
+        "windows": windows if any(windows) else None,
+        "sliding_window": max(filter(None, windows), default=None),
     }
 
 
 def _copy_code(folder: Path, plugins: Sequence[Plugin]) -> None:
     """Copy the model's files as they are, and the wrapper with its imports pointed at them."""
     wrapper = _with_relative_imports(WRAPPER) + "\n\n# Some of these files register parts when they are imported.\n"
+    write_text(folder / f"{SERVING}.py", _with_relative_imports(SERVING))
     for path in sorted(Path(pipeline.model.__file__).parent.glob("[!_]*.py")):
         shutil.copyfile(path, folder / path.name)
         wrapper += f"from .{path.stem} import __name__ as _\n"
@@ -123,7 +137,7 @@ def _copy_code(folder: Path, plugins: Sequence[Plugin]) -> None:
 
 def _with_relative_imports(module: str) -> str:
     text = Path(__file__).with_name(f"{module}.py").read_text(encoding="utf-8")
-    return re.sub(r"^from pipeline\.model\.", "from .", text, flags=re.MULTILINE)
+    return re.sub(r"^from pipeline\.(model|convert)\.", "from .", text, flags=re.MULTILINE)
 
 
 def _literal(text: str) -> str:
@@ -137,13 +151,17 @@ def _write_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
     (folder / WEIGHTS).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
-@torch.inference_mode()
-def _check_logits(folder: Path, model: LoopedLM, loops: int) -> float:
+def _load(folder: Path) -> Any:
     from transformers import AutoModelForCausalLM
 
     exported, report = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
     if problems := {kind: sorted(names) for kind, names in report.items() if names}:
         raise UserError(f"transformers does not load the export as written ({problems}), so nothing was written")
+    return exported
+
+
+@torch.inference_mode()
+def _check_logits(exported: Any, model: LoopedLM, loops: int) -> float:
     shape = (2, min(_CHECKED_TOKENS, model.config.context_length))
     input_ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     expected = model(input_ids, loops).logits

@@ -9,8 +9,16 @@ import torch
 from torch import Tensor
 
 from looped_common.errors import UserError
+from looped_common.progress import note
 from pipeline.convert.architectures import read_config, read_weights
 from pipeline.convert.folders import new_folder, refuse_existing
+from pipeline.convert.looped_format import (
+    is_looped_export,
+    lineage_of_export,
+    origin_of,
+    read_export_config,
+    read_export_weights,
+)
 from pipeline.convert.pretrained import Pretrained
 from pipeline.convert.sample import Sample
 from pipeline.convert.vocabulary import import_vocabulary
@@ -33,6 +41,8 @@ def import_model(
     sample: Sample | None = None,
     bos: bool = True,
     lossless: bool = False,
+    trust_code: bool = False,
+    allow_changed_code: bool = False,
 ) -> list[list[int]]:
     """Write the model folder `out`. Returns, for each layer of its core, the source's layers that it is made of.
 
@@ -45,9 +55,10 @@ def import_model(
     if lossless and (wanted is None or core is not None):
         raise UserError("--lossless: keeps every layer in its place, so give --layout, such as 18+4x3+8, and no --core")
     pretrained = Pretrained(source, revision)
-    config = read_config(pretrained)
+    is_export = is_looped_export(pretrained)
+    config = read_export_config(pretrained, trust_code, allow_changed_code) if is_export else read_config(pretrained)
     shape = wanted or config.shape
-    if is_looped := loops_already(config):
+    if is_looped := is_export or loops_already(config):
         if lossless or core is not None or replace(shape, loops=1) != replace(config.shape, loops=1):
             option = "--lossless" if lossless else "--layout" if core is None else "--core"
             raise UserError(f"{option}: {source} is looped already, as {config.layout}; only its loop count can change")
@@ -58,10 +69,19 @@ def import_model(
         origins = choose_layers(config.shape.core, shape, core)
         _regrouped_config(config, shape, origins)  # refuse before reading any weights
     made_of = [layers for block, layers in origins.items() if block.startswith("core.")]
-    vocabulary = import_vocabulary(pretrained, config.vocab_size, eos_token, bos)
+    vocabulary = import_vocabulary(
+        pretrained, config.vocab_size, eos_token or origin_of(pretrained).get("eos_token"), bos
+    )
     lineage: dict[str, Any] = {"imported_from": source, "revision": pretrained.revision}
     lineage["core_layers"] = wanted and made_of
     lineage["import_options"] = options
+    lineage = {key: value for key, value in lineage.items() if value}
+    if is_export:
+        lineage |= lineage_of_export(pretrained)
+        if (loops := pretrained.settings.get("loops", shape.loops)) != shape.loops:
+            note(
+                f"{source}: runs {loops} loops, and the import's K is {shape.loops}; give --loops {loops} for the same"
+            )
 
     with new_folder(out) as folder:
         conventions = None
@@ -72,9 +92,7 @@ def import_model(
         model = read_model(pretrained, config)
         before = sample and sample.losses(model, rows, [config.shape.loops])[config.shape.loops]
         weights = dict(model.named_parameters()) if is_looped else _regroup(model, origins)
-        regrouped = (
-            replace(model.config, layout=str(shape)) if is_looped else _regrouped_config(model.config, shape, origins)
-        )
+        regrouped = _at_loops(model.config, shape) if is_looped else _regrouped_config(model.config, shape, origins)
         if lossless:
             regrouped = replace(regrouped, loop_mix=True)  # type: ignore[call-arg]
             weights |= dict(LoopMix(regrouped).named_parameters("loop_mix"))
@@ -83,8 +101,13 @@ def import_model(
             counts = sorted({1, shape.loops, min(2 * shape.loops, MAX_LOOPS)})
             after = sample.losses(model, rows, counts) if wanted or core else {}
             lineage["text_loss"] = {"tokens": sum(len(row) - 1 for row in rows), "before": before, "after": after}
-        model.save(folder, None, eos_token, {key: value for key, value in lineage.items() if value}, conventions)
+        model.save(folder, None, eos_token, lineage, conventions)
     return made_of
+
+
+def _at_loops(config: ModelConfig, shape: Layout) -> ModelConfig:
+    """Another K, under which the branches keep their scale."""
+    return config if shape == config.shape else replace(config, layout=str(shape), residual_scale=config.branch_scale)
 
 
 def loops_already(config: ModelConfig) -> bool:
@@ -146,7 +169,7 @@ def _regrouped_config(config: ModelConfig, shape: Layout, origins: Mapping[str, 
 
 def read_model(pretrained: Pretrained, config: ModelConfig) -> LoopedLM:
     """The checkpoint as it is, with every tensor accounted for."""
-    weights = dict(read_weights(pretrained, config))
+    weights = dict((read_export_weights if is_looped_export(pretrained) else read_weights)(pretrained, config))
     if config.tie_word_embeddings and "lm_head.weight" in weights:
         if torch.equal(weights["lm_head.weight"], weights.setdefault("embed_tokens.weight", weights["lm_head.weight"])):
             del weights["lm_head.weight"]

@@ -10,6 +10,7 @@ from pipeline.model.registry import Plugin, Registry
 # A file may also define parts of training, which an export never runs.
 _IDLE_REGISTRIES = ("GENERATORS", "OBJECTIVES", "OPTIMIZERS", "SCHEDULES")
 _IDLE_CLASSES = ("Batch", "DataGenerator", "Objective", "Optimizer", "Schedule")
+_WRAPPERS = ("looped_plugins", "looped_serving", "modeling_looped")
 
 
 class _IdleRegistry(Registry):
@@ -20,7 +21,7 @@ class _IdleRegistry(Registry):
 def _stand_ins() -> dict[str, ModuleType]:
     # The wrapper has imported all the model's files by now.
     loaded = {key.rpartition(".")[2]: file for key, file in sys.modules.items() if key.startswith(f"{__package__}.")}
-    files = {name: file for name, file in loaded.items() if name not in ("looped_plugins", "modeling_looped")}
+    files = {name: file for name, file in loaded.items() if name not in _WRAPPERS}
     names = {key: value for file in files.values() for key, value in vars(file).items() if not key.startswith("_")}
     names |= {name: _IdleRegistry(name) for name in _IDLE_REGISTRIES}
     names |= {name: type(name, (), {}) for name in _IDLE_CLASSES}

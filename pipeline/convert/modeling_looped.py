@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
@@ -9,31 +10,52 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import is_peft_available
 
-from pipeline.model.block import exact_logits
-from pipeline.model.config import ModelConfig
+from pipeline.convert.looped_serving import VLLM, ExecutedAttention, Kernels, keep_from_vllm, refuse_quantization
+from pipeline.model.block import Head, exact_logits
+from pipeline.model.config import FULL, SLIDING, ModelConfig
 from pipeline.model.layout import Layout, check_loops
 from pipeline.model.looped_lm import LoopedLM
 from pipeline.model.state import Context, Site
 
 _ADAPTERS = ("variant", "initial", "history", "time")
+_OWN_ATTENTION = (None, "sdpa", "eager")  # any other goes through transformers' interface
+# transformers' name for the cache, which changed after the versions that vLLM needs.
+_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 class LoopedConfig(PreTrainedConfig):
     """`loops` is how often the core runs; change it freely. `looped` is the model as it was trained."""
 
     model_type = "looped"
-    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
+    keys_to_ignore_at_inference: ClassVar[list[str]] = [_CACHE]
 
     loops: int = 1
     looped: dict[str, Any] | None = None
+    passes: list[list[int]] | None = None  # the core layers that each loop runs, unless that is each of them once
+    windows: list[int | None] | None = None  # of each physical layer, if any has one
+    unservable: str | None = None  # why an engine such as vLLM would compute something else
     use_cache: bool = True
 
     @property
+    def executed_windows(self) -> list[int | None]:
+        """The window of each executed block."""
+        if not self.looped:
+            return []
+        layout = Layout.parse(self.looped["layout"]).with_passes(self.passes or ())
+        return [
+            self.windows[layer] if self.windows else None for layer in layout.executed_layers(check_loops(self.loops))
+        ]
+
+    @property
     def num_hidden_layers(self) -> int:
-        """The number of executed blocks, where each loop runs the core once."""
-        return Layout.parse(self.looped["layout"]).executed_depth(check_loops(self.loops)) if self.looped else 0
+        return len(self.executed_windows)
+
+    @property
+    def layer_types(self) -> list[str]:
+        return [SLIDING if window else FULL for window in self.executed_windows]
 
 
 class _CacheByDepth:
@@ -56,23 +78,37 @@ class _CacheByDepth:
             raise ValueError("this cache was filled at another loop count; start a new one")
 
 
-class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
+class LoopedPreTrainedModel(PreTrainedModel):
     config_class = LoopedConfig
-    _tied_weights_keys: ClassVar[dict[str, str]] = {"looped.lm_head.weight": "looped.embed_tokens.weight"}
-    # bf16 would round a gate of 1.003 to 1.
-    _keep_in_fp32_modules_strict: ClassVar[list[str]] = [f"looped.{part}" for part in _ADAPTERS]
+    base_model_prefix = "model"
     _no_split_modules: ClassVar[list[str]] = ["LoopedLM"]
-    _supports_sdpa = supports_gradient_checkpointing = True
+    _supports_sdpa = _supports_attention_backend = supports_gradient_checkpointing = True
+
+
+class LoopedModel(LoopedPreTrainedModel):
+    """The backbone: Looped's own model, without its head."""
 
     def __init__(self, config: LoopedConfig) -> None:
         super().__init__(config)
-        check_loops(config.loops)
-        # `resize_token_embeddings` changes the outer value.
-        self.looped = LoopedLM(ModelConfig(**(config.looped or {}) | {"vocab_size": config.vocab_size}))
-        extensions = [f"looped.{name}" for name in self.looped.config.extensions]
-        self._keep_in_fp32_modules_strict = [*self._keep_in_fp32_modules_strict, *extensions]  # type: ignore[misc]
+        if config.unservable and config._attn_implementation not in _OWN_ATTENTION:
+            raise ValueError(f"this looped model runs only with its own attention, as {config.unservable}")
+        self.looped = LoopedLM(_model_config(config))
+        del self.looped.lm_head
+        windows = enumerate(config.executed_windows)
+        self.layers = nn.ModuleList(ExecutedAttention(config, depth, window) for depth, window in windows)
+        self._built_for = config.loops
+        if config._attn_implementation == VLLM:
+            keep_from_vllm(self.looped)
+        # bf16 would round a gate of 1.003 to 1.
+        self._keep_in_fp32_modules_strict = [f"looped.{part}" for part in (*_ADAPTERS, *self.looped.config.extensions)]
         self.gradient_checkpointing = False
         self.post_init()
+
+    def train(self, mode: bool = True) -> Any:
+        """The first state stays that of inference, so that a policy, its reference and its sampler all agree."""
+        super().train(mode)
+        self.looped.training = False
+        return self
 
     def get_input_embeddings(self) -> nn.Module:
         return self.looped.embed_tokens
@@ -80,13 +116,80 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
     def set_input_embeddings(self, embeddings: nn.Embedding) -> None:
         self.looped.embed_tokens = embeddings
 
-    def get_output_embeddings(self) -> nn.Module:
-        return self.looped.lm_head
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: DynamicCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        loops: int | None = None,
+        past_key_values: DynamicCache | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast | tuple[Any, ...]:
+        config, model = self.config, self.looped
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give either input_ids or inputs_embeds")
+        if _option(config, kwargs, "output_attentions"):
+            raise ValueError("a looped model does not support output_attentions")
+        embeddings = model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        loops = check_loops(config.loops if loops is None else loops)
 
-    def set_output_embeddings(self, head: Any) -> None:
-        if head is not self.looped.lm_head and getattr(self.looped.lm_head, "scales", lambda: None)() is not None:
-            raise ValueError("this model's head has a scale for each token, so it cannot be resized or replaced")
-        self.looped.lm_head = head
+        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
+        cache = past_key_values if cache is None else cache
+        if recomputes and cache is not None:
+            raise ValueError("a cache cannot be used with gradient checkpointing, which would fill it twice")
+        use_cache = config.use_cache and not self.training if use_cache is None else use_cache
+        if cache is None and use_cache and not recomputes:
+            cache = DynamicCache()
+        slots = None if cache is None else _CacheByDepth(cache)
+        seen = 0 if cache is None else cache.get_seq_length()
+        is_own = config._attn_implementation in _OWN_ATTENTION
+        context = _context(embeddings, attention_mask, position_ids, seen, finds_examples=is_own)
+        kernels = None if is_own else self._kernels(loops, context)
+        states = [embeddings] if _option(config, kwargs, "output_hidden_states") else None
+
+        def run_block(site: Site, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
+            # Unlike `LoopedLM.recompute`, this preserves the RNG state, for the dropout in a LoRA adapter.
+            x = checkpoint(block, x, use_reentrant=False) if recomputes else block(x)
+            if states is not None:
+                states.append(x.to(embeddings.dtype))
+            return x
+
+        context = replace(context, cache=slots, tap=run_block, kernel_at=None if kernels is None else kernels.at)
+        state = model.unroll(model.start(embeddings, loops, context))
+        if slots is not None and not slots.is_new:
+            slots.check(state.depth + len(model.coda) == len(slots.cache.layers))
+        hidden = model.read_out(state).to(embeddings.dtype)
+        if kernels is not None:
+            kernels.check()
+        # As in stock models, the last state is the one after the final norm.
+        all_states = None if states is None else (*states[:-1], hidden)
+        if not _option(config, kwargs, "return_dict"):
+            return tuple(each for each in (hidden, cache, all_states) if each is not None)
+        return BaseModelOutputWithPast(last_hidden_state=hidden, hidden_states=all_states, **{_CACHE: cache})
+
+    def _kernels(self, loops: int, context: Context) -> Kernels:
+        if loops != self._built_for:
+            raise ValueError(f"with this attention, the loop count stays {self._built_for}, as it was at loading")
+        if self.config._attn_implementation == VLLM:
+            refuse_quantization(self.looped.blocks)
+        return Kernels(self.layers, context.mask, position_ids=context.positions)  # type: ignore[arg-type]
+
+
+class LoopedForCausalLM(LoopedPreTrainedModel, GenerationMixin):
+    _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.looped.embed_tokens.weight"}
+
+    def __init__(self, config: LoopedConfig) -> None:
+        super().__init__(config)
+        self.model = LoopedModel(config)
+        # A plain head: trainers and engines read its weight without calling it, so any scales are folded into that.
+        self.lm_head = Head(replace(_model_config(config), tie_word_embeddings=config.tie_word_embeddings))
+        if is_peft_available():  # give a LoraConfig the default targets that it has for Llama
+            defaults = import_module("peft.utils").TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+            defaults.setdefault(config.model_type, defaults["llama"])
+        self.post_init()
 
     def forward(
         self,
@@ -94,62 +197,50 @@ class LoopedForCausalLM(PreTrainedModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         cache: DynamicCache | None = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         loops: int | None = None,
+        past_key_values: DynamicCache | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast | tuple[Any, ...]:
-        if input_ids is None or kwargs.get("inputs_embeds") is not None:
-            raise ValueError("a looped model takes input_ids, and does not support inputs_embeds")
-        for name in ("output_attentions", "output_hidden_states"):
-            if kwargs.get(name) or getattr(self.config, name):
-                raise ValueError(f"a looped model does not support {name}")
-        loops = check_loops(self.config.loops if loops is None else loops)
-        cache = kwargs.pop("past_key_values", None) if cache is None else cache
-        if use_cache is None:
-            use_cache = self.config.use_cache and not self.training
-        recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
-        if recomputes and cache is not None:
-            raise ValueError("a cache cannot be used with gradient checkpointing, which would fill it twice")
-        if cache is None and use_cache and not recomputes:
-            cache = DynamicCache()
-        slots = None if cache is None else _CacheByDepth(cache)
-        context = _context(input_ids, attention_mask, position_ids, 0 if cache is None else cache.get_seq_length())
-        context = replace(context, cache=slots, tap=_recompute if recomputes else None)
-
-        state = self.looped.unroll(self.looped.embed(input_ids, loops, context))
-        if slots is not None and not slots.is_new:
-            slots.check(state.depth + len(self.looped.coda) == len(slots.cache.layers))
-        hidden = self.looped.read_out(state)
+        given = (input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, loops, past_key_values)
+        found = self.model(*given, **kwargs | {"return_dict": True})
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        head = self.looped.lm_head  # resizing makes the head a plain nn.Linear, which would round the logits
-        logits = exact_logits(hidden[:, kept], head.weight) if type(head) is nn.Linear else head(hidden[:, kept])
+        head, hidden = self.lm_head, found.last_hidden_state[:, kept]
+        # Resizing makes the head a plain nn.Linear, which would round the logits.
+        logits = exact_logits(hidden, head.weight) if type(head) is nn.Linear else head(hidden)
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
-        output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
-        as_dict = self.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"]
-        return output if as_dict else output.to_tuple()
+        others = {"hidden_states": found.hidden_states, _CACHE: getattr(found, _CACHE)}
+        output = CausalLMOutputWithPast(loss=loss, logits=logits, **others)
+        return output if _option(self.config, kwargs, "return_dict") else output.to_tuple()
 
 
-def _context(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, seen: int) -> Context:
-    batch, length = input_ids.shape
-    if attention_mask is not None:
-        if attention_mask.shape != (batch, seen + length):
-            raise ValueError(f"attention_mask must be [batch, cached + new tokens], not {list(attention_mask.shape)}")
-        context = Context.padded(attention_mask, length)
+def _model_config(config: LoopedConfig) -> ModelConfig:
+    """`resize_token_embeddings` changes the outer size."""
+    return ModelConfig(**(config.looped or {}) | {"vocab_size": config.vocab_size})
+
+
+def _option(config: LoopedConfig, given: dict[str, Any], name: str) -> bool:
+    return getattr(config, name) if given.get(name) is None else given[name]
+
+
+def _context(x: Tensor, mask: Tensor | None, position_ids: Tensor | None, seen: int, finds_examples: bool) -> Context:
+    """An engine lays all its requests in one row and keeps them apart itself, so for it nothing `finds_examples`."""
+    batch, length = x.shape[:2]
+    if mask is not None and mask.ndim != 4:
+        if mask.shape != (batch, seen + length):
+            raise ValueError(f"attention_mask must be [batch, cached + new tokens] or 4-D, not {list(mask.shape)}")
+        context = Context.padded(mask, length)
         return context if position_ids is None else replace(context, positions=position_ids)
-    if position_ids is None:
-        return Context(positions=torch.arange(seen, seen + length, device=input_ids.device)[None])
-    # As in stock models, a jump in the positions starts another example, which attends to no earlier one.
-    examples = (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(1)
-    places = torch.arange(seen + length, device=input_ids.device)[None]
-    if seen or not examples.any():
-        return Context(positions=position_ids, places=places)
-    return Context(position_ids, (examples[:, :, None] == examples[:, None]).tril()[:, None], places=places)
-
-
-def _recompute(site: Site, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
-    """Unlike `LoopedLM.recompute`, this preserves the RNG state, for the dropout in a LoRA adapter."""
-    return checkpoint(block, x, use_reentrant=False)
+    places = torch.arange(seen + length, device=x.device)[None]
+    if mask is not None:  # as in stock models: true where a token may attend, or floats to add to the scores
+        mask = mask.to(x.dtype) if mask.is_floating_point() else mask.bool()
+    elif position_ids is not None and finds_examples and not seen:
+        # As in stock models, a jump in the positions starts another example, which attends to no earlier one.
+        examples = (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(1)
+        mask = (examples[:, :, None] == examples[:, None]).tril()[:, None] if examples.any() else None
+    return Context(places[:, seen:] if position_ids is None else position_ids, mask, places=places)

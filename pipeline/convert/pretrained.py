@@ -23,6 +23,10 @@ class Pretrained:
         if self.is_local and revision is not None:
             raise UserError(f"--revision: applies to a Hub name, but {name} is a folder")
         path = self.file("config.json")
+        if path is None and self.file("adapter_config.json"):
+            raise UserError(
+                f"{name}: holds only a PEFT adapter; save the result of its merge_and_unload(), and give that"
+            )
         if path is None:
             raise UserError(f"{name}: has no config.json, so it is not a transformers checkpoint")
         self.settings = read_json(path)

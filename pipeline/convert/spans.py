@@ -20,6 +20,7 @@ from looped_common.progress import Progress
 from looped_common.tables import write_csv
 from pipeline.convert.architectures import read_config
 from pipeline.convert.importing import loops_already, read_model
+from pipeline.convert.looped_format import is_looped_export
 from pipeline.convert.pretrained import Pretrained
 from pipeline.convert.sample import Sample
 from pipeline.convert.vocabulary import import_vocabulary
@@ -94,6 +95,8 @@ def _open(source: str, revision: str | None) -> tuple[ModelConfig, Vocabulary | 
         folder = open_model(path)
         return folder.config, open_vocabulary(folder), lambda: load_model(folder.path)
     pretrained = Pretrained(source, revision)
+    if is_looped_export(pretrained):
+        raise UserError(f"{source}: is looped already; give the plain model that it is to be made of")
     config = read_config(pretrained)
     return config, import_vocabulary(pretrained, config.vocab_size, None, True), lambda: read_model(pretrained, config)
 

@@ -59,12 +59,7 @@ def check_unrollable(config: ModelConfig) -> None:
 
 def stock_config(config: ModelConfig, loops: int) -> dict[str, Any]:
     """The stock model's config.json, with RoPE under its older keys, which transformers 4 and 5 both read."""
-    kind, (prelude, core, coda) = _model_type(config), (config.shape.prelude, config.shape.core, config.shape.coda)
-    layers = [
-        *range(prelude),
-        *[*range(prelude, prelude + core)] * loops,
-        *range(prelude + core, prelude + core + coda),
-    ]
+    kind, layers = _model_type(config), config.shape.executed_layers(loops)
     more: dict[str, Any] = {}
     if any(map(config.is_sliding, layers)):
         more |= {"use_sliding_window": True, "sliding_window": config.sliding_window}

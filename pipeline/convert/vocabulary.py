@@ -65,7 +65,7 @@ def export_vocabulary(folder: Path, vocabulary: Vocabulary, context_length: int)
         "pad_token": vocabulary.eos_token,
         **(chat.tokens if chat else {}),
         "padding_side": "left",
-        "split_special_tokens": not chat,  # transformers tokenizes a template's own tokens along with the messages
+        "split_special_tokens": False,  # templates, and trainers that end a text, spell out special tokens
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": context_length,
@@ -81,10 +81,9 @@ def check_exported_vocabulary(folder: Path, vocabulary: Vocabulary) -> None:
     from transformers import AutoTokenizer
 
     exported, chat = AutoTokenizer.from_pretrained(folder, trust_remote_code=True), vocabulary.conventions.chat
-    text = SAMPLE if chat else f"{SAMPLE}{vocabulary.eos_token or ''}"
-    is_same = [exported(text, verbose=False).input_ids] == vocabulary.encode([text])
+    is_same = [exported(SAMPLE, verbose=False).input_ids] == vocabulary.encode([SAMPLE])
     if chat and "strftime_now" not in str(chat.template):  # transformers takes today's date
-        messages = [{"role": "user", "content": text}]
+        messages = [{"role": "user", "content": SAMPLE}]
         with suppress(ChatError):  # a template may need more, such as a system prompt
             ours = vocabulary.chat.ids([vocabulary.chat.prompt(messages)])
             is_same &= [exported.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)] == ours

@@ -4,7 +4,6 @@ Each value is averaged over its sequence's tokens first. A step's mean over sequ
 split among micro-batches and ranks.
 """
 
-import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -40,6 +39,10 @@ class _Open(threading.local):
 _open = _Open()
 # Reentrant checkpointing reduces a shared weight's gradient once per use, which ZeRO-2 cannot take.
 _recomputed: Callable[..., Any] = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
+
+def _called(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)  # the compiler cannot trace operator.call
 
 
 def add_loss(name: str, values: Tensor, weight: float, combine: Callable[[Tensor], Tensor] | None = None) -> None:
@@ -80,7 +83,7 @@ def collect(is_padding: Tensor | None, function: Callable[..., T], *arguments: A
 
 def call(function: Callable[..., T], *arguments: Any, recompute: bool, place: str = "") -> T:
     """Call a part of the model. With `recompute`, the backward pass calls it again, and its reports count once."""
-    run = _recomputed if recompute and torch.is_grad_enabled() else operator.call
+    run = _recomputed if recompute and torch.is_grad_enabled() else _called
     if (outer := _open.notes) is None:
         return run(function, *arguments)
     # A list for each call, so that compiled code always finds it empty.

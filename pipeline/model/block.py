@@ -98,8 +98,8 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x, x.shape[-1:], None if self.weight is None else self.weight.to(x.dtype), self.eps)
 
 
-# bool [batch, 1, length, keys], True where a token may attend; or a kernel for q, k, v and a window's size, with the
-# mask built in.
+# bool [batch, 1, length, keys], True where a token may attend; floats to add to the scores; or a kernel for q, k, v
+# and a window's size, with the mask built in.
 Mask = Tensor | Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
 
 
@@ -170,7 +170,7 @@ def attend_with(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, window: Wind
         # is_causal would align the new tokens with the first keys, not the last.
         mask = torch.ones(new, seen, dtype=torch.bool, device=q.device).tril(seen - new)
     if mask is not None and window is not None:
-        mask = mask & window.mask(seen)
+        mask = mask & window.mask(seen) if mask.dtype == torch.bool else mask.where(window.mask(seen), -torch.inf)
     if q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # Flash attention takes no mask and no fp32, and grouped heads would rule out the memory-efficient kernel too.
         k, v = (heads.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for heads in (k, v))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .block import Modulation, RMSNorm, at_least_fp32
 from .config import ModelConfig
+from .constants import constant
 from .registry import HISTORY, INITIAL, TIME
 from .state import Noise
 
@@ -210,8 +211,7 @@ def dot_features(weights: Tensor, t: float, delta: float) -> Tensor:
     angle = math.pi * t
     psi = (t, delta, t * t, delta * delta, t * delta, math.sin(angle), math.cos(angle) - 1, math.sin(2 * angle))
     weights = at_least_fp32(weights)
-    # A blocking copy would make each loop wait for the GPU.
-    return (weights * torch.tensor(psi, dtype=weights.dtype).to(weights.device, non_blocking=True)).sum(-1)
+    return (weights * constant(psi, weights.dtype, weights.device)).sum(-1)
 
 
 @TIME.add("loop_gate")

@@ -70,6 +70,11 @@ class Layout:
         in_loops = sum(len(self.layers_of(loop)) for loop in range(loops)) if self.passes else self.core * loops
         return self.prelude + in_loops + self.coda
 
+    def executed_layers(self, loops: int) -> list[int]:
+        """The physical layer of each executed block."""
+        core = [self.prelude + layer for loop in range(loops) for layer in self.layers_of(loop)]
+        return [*range(self.prelude), *core, *range(self.prelude + self.core, self.physical_depth)]
+
     def with_passes(self, passes: Sequence[Sequence[int]]) -> "Layout":
         return replace(self, passes=tuple(map(tuple, passes)))
 

@@ -17,7 +17,7 @@ from .errors import ChangedCode, ModelError
 from .folder import ModelFolder, write_model
 from .layout import check_loops, check_path
 from .probe import Probe, find_change, take_probe
-from .rope import rotation
+from .rope import frequencies, rotation
 from .state import Context, Core, LoopState, Noise, Part, Site
 from .variants import LoopPart, Variant
 
@@ -53,6 +53,7 @@ class LoopedLM(nn.Module):
 
         by_layer = [variant.attention_of(config, layer) for layer in range(self.layout.physical_depth)]
         self.attention_kinds = list({repr(kind): kind for kind in by_layer}.values())
+        self._rates = [frequencies(config.head_dim, *kind[1:]) for kind in self.attention_kinds]
         indices = map(self.attention_kinds.index, by_layer)
         self._kind_of_layer = {part: [next(indices) for _ in getattr(self, part)] for part in get_args(Part)}
 
@@ -83,16 +84,22 @@ class LoopedLM(nn.Module):
         """The state before the first loop. `loops` is a count, or the relative sizes of uneven time steps."""
         if input_ids.ndim != 2 or 0 in input_ids.shape:
             raise ModelError(f"input_ids: expected a shape of [batch, length], not {list(input_ids.shape)}")
+        return self.start(self.embed_tokens(input_ids), loops, context)
+
+    def start(
+        self, embeddings: Tensor, loops: int | Sequence[int] | None = None, context: Context | None = None
+    ) -> LoopState:
+        """`embed`, from the rows of the embedding table, [batch, length, width]."""
         path = check_path(self.layout.loops if loops is None else loops)
         context = context or Context()
         positions = context.positions
         if positions is None:
-            positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+            positions = torch.arange(embeddings.shape[1], device=embeddings.device)[None]
 
-        x = self.variant.scale_embedding(at_least_fp32(self.embed_tokens(input_ids)))
+        x = self.variant.scale_embedding(at_least_fp32(embeddings))
         state = LoopState(x, x, (), 0, path, self._attention_inputs(positions, context), context)
         anchor = self._run("prelude", x, state)
-        noise = Noise(self._noise_keys(input_ids, context), positions, self.config.hidden_size)
+        noise = Noise(self._noise_keys(x, context), positions, self.config.hidden_size)
         hidden = self.variant.first_state(self.config, anchor, noise, self.training)
         anchor = hidden if self.config.noise_in_injection else anchor
         hidden = hidden if self.initial is None else self.initial.first_state(hidden, noise)
@@ -274,8 +281,9 @@ class LoopedLM(nn.Module):
             site = Site(part, layer, state.loop, state.depth + len(executed), executed.count(layer))
             executed.append(layer)
             remember = None if context.cache is None else partial(context.cache.update, site)
+            mask = context.mask if context.kernel_at is None else context.kernel_at(site)
             inputs = state.attention[part][layer]._replace(
-                mask=context.mask, remember=remember, loop=state.loop, carry=state.carry
+                mask=mask, remember=remember, loop=state.loop, carry=state.carry
             )
             run = partial(blocks[layer], inputs=inputs, modulation=modulations[layer])
             if context.tap is None:
@@ -290,24 +298,24 @@ class LoopedLM(nn.Module):
         queries = positions if keys is None else keys[:, -positions.shape[1] :]
         kinds = [
             AttentionInputs(
-                *rotation(self.config.head_dim, kind.rope_theta, kind.rope_scaling, positions),
+                *rotation(rates, kind.rope_scaling, positions),
                 mask=None,
                 remember=None,
                 window=None if kind.window is None else Window(kind.window, queries, keys),
             )
-            for kind in self.attention_kinds
+            for kind, rates in zip(self.attention_kinds, self._rates, strict=True)
         ]
         return {part: [kinds[index] for index in indices] for part, indices in self._kind_of_layer.items()}
 
     def recomputes_blocks(self, part: Part) -> bool:
         return self.recompute == "block" or (self.recompute == "loop" and part != "core")
 
-    def _noise_keys(self, input_ids: Tensor, context: Context) -> Tensor:
+    def _noise_keys(self, x: Tensor, context: Context) -> Tensor:
         if context.noise_keys is not None:
             return context.noise_keys
         if self.training:
-            return torch.randint(2**62, input_ids.shape[:1], device=input_ids.device)
-        return torch.full(input_ids.shape[:1], self.config.noise_seed, device=input_ids.device)
+            return torch.randint(2**62, x.shape[:1], device=x.device)
+        return torch.full(x.shape[:1], self.config.noise_seed, device=x.device)
 
 
 def assemble(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .constants import constant
 from .errors import ModelError, check_choice
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -43,8 +44,12 @@ def check_scaling(scaling: Scaling, key: str = "model.rope_scaling") -> dict[str
     return dict(scaling)
 
 
-def frequencies(head_dim: int, theta: float, scaling: Scaling) -> Tensor:
-    """Radians per position for each pair of channels, on the CPU so that every device gets the same bits."""
+def frequencies(head_dim: int, theta: float, scaling: Scaling) -> tuple[float, ...]:
+    """Radians per position for each pair of channels, from the CPU so that every device gets the same bits."""
+    return tuple(_frequencies(head_dim, theta, scaling).tolist())
+
+
+def _frequencies(head_dim: int, theta: float, scaling: Scaling) -> Tensor:
     pairs = torch.arange(head_dim // 2, dtype=torch.float32, device="cpu")
     plain = 1.0 / theta ** (2 * pairs / head_dim)
     if scaling is None:
@@ -67,10 +72,9 @@ def frequencies(head_dim: int, theta: float, scaling: Scaling) -> Tensor:
     return (1 - kept) * plain / factor + kept * plain
 
 
-def rotation(head_dim: int, theta: float, scaling: Scaling, positions: Tensor) -> tuple[Tensor, Tensor]:
+def rotation(rates: tuple[float, ...], scaling: Scaling, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and sines, [batch, length, 1, head_dim / 2]. They are not stored, so no model cast can round them."""
-    rates = frequencies(head_dim, theta, scaling).to(positions.device, non_blocking=True)
-    angles = positions[..., None, None].float() * rates
+    angles = positions[..., None, None].float() * constant(rates, torch.float32, positions.device)
     if scaling is None or scaling["rope_type"] != "yarn":
         return angles.cos(), angles.sin()
     size = _yarn_size(scaling)

@@ -51,6 +51,7 @@ class Context:
     stand_in: StandIn | None = None
     noise_keys: Tensor | None = None  # int64 [batch]; by default model.noise_seed, or random in training mode
     places: Tensor | None = None  # of all keys, cached and new, for windows. By default a cache's columns are positions
+    kernel_at: Callable[[Site], Mask] | None = None  # in place of `mask`, another kernel for each executed block
 
     @classmethod
     def padded(cls, attention_mask: Tensor, new_tokens: int, cache: KeyValueCache | None = None) -> "Context":

@@ -21,6 +21,7 @@ from .block import (
 )
 from .conditioning import Gates, InitialScheme, Scheme, TimeScheme
 from .config import ModelConfig
+from .constants import constant
 from .errors import ModelError
 from .registry import EXTENSIONS, VARIANTS
 from .state import TRUNCATION, Core, LoopState, Noise
@@ -181,6 +182,7 @@ class Huginn(Variant):
 
 
 _FREQUENCIES = 128
+_RATES = tuple(10_000 ** -(index / _FREQUENCIES) for index in range(_FREQUENCIES))
 
 
 class UnweightedNormBlock(Block):
@@ -194,8 +196,8 @@ class ScalarEmbedding(nn.Module):
         self.output = Linear(config.hidden_size, config.hidden_size, config.initializer_range, bias=True)
 
     def forward(self, value: float) -> Tensor:
-        angles = value * 10_000 ** -(torch.arange(_FREQUENCIES, dtype=torch.float64) / _FREQUENCIES)
-        features = torch.cat((angles.cos(), angles.sin())).to(self.input.weight.device, non_blocking=True)
+        angles = value * constant(_RATES, torch.float64, self.input.weight.device)
+        features = torch.cat((angles.cos(), angles.sin()))
         return self.output(F.silu(self.input(features)))
 
 

@@ -203,6 +203,8 @@ def warnings(study: StudyFolder, arms: Sequence[Arm], found: Sequence[Chapter]) 
         arm.name for arm in scored if arm.parent and not any(with_parent([arm], each) for each in all_measures([arm]))
     ]:
         yield f"The untouched parent has no current score on the data of {some_of(unmatched)}."
+    if closed := [arm.name for arm in scored if arm.training.config.freezes_loop_mix]:
+        yield f"loop_mix was frozen in {some_of(closed)}. If it was zero, only the first loop does anything there."
     if untuned := tuning.untuned_arms(study):
         yield f"Not tuned yet, so missing from the results: {', '.join(untuned)}. The table of trials says why."
     yield from tuning.edge_warnings(study)

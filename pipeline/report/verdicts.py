@@ -87,13 +87,13 @@ class Ranking:
 
 
 def rank(arms: Sequence[Arm]) -> Iterator[Ranking]:
-    """All arms together or, since a gain counts only against a control, each arm that has one with that alone."""
-    controls = {arm.name: arm for arm in arms if arm.evaluations and arm.is_control}
-    if not (controlled := [arm for arm in arms if arm.baseline in controls]):
+    """All arms together. In a study with a parent, a gain counts only against a baseline, so each meets its own."""
+    if not any(arm.parent for arm in arms):
         yield from _rank(arms)
-    for arm in controlled:
-        for ranking in _rank([arm, controls[str(arm.baseline)]]):
-            yield replace(ranking, contest=f", {arm.name} or its control")
+    by_name = {arm.name: arm for arm in arms}
+    for arm in (arm for arm in arms if arm.parent and arm.baseline in by_name):
+        for ranking in _rank([arm, by_name[str(arm.baseline)]]):
+            yield replace(ranking, contest=f", {arm.name} or {arm.baseline}")
 
 
 def _rank(arms: Sequence[Arm]) -> Iterator[Ranking]:

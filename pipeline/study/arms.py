@@ -110,7 +110,7 @@ def is_study(path: Path) -> bool:
 def load_study(name: str | Path, overrides: Tree | None = None) -> Study:
     """An override changes the study if its key is one of the study's own, and otherwise every arm."""
     path, source, overrides = find_config(name), str(name), overrides or {}
-    own = {key: value for key, value in overrides.items() if key.partition(".")[0] in StudySettings.model_fields}
+    own = _own_keys(overrides)
     shared = {key: value for key, value in overrides.items() if key not in own}
     settings = _read_settings(path, own, source)
     if settings.seeds and "train.seed" in shared:
@@ -129,11 +129,14 @@ def load_study(name: str | Path, overrides: Tree | None = None) -> Study:
     return study
 
 
-def with_imports(study: Study, overrides: Tree | None = None) -> Study:
-    """Make the study's `imports`, and read it again, since an arm takes its model keys from `train.init_from`."""
-    for each in study.settings.imports:
+def make_imports(name: str | Path, overrides: Tree) -> None:
+    """Call it before `load_study`, since an arm takes its model keys from `train.init_from`."""
+    for each in _read_settings(find_config(name), _own_keys(overrides), str(name)).imports:
         each.make()
-    return load_study(study.source, overrides) if study.settings.imports else study
+
+
+def _own_keys(overrides: Tree) -> Tree:
+    return {key: value for key, value in overrides.items() if key.partition(".")[0] in StudySettings.model_fields}
 
 
 def _read_settings(path: Path, changes: Tree, source: str) -> StudySettings:

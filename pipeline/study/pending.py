@@ -16,6 +16,7 @@ from looped_common.settings import SettingsT, Tree, validate
 from pipeline import analyze, evaluate
 from pipeline.execute.jobs import TASK_DATA, data_recipe
 from pipeline.inference.loading import open_parent
+from pipeline.model import ModelError, ModelFolder
 from pipeline.runtime.requests import count_scored
 from pipeline.runtime.results import Status
 from pipeline.runtime.run_folder import RunFolder
@@ -78,7 +79,7 @@ class PendingWork:
         before = dict.fromkeys([*self.earlier.dropped, *(member.run for member in self.earlier.everyone)])
         dropped = [run for run in before if run.path not in kept]
         models = (path for arm in study.arms for path in (arm.config.train.parent, arm.config.train.teacher))
-        parents = sorted({Path(path).expanduser() for path in models if path})
+        parents = sorted({Path(path).expanduser() for path in (*models, study.settings.parent) if path})
         record = StudyFolder(study.folder, study.name, members, trials, study.questions, self._measured_with, dropped)
         return replace(record, parents=parents, has_parent=study.settings.parent is not None)
 
@@ -86,7 +87,7 @@ class PendingWork:
         """The evaluation of the study's `parent`, if it is needed: at its own loop count, and as the first arm's."""
         if self.study.settings.parent is None:
             return None
-        config, folder = with_absolute_paths(self.study.arms[0].config), open_parent(self.study.settings.parent)
+        config, folder = with_absolute_paths(self.study.arms[0].config), open_study_parent(self.study)
         like = requests_of(self.study, config)[0]
         assert isinstance(like, evaluate.EvalRequest)
         own = {"model": folder.path.absolute(), "out": self.earlier.parent_evaluation}
@@ -181,6 +182,13 @@ class PendingWork:
             name = next(answered, usual if is_free else f"{usual}-{key}")
             change: Tree = {field: name}
             run_work.requests[at], run_work.member = moved[name], replace(run_work.member, **change)
+
+
+def open_study_parent(study: Study) -> ModelFolder:
+    try:
+        return open_parent(str(study.settings.parent))
+    except (UserError, ModelError) as error:
+        raise UserError(f"{study.source}: parent: {error}") from error
 
 
 def _is_vacant(request: Request, run: RunFolder) -> bool:

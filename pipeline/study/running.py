@@ -37,6 +37,7 @@ from pipeline.study.pending import (
     check_training,
     data_recipes,
     fetch_validation_data,
+    open_study_parent,
     requests_of,
 )
 from pipeline.train.job import Job, OtherRun, check_held_out, preflight, with_absolute_paths
@@ -264,6 +265,8 @@ def _warn_of_changes(pending: PendingWork) -> None:
 
 def _fetch_inputs(study: Study) -> None:
     """Download here, where there is internet. Every run is scored on the same tasks, so one request covers all."""
+    if study.settings.parent is not None:
+        open_study_parent(study)  # refuse it before any job is queued
     fetch_validation_data(study)
     if study.settings.evaluate is not False:
         request = requests_of(study, with_absolute_paths(study.arms[0].config))[0]

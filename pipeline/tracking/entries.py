@@ -195,7 +195,7 @@ def _searchable(recipe: dict[str, Any], passes: list[list[int]] | None = None) -
 
 def _model_params(model: Path, lineage: dict[str, Any], layout: str = "") -> dict[str, str]:
     """The settings that trained the model or, where its lineage has none, its own."""
-    if "recipe" in lineage and "averaged_from" not in lineage:
+    if "model.layout" in lineage.get("recipe", {}) and "averaged_from" not in lineage:
         return _searchable(lineage["recipe"])
     settings = read_json(model / CONFIG) if (model / CONFIG).is_file() else {"layout": layout}
     own = flatten(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -93,6 +94,11 @@ class RunConfig(Settings):
     def paths(self, steps: Iterable[int], last_step: int) -> Iterator[Paths]:
         return draw_paths(self.model, self.train, steps, last_step)
 
+    @property
+    def freezes_loop_mix(self) -> bool:
+        has_mix = "loop_mix" in self.model.extensions and self.model.shape.loops > 1
+        return has_mix and not any(fnmatchcase("loop_mix.weight", each) for each in self.train.trainable or ["*"])
+
     def cautions(self) -> list[str]:
         """Settings that are allowed, but probably not meant."""
         model, train, cautions = self.model, self.train, []
@@ -107,6 +113,11 @@ class RunConfig(Settings):
         ]
         if train.trainable and not train.parent:
             cautions.append("train.trainable: without train.init_from, the frozen parameters stay at random values")
+        if self.freezes_loop_mix:
+            cautions.append(
+                "train.trainable: leaves out loop_mix.*; if that is still zero, as after a lossless import, every "
+                "loop but the first does nothing"
+            )
         cautions += [
             f"{plugin.name}: imports {path}, which runs neither carry nor notice changes in; move that code into it"
             for plugin in self.plugins

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from looped_common.errors import UserError
-from looped_common.progress import note, warn
+from looped_common.errors import UserError, some_of
+from looped_common.progress import note, warn, warn_once
 from looped_common.settings import flatten
 from pipeline.inference.loading import check_fits, open_parent, open_vocabulary
 from pipeline.inference.migrations import upgrade_lineage
@@ -19,14 +19,14 @@ from pipeline.model.cost import skeleton
 from pipeline.model.looped_lm import assemble, check_probe
 from pipeline.model.probe import find_change, source_hash
 from pipeline.model.registry import LOADED
-from pipeline.runtime.checkpoint import INDEX, MOMENTS, Checkpoint
+from pipeline.runtime.checkpoint import INDEX, KEEP, MOMENTS, Checkpoint
 from pipeline.runtime.experiment import Experiment
 from pipeline.runtime.migrations import upgrade_recipe
 from pipeline.runtime.weights import TOKENIZER, identify_weights
 from pipeline.train.batches import Stream
 from pipeline.train.config import RunConfig
 from pipeline.train.cost import Inherited
-from pipeline.train.freezing import as_patterns, freeze
+from pipeline.train.freezing import as_patterns, freeze, trainable_parameters
 from pipeline.train.migrations import flops_of_checkpoint
 from pipeline.train.optimizers import Schedule, assign_rules
 from pipeline.train.teacher import open_teacher
@@ -54,17 +54,16 @@ def first_model(config: RunConfig, checkpoint: Checkpoint | None) -> LoopedLM:
 
 
 def report_start(model: LoopedLM, config: RunConfig) -> None:
-    """Say what `train.init_from` gave `model`, which is on the CPU, and whether what was added changes its outputs."""
+    """Say what `train.init_from` gave `model`, which is on the CPU, and whether it still gives its parent's outputs."""
     parent = open_parent(str(config.train.init_from))
     loaded, fresh = map(", ".join, _list_tensors(config.model, parent).values())
     note(f"train.init_from: loaded {loaded}; {f'starting fresh: {fresh}' if fresh else 'nothing starts fresh'}")
-    if (
-        (probe := parent.checks.get("probe"))
-        and probe["points"]
-        and (fresh or config.model.variant != parent.config.variant)
-    ):
+    if idle := [name for name in _check_tensors(config.model, parent)[1] if name not in trainable_parameters(model)]:
+        warn(f"train.trainable: leaves out {some_of(idle)}, which start fresh and so are never trained")
+    if points := (parent.checks.get("probe") or {}).get("points"):
         with suppress(Exception):  # a plugin may run only on a GPU
-            is_same = not find_change(model.eval(), probe | {"points": probe["points"][:1]})
+            # Each at its own loop count.
+            is_same = not find_change(model.eval(), {"points": [points[0] | {"loops": config.model.shape.loops}]})
             note(f"train.init_from: the model {'starts' if is_same else 'does not start'} as its parent")
         model.train()
 
@@ -134,6 +133,11 @@ def check_teacher(config: RunConfig, stream: Stream) -> None:
             f"train.teacher: has a context of {context} tokens, and the data has sequences of {manifest.seq_len}; "
             f"pack the data with seq_len={context}, or name another teacher"
         )
+    if (teacher.path / INDEX).is_file() and not (teacher.path / KEEP).exists():
+        warn_once(f"train.teacher: its own run may delete this checkpoint, unless you create {teacher.path / KEEP}")
+    is_plain = teacher.config.shape.loops == 1 and "loop_mix" not in teacher.config.extensions
+    if is_plain and (loops := config.train.teacher_loops or 1) > 1:
+        warn_once(f"train.teacher_loops: the teacher was never trained to loop, so at {loops} loops it may teach noise")
     check_code(teacher, config)
 
 

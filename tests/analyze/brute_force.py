@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from pipeline.model.block import AttentionInputs, Modulation
-from pipeline.model.rope import rotation
+from pipeline.model.rope import frequencies, rotation
 
 
 @torch.no_grad()
@@ -15,7 +15,7 @@ def run(model, ids, loops, skip=None):
     """The states h₀ … h_r, every executed block's update, and the loss. Knows channel I and H, and LG."""
     inputs = AttentionInputs(
         *rotation(
-            model.config.head_dim, model.config.rope_theta, model.config.rope_scaling, torch.arange(ids.shape[1])[None]
+            frequencies(model.config.head_dim, model.config.rope_theta, None), None, torch.arange(ids.shape[1])[None]
         ),
         None,
         None,

@@ -60,11 +60,11 @@ def byte_model(**settings):
     return tiny_model(**{"vocab_size": VOCAB_SIZE, **settings})
 
 
-def plugin_model(folder):
+def plugin_model(folder, **more):
     (folder / "idea.py").write_text(IDEA)
     plugins = [load_plugin(folder / "idea.py"), load_plugin(EXAMPLES / "loop_lora.py")]
     settings = {"options": {"rank": 2}, "tie_word_embeddings": False, "max_position_embeddings": 32}
-    return byte_model(initial="idea", variant="loop_lora", plugins=plugins, **settings)
+    return byte_model(initial="idea", variant="loop_lora", plugins=plugins, **settings | more)
 
 
 def save(model, folder, lineage=None):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -35,7 +36,11 @@ def export(tmp_path_factory):
     return exported(byte_model(**CONDITIONED), tmp_path_factory.mktemp("export"))
 
 
-def test_both_kinds_work_in_a_process_that_cannot_import_looped(tmp_path):
+@pytest.mark.parametrize("version", [None, pytest.param("5.16.0", marks=pytest.mark.slow)], ids=["tested", "oldest"])
+def test_both_kinds_work_in_a_process_that_cannot_import_looped(tmp_path, version):
+    if version:
+        install = ["install", "--quiet", "--no-deps", "--no-compile", f"--target={tmp_path / 'first'}"]
+        subprocess.run([sys.executable, "-m", "pip", *install, f"transformers=={version}"], check=True)
     cases = [
         ("custom", byte_model(**CONDITIONED)),
         ("custom", plugin_model(tmp_path)),
@@ -47,7 +52,7 @@ def test_both_kinds_work_in_a_process_that_cannot_import_looped(tmp_path):
         exported(model, tmp_path / str(i), kind, unroll=6 if kind == "stock" else None, trust_code=True): model
         for i, (kind, model) in enumerate(cases)
     }
-    text, script = f"Loop{EOS}", Path(__file__).with_name("without_looped.py")
+    text, script = "Loop", Path(__file__).with_name("without_looped.py")
     environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules"), "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, "-I", script, text, *models], cwd=tmp_path, env=environment, check=True)
     ids = list(map(Tokenizer.from_file(str(tmp_path / "0/model/tokenizer.json")).token_to_id, text))
@@ -55,6 +60,7 @@ def test_both_kinds_work_in_a_process_that_cannot_import_looped(tmp_path):
         results = load_file(folder / "results.safetensors")
         assert results["generated"].tolist() == [ids + uncached_greedy(model, ids, 6, 5)]
         assert_close(results["logits"], model(torch.tensor([ids]), 6).logits)
+        assert (folder / "version").read_text() == (version or transformers.__version__)
         assert any(folder.glob("*.py")) == (folder.name == "custom")
 
 
@@ -82,7 +88,7 @@ def test_unrolled_exports_are_stock_models_of_executed_depth(scheme, family, tmp
 @pytest.mark.parametrize("scheme", [name for name in MODELS if name not in UNROLLABLE])
 def test_other_schemes_are_not_unrolled(scheme, tmp_path):
     with pytest.raises(
-        UserError, match=r"because (the (huginn|ouro|dory)|model.lanes|initial-state|history|loop_gate|loop_norm)"
+        UserError, match=r"because (the (huginn|ouro|dory)|model.l|initial-state|history|loop_gate|loop_norm)"
     ):
         exported(byte_model(**MODELS[scheme]), tmp_path, unroll=3)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
@@ -109,7 +115,7 @@ def test_the_wrapper_keeps_its_loop_count_ties_and_gates_through_transformers(tm
     assert_close(again(ids, labels=ids).loss, torch.nn.functional.cross_entropy(logits[:, :-1].mT, ids[:, 1:]))
     assert again.get_output_embeddings().weight is again.get_input_embeddings().weight
     halved = load(tmp_path / "again", dtype=torch.bfloat16)
-    assert torch.equal(halved.looped.time.q, model.time.q)
+    assert torch.equal(halved.model.looped.time.q, model.time.q)
     assert_close(halved(ids).logits.float(), logits, atol=0.2)
     with pytest.raises(ValueError, match="another loop count"):
         again(ids, cache=again(ids, use_cache=True).cache, loops=3)

@@ -4,8 +4,10 @@ import sys
 from pathlib import Path
 
 sys.modules.update(dict.fromkeys(["pipeline", "data_prep", "looped_common"]))
+sys.path.insert(0, "first")  # another version of transformers may be there
 
 import torch  # noqa: E402
+import transformers  # noqa: E402
 from safetensors.torch import save_file  # noqa: E402
 from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
 
@@ -20,3 +22,4 @@ for folder in map(Path, folders):
     with torch.no_grad():
         results = {"logits": model(**inputs).logits, "generated": model.generate(**inputs, max_new_tokens=5)}
     save_file(results, folder / "results.safetensors")
+    (folder / "version").write_text(transformers.__version__)

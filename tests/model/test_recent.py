@@ -11,7 +11,7 @@ from pipeline.model import ModelError
 from pipeline.model.auxiliary import collect, summarize
 from pipeline.model.block import AttentionInputs, Modulation
 from pipeline.model.cost import forward_flops_per_token
-from pipeline.model.rope import rotation
+from pipeline.model.rope import frequencies, rotation
 from tests.convert.samples import byte_model, exported, load
 from tests.tiny import RECENT, random_ids, tiny_config, tiny_model
 
@@ -26,7 +26,9 @@ def test_an_idea_is_named_in_no_other_file_of_the_model_package(name):
 @torch.no_grad()
 def test_lanes_follow_their_equation(loops):
     model, ids, lanes = tiny_model(lanes=3), random_ids(), range(3)
-    inputs = AttentionInputs(*rotation(8, model.config.rope_theta, None, torch.arange(12)[None]), None, None)
+    inputs = AttentionInputs(
+        *rotation(frequencies(8, model.config.rope_theta, None), None, torch.arange(12)[None]), None, None
+    )
 
     def through(blocks, x):
         for block in blocks:

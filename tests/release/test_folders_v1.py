@@ -90,7 +90,8 @@ def test_the_model_and_its_exports_give_the_released_logits_and_text(released, r
     V1.unpack(released, "export")
     assert looped("export", run, "again") == 0
     exports = [AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True) for name in ("export", "again")]
-    for model in (load_model(run), *exports):
+    assert looped("import", "export", "back") == 0
+    for model in (load_model(run), load_model("back"), *exports):
         with torch.no_grad():
             logits = model(torch.tensor([expected["token_ids"]]), loops=6).logits
         assert logits[0, -1, ::8].tolist() == pytest.approx(expected["logits"], abs=2e-4)

@@ -93,6 +93,8 @@ def test_importing_and_exporting_again_give_the_released_models(released_v2):
     assert looped("import", "pretrained", "imported", "--layout", "1+1x2+1") == 0
     assert_released_logits(load_model("imported"), "models/imported")
     assert looped("export", "runs/uncut", "again", "--trust-code") == 0
+    assert looped("import", "export", "back", "--trust-code") == 0
+    assert_released_logits(load_model("back", trust_code=True), "runs/uncut")
     for name in ("export", "again"):
         assert_released_logits(AutoModelForCausalLM.from_pretrained(name, trust_remote_code=True), "runs/uncut")
 

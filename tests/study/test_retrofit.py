@@ -33,7 +33,6 @@ def test_each_arm_is_set_against_its_control_and_the_untouched_parent(tmp_path, 
         {"source": "hf", "out": "lossless", "eos_token": EOS, "layout": "1+2x3+1", "lossless": True},
     ]
     base = {
-        "model": {"family": "qwen", "layout": "1+2x3+1", "loop_mix": True},
         "data": {"path": "shards", "recipe": recipe},
         "train": {"init_from": "lossless", "steps": 2, "global_batch": 4, "trainable": ["core.*", "loop_mix.*"]},
     }
@@ -53,7 +52,7 @@ def test_each_arm_is_set_against_its_control_and_the_untouched_parent(tmp_path, 
     differences = pd.read_csv(study.report / "all_differences.csv").set_index("loops")
     assert list(differences.index) == [*range(1, 10)]
     assert differences.difference[3] == pytest.approx(losses["Looped"] - losses["Control"], abs=1e-5)
-    assert "Looped or its control" in read_answers(study)[0]
+    assert "Looped or Control" in read_answers(study)[0]
 
     (chapter,) = chapters(study, read_arms(study))
     figures = {each.name: each.draw() for each in leaves(chapter.sections) if isinstance(each, Picture)}
@@ -66,6 +65,7 @@ def test_each_arm_is_set_against_its_control_and_the_untouched_parent(tmp_path, 
     scored_at = (study.parent_evaluation / "scores.csv").stat().st_mtime_ns
     assert looped("study", "mine.yaml") == 0
     assert len(trained) == 4 and (study.parent_evaluation / "scores.csv").stat().st_mtime_ns == scored_at
+    assert "mine.yaml: parent: nowhere" in refusal(capsys, "study", "mine.yaml", "parent=nowhere")
     changed = f"imports=[{{source: hf, out: lossless, eos_token: '{EOS}', layout: 2+1x3+1, lossless: true}}]"
     assert "lossless was made with another layout" in refusal(capsys, "study", "mine.yaml", changed)
 

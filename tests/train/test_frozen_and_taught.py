@@ -20,7 +20,7 @@ from pipeline.train.freezing import freeze, hide_frozen
 from pipeline.train.job import OtherRun, run_dir
 from pipeline.train.losses import distillation
 from pipeline.train.objectives import measure
-from pipeline.train.parents import first_model
+from pipeline.train.parents import first_model, report_start
 from tests.convert.samples import EXAMPLES, write_byte_tokenizer
 from tests.shards import make_data, tiny_run
 from tests.tiny import RECENT, random_ids, tiny_model
@@ -209,3 +209,14 @@ def test_init_from_loses_nothing_of_its_parent(data, tmp_path, parent, ours, mes
     tiny_model(**parent).save(tmp_path / "parent")
     with pytest.raises(UserError, match=message):
         check(data, tmp_path, model=ours, train={"init_from": str(tmp_path / "parent")})
+
+
+@pytest.mark.parametrize(("mix", "verdict"), [(True, "starts as"), (False, "does not start as")])
+def test_a_run_with_more_loops_starts_as_its_parent_only_behind_the_mix(data, tmp_path, capsys, mix, verdict):
+    tiny_model(layout="1+2x1+1").save(tmp_path / "parent")
+    train = {"init_from": str(tmp_path / "parent"), "trainable": ["core.*"]}
+    config = check(data, tmp_path, model={"loop_mix": mix}, train=train).config
+    report_start(first_model(config, None), config)
+    said = capsys.readouterr().err
+    assert f"the model {verdict} its parent" in said
+    assert ("leaves out loop_mix.weight" in said) == any("loop_mix" in each for each in config.cautions()) == mix

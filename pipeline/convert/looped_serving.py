@@ -5,8 +5,10 @@ block calls a weightless module of its own.
 """
 
 import inspect
+import sys
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -86,6 +88,15 @@ def keep_from_vllm(model: LoopedLM) -> None:
             is_replaced = isinstance(child, nn.Linear) or (takes_one_input and type(child).forward != nn.Module.forward)
             if is_replaced and not is_projection and child is not model.embed_tokens:
                 setattr(parent, name, _Opaque(child))
+
+
+def avoid_compiling_on_a_cpu(backbone: type) -> None:
+    """vLLM's CPU kernels write into their outputs, and Inductor's C++ back end may move a read of one before the write.
+
+    With torch 2.13 that gave wrong logits for a model with injection and a loop gate.
+    """
+    if "vllm" in sys.modules and import_module("vllm.platforms").current_platform.is_cpu():
+        import_module("vllm.compilation.decorators").ignore_torch_compile(backbone)
 
 
 def refuse_quantization(blocks: Sequence[Any]) -> None:

@@ -13,7 +13,14 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import is_peft_available
 
-from pipeline.convert.looped_serving import VLLM, ExecutedAttention, Kernels, keep_from_vllm, refuse_quantization
+from pipeline.convert.looped_serving import (
+    VLLM,
+    ExecutedAttention,
+    Kernels,
+    avoid_compiling_on_a_cpu,
+    keep_from_vllm,
+    refuse_quantization,
+)
 from pipeline.model.block import Head, exact_logits
 from pipeline.model.config import FULL, SLIDING, ModelConfig
 from pipeline.model.layout import Layout, check_loops
@@ -99,6 +106,7 @@ class LoopedModel(LoopedPreTrainedModel):
         self._built_for = config.loops
         if config._attn_implementation == VLLM:
             keep_from_vllm(self.looped)
+            avoid_compiling_on_a_cpu(type(self))
         # bf16 would round a gate of 1.003 to 1.
         self._keep_in_fp32_modules_strict = [f"looped.{part}" for part in (*_ADAPTERS, *self.looped.config.extensions)]
         self.gradient_checkpointing = False

@@ -201,7 +201,7 @@ def test_vllm_gives_loopeds_log_probabilities_for_every_kind_of_model(vllm, tmp_
             continue
         error = largest_error(requests, models[name], loops)
         print(name, loops, options, f"{error:.2g}")
-        assert error < (0.3 if "dtype" in options else 1e-3), name
+        assert error < (0.1 if "dtype" in options else 1e-3), name
         assert requests[len(PROMPTS)]["cached"], "the long prompt's prefix was reused"
 
 
@@ -211,7 +211,7 @@ def test_a_chat_model_answers_through_vllms_endpoint_and_stops(vllm, tmp_path, m
     settings = {"train.steps": 150, "optim.lr": 0.02, "data.mask_documents": True, "model.head_dim": 32}
     looped("export", train(data, "chat", **SIZES, **settings), "export")
     address = f"http://127.0.0.1:{(port := free_port())}"
-    command = [Path(vllm[0]).with_name("vllm"), "serve", "export", "--trust-remote-code", "--enforce-eager"]
+    command = [vllm[0], "-m", "vllm.entrypoints.openai.api_server", "--model=export", "--trust-remote-code"]
 
     def is_up():
         assert server.poll() is None

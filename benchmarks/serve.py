@@ -21,7 +21,7 @@ import torch
 from benchmarks.scaled import scaled_qwen
 from pipeline import load_model
 from pipeline.convert.exporting import export_model
-from pipeline.generate.decoder import cast_for_decoding
+from pipeline.generate.casting import cast_for_decoding
 from pipeline.generate.decoding import Decoding, GenerationSettings
 from pipeline.generate.text import choose_device
 

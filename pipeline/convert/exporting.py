@@ -72,7 +72,7 @@ def export_model(
         if unroll is None:
             _copy_code(folder, [Plugin.read(path) for path in original.plugin_files().values()])
             weights = export_weights(model)
-            settings = _wrapper_config(model, loops, is_tied=HEAD not in weights) | what_import_needs(original)
+            settings = _wrapper_config(model, loops, is_tied=HEAD not in weights) | what_import_needs(original, folder)
             _write_weights(folder, weights)
         else:
             settings = stock_config(config, loops)
@@ -91,7 +91,7 @@ def export_model(
                 check_exported_vocabulary(folder, vocabulary)
             exported = _load(folder)
             difference = _check_logits(exported, model, loops)
-            unservable = None if unroll else why_unservable(exported.model, model, loops)
+            unservable = None if unroll else why_unservable(exported.model)
         if unservable:
             warn(f"vLLM cannot serve this export, and will refuse it, as {unservable}")
             write_json(folder / CONFIG, settings | {"unservable": unservable})

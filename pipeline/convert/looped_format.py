@@ -8,13 +8,15 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from looped_common.errors import UserError
-from looped_common.files import read_text
+from looped_common.files import read_text, sha256_json
+from looped_common.progress import note
 from pipeline.convert.pretrained import Pretrained
 from pipeline.inference.migrations import upgrade_lineage
 from pipeline.inference.probe import fixed_numbers
@@ -42,17 +44,22 @@ def export_weights(model: LoopedLM) -> dict[str, Tensor]:
     return weights if head is model.embed_tokens.weight else weights | {HEAD: head}
 
 
-def what_import_needs(original: ModelFolder) -> dict[str, Any]:
+def what_import_needs(original: ModelFolder, folder: Path) -> dict[str, Any]:
     """The facts that transformers has no key for. Hashes of the training text stay out, as an export is public."""
     lineage = upgrade_lineage(original.lineage, original.path)
     origin = {
         "eos_token": original.eos_token,
         "has_untrained_exit_gate": lineage["has_untrained_exit_gate"],
         "mask_documents": upgrade_recipe(lineage.get("recipe", {}))["data.mask_documents"],
+        "code": {path.name: _hash_of_code(path) for path in sorted(folder.glob("*.py"))},
     }
     with suppress(Exception):  # a plugin may fit only its real widths
         origin["probe"] = take_probe(_specimen(original.config))
     return {_ORIGIN: origin}
+
+
+def _hash_of_code(path: Path) -> str:
+    return sha256_json(read_text(path).splitlines())  # git may change the line ends
 
 
 def _specimen(config: ModelConfig) -> LoopedLM:
@@ -93,12 +100,23 @@ def read_export_config(source: Pretrained, trust_code: bool, allow_changed_code:
         )
     except (ModelError, TypeError) as error:
         raise UserError(f"{source.name}: {error}") from error
-    if (probe := origin_of(source).get("probe")) and not allow_changed_code and find_change(_specimen(trained), probe):
+    if not allow_changed_code:
+        _check_code(source, trained)
+    return config
+
+
+def _check_code(source: Pretrained, trained: ModelConfig) -> None:
+    origin, override = origin_of(source), "or go on with --allow-changed-code"
+    for name, expected in origin.get("code", {}).items():
+        if (path := source.file(name)) and _hash_of_code(path) != expected:
+            raise ChangedCode(f"{path}: was edited, but an import runs Looped's own code; undo the edit, {override}")
+    if "probe" not in origin:
+        note(f"{source.name}: holds no record of its outputs, so its code cannot be compared with this Looped's")
+    elif find_change(_specimen(trained), origin["probe"]):
         raise ChangedCode(
             f"{source.name}: was exported by code that computes something else than this Looped's; import it with "
-            "that code, or go on with --allow-changed-code"
+            f"that code, {override}"
         )
-    return config
 
 
 def _load_plugins(source: Pretrained, needed: list[str], trust_code: bool) -> None:

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from pipeline.model.block import MLP, Attention, Linear, Mask
+from pipeline.model.block import MLP, Attention, Linear, Mask, Window, whole_mask
 from pipeline.model.looped_lm import LoopedLM
-from pipeline.model.state import Site
+from pipeline.model.state import Context, Site
 
 VLLM = "vllm"
 
@@ -43,8 +43,8 @@ class ExecutedAttention(nn.Module):
 class Kernels:
     """`Context.kernel_at` for one pass. An engine keeps one cache for each module, so each must run exactly once."""
 
-    def __init__(self, layers: nn.ModuleList, mask: Tensor | None, **kwargs: Any) -> None:
-        self._layers, self._mask, self._kwargs = layers, mask, kwargs
+    def __init__(self, layers: nn.ModuleList, context: Context, needs_masks: bool) -> None:
+        self._layers, self._context, self._needs_masks = layers, context, needs_masks
         self._called: list[int] = []
 
     def at(self, site: Site) -> Mask:
@@ -54,7 +54,15 @@ class Kernels:
         if depth >= len(self._layers):
             self.check()
         self._called.append(depth)
-        return self._layers[depth](q, k, v, self._mask, **self._kwargs)
+        if window != self._layers[depth].sliding_window:
+            raise ValueError("its blocks attend within other windows than `attention_of` names")
+        context: Any = self._context
+        mask = context.mask
+        if self._needs_masks:
+            reach = Window(window, context.places[:, -q.shape[2] :], context.places) if window else None
+            if (mask := whole_mask(q, k, mask, reach)) is not None and mask.dtype == torch.bool:
+                mask = mask.to(q.dtype).log()  # every attention function takes a mask that it can add
+        return self._layers[depth](q, k, v, mask, position_ids=context.positions)
 
     def check(self) -> None:
         if self._called != list(range(len(self._layers))):
@@ -79,11 +87,12 @@ def keep_from_vllm(model: LoopedLM) -> None:
     """Let vLLM replace only the standard block's projections.
 
     It puts its own layer in place of anything that is an nn.Linear or looks like a norm, and would drop whatever else
-    that module does: a router's fp32, a cast, or a plugin's own arithmetic.
+    that module does: a router's fp32, a cast, or a plugin's own arithmetic or hook.
     """
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
-            is_projection = type(parent) in (Attention, MLP) and type(child) is Linear
+            is_patched = child._forward_hooks or child._forward_pre_hooks or "forward" in vars(child)
+            is_projection = type(parent) in (Attention, MLP) and type(child) is Linear and not is_patched
             takes_one_input = len(inspect.signature(child.forward).parameters) == 1 and not [*child.children()]
             is_replaced = isinstance(child, nn.Linear) or (takes_one_input and type(child).forward != nn.Module.forward)
             if is_replaced and not is_projection and child is not model.embed_tokens:

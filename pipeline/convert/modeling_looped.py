@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import is_peft_available
 
@@ -101,9 +102,7 @@ class LoopedModel(LoopedPreTrainedModel):
             raise ValueError(f"this looped model runs only with its own attention, as {config.unservable}")
         self.looped = LoopedLM(_model_config(config))
         del self.looped.lm_head
-        windows = enumerate(config.executed_windows)
-        self.layers = nn.ModuleList(ExecutedAttention(config, depth, window) for depth, window in windows)
-        self._built_for = config.loops
+        self.build_layers()
         if config._attn_implementation == VLLM:
             keep_from_vllm(self.looped)
             avoid_compiling_on_a_cpu(type(self))
@@ -111,6 +110,12 @@ class LoopedModel(LoopedPreTrainedModel):
         self._keep_in_fp32_modules_strict = [f"looped.{part}" for part in (*_ADAPTERS, *self.looped.config.extensions)]
         self.gradient_checkpointing = False
         self.post_init()
+
+    def build_layers(self) -> None:
+        """What another attention function is called with, at the config's loop count."""
+        windows = enumerate(self.config.executed_windows)
+        self.layers = nn.ModuleList(ExecutedAttention(self.config, depth, window) for depth, window in windows)
+        self._built_for = self.config.loops
 
     def train(self, mode: bool = True) -> Any:
         """The first state stays that of inference, so that a policy, its reference and its sampler all agree."""
@@ -154,8 +159,10 @@ class LoopedModel(LoopedPreTrainedModel):
         slots = None if cache is None else _CacheByDepth(cache)
         seen = 0 if cache is None else cache.get_seq_length()
         is_own = config._attn_implementation in _OWN_ATTENTION
-        context = _context(embeddings, attention_mask, position_ids, seen, finds_examples=is_own)
-        kernels = None if is_own else self._kernels(loops, context)
+        # As in stock models, an attention function gets masks only if it has registered for them.
+        needs_masks = is_own or config._attn_implementation in ALL_MASK_ATTENTION_FUNCTIONS
+        context = _context(embeddings, attention_mask, position_ids, seen, finds_examples=needs_masks)
+        kernels = None if is_own else self._kernels(loops, context, needs_masks)
         states = [embeddings] if _option(config, kwargs, "output_hidden_states") else None
 
         def run_block(site: Site, x: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
@@ -178,12 +185,12 @@ class LoopedModel(LoopedPreTrainedModel):
             return tuple(each for each in (hidden, cache, all_states) if each is not None)
         return BaseModelOutputWithPast(last_hidden_state=hidden, hidden_states=all_states, **{_CACHE: cache})
 
-    def _kernels(self, loops: int, context: Context) -> Kernels:
+    def _kernels(self, loops: int, context: Context, needs_masks: bool) -> Kernels:
         if loops != self._built_for:
             raise ValueError(f"with this attention, the loop count stays {self._built_for}, as it was at loading")
         if self.config._attn_implementation == VLLM:
             refuse_quantization(self.looped.blocks)
-        return Kernels(self.layers, context.mask, position_ids=context.positions)  # type: ignore[arg-type]
+        return Kernels(self.layers, context, needs_masks)
 
 
 class LoopedForCausalLM(LoopedPreTrainedModel, GenerationMixin):

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.model import LoopedLM
+from pipeline.inference.probe import fixed_numbers
 from pipeline.model.block import Window, attend_with
 from pipeline.model.registry import blame_plugin
 
 _NAME = "looped_as_served"
 _TOLERANCE = 1e-3  # of the largest value
+_SHUT = 1e-3
 # The tokens of each of two requests in each pass: a prompt in chunks, beside a request that is decoding.
 _PASSES = ((3, 5), (4, 1), (1, 1))
 
@@ -37,18 +38,28 @@ class _Engine:
         return torch.cat(outputs, 2).transpose(1, 2), None
 
 
-@torch.inference_mode()
-def why_unservable(backbone: Any, model: LoopedLM, loops: int) -> str | None:
-    """`backbone` is the export's, as transformers loaded it. The reason is worded to follow "as"."""
-    from transformers import AttentionInterface
-
+@torch.no_grad()
+def why_unservable(backbone: Any) -> str | None:
+    """`backbone` is the export's, as transformers loaded it, and is left changed. The reason can follow "as"."""
     if len({*(backbone.config.windows or ())} - {None}) > 1:
         return "its layers have windows of different sizes"
+    for parameter in backbone.parameters():
+        if parameter.numel() and parameter.abs().max() < _SHUT:  # tuning may open a gate that hides a fault now
+            parameter += 0.1 * fixed_numbers(parameter.numel()).view_as(parameter) * parameter.shape[1:].numel() ** -0.5
+    counts = sorted({backbone.config.loops, backbone.looped.layout.loops})
+    return next(filter(None, (_differs(backbone, loops) for loops in counts)), None)
+
+
+def _differs(backbone: Any, loops: int) -> str | None:
+    from transformers import AttentionInterface
+
     totals = [sum(lengths) for lengths in zip(*_PASSES, strict=True)]
-    ids = [(7919 * torch.arange(total) + total)[None] % model.config.vocab_size for total in totals]
-    expected = [model.read_out(model.unroll(model.embed(each, loops)))[0] for each in ids]
+    ids = [(7919 * torch.arange(total) + total)[None] % backbone.config.vocab_size for total in totals]
+    backbone.config.update({"loops": loops, "_attn_implementation": "sdpa"})
+    expected = [backbone(each, use_cache=False).last_hidden_state[0] for each in ids]
     AttentionInterface.register(_NAME, engine := _Engine())
     backbone.config._attn_implementation = _NAME
+    backbone.build_layers()
     chunks = [torch.arange(total).split(sizes) for total, sizes in zip(totals, zip(*_PASSES, strict=True), strict=True)]
     for engine.lengths, places in zip(_PASSES, zip(*chunks, strict=True), strict=True):
         row = torch.cat([each[:, own] for each, own in zip(ids, places, strict=True)], 1)

@@ -77,7 +77,9 @@ def _within(documents: Tensor, sparse: bool, windows: Collection[int | None]) ->
         return create_block_mask(may_look, len(documents), None, length, length, documents.device)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Any:
-        return flex_attention(q, k, v, block_mask=masks[window], enable_gqa=True)
+        return flex_attention(
+            q, k, v, block_mask=masks[window if window and window < k.shape[2] else None], enable_gqa=True
+        )
 
     length = documents.shape[1]
     masks: dict[int | None, Any] = {window: mask_for(window) for window in windows}

@@ -162,20 +162,26 @@ def attend(q: Tensor, k: Tensor, v: Tensor, inputs: AttentionInputs) -> Tensor:
 
 def attend_with(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, window: Window | None = None) -> Tensor:
     """On [batch, heads, length, head_dim]. Without a mask, attention is causal."""
-    new, seen = q.shape[2], k.shape[2]
-    window = window if window is not None and window.size < seen else None
     if callable(mask):
         return mask(q, k, v, None if window is None else window.size)
-    if mask is None and (window is not None or 1 < new < seen):
-        # is_causal would align the new tokens with the first keys, not the last.
-        mask = torch.ones(new, seen, dtype=torch.bool, device=q.device).tril(seen - new)
-    if mask is not None and window is not None:
-        mask = mask & window.mask(seen) if mask.dtype == torch.bool else mask.where(window.mask(seen), -torch.inf)
+    new, mask = q.shape[2], whole_mask(q, k, mask, window)
     if q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # Flash attention takes no mask and no fp32, and grouped heads would rule out the memory-efficient kernel too.
         k, v = (heads.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for heads in (k, v))
     causal = True if mask is None and new > 1 else False  # noqa: SIM210 (compiled, the comparison is not a bool)
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=causal, enable_gqa=True)
+
+
+def whole_mask(q: Tensor, k: Tensor, mask: Tensor | None, window: Window | None) -> Tensor | None:
+    """`mask` with the window in it. None if plain causal attention does the same."""
+    new, seen = q.shape[2], k.shape[2]
+    window = window if window is not None and window.size < seen else None
+    if mask is None and (window is not None or 1 < new < seen):
+        # is_causal would align the new tokens with the first keys, not the last.
+        mask = torch.ones(new, seen, dtype=torch.bool, device=q.device).tril(seen - new)
+    if mask is None or window is None:
+        return mask
+    return mask & window.mask(seen) if mask.dtype == torch.bool else mask.where(window.mask(seen), -torch.inf)
 
 
 class MLP(nn.Module):

@@ -231,6 +231,12 @@ def test_an_import_keeps_what_the_export_knew_and_refuses_code_that_computes_oth
     looped("import", tmp_path / "export", tmp_path / "deeper", "--layout", "1+2x6+1")
     assert_close(load_model(tmp_path / "deeper")(random_ids()).logits, model(random_ids(), 6).logits)
 
+    code = (block := tmp_path / "export/block.py").read_text()
+    block.write_text(code.replace("F.silu", "F.gelu"))
+    with pytest.raises(ChangedCode, match=r"block\.py: was edited"):
+        looped("import", tmp_path / "export", tmp_path / "edited")
+    block.write_text(code, newline="\r\n")
+
     monkeypatch.setattr("pipeline.model.block.F.silu", F.gelu)
     with pytest.raises(ChangedCode, match="computes something else"):
         looped("import", tmp_path / "export", tmp_path / "edited")

@@ -12,8 +12,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AttentionInterface, AutoConfig, AutoModel
+from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModel
 
+from pipeline import load_model
 from pipeline.model.registry import load_plugin
 from pipeline.runtime.devices import free_port
 from tests import ideas
@@ -33,6 +34,31 @@ class Idea(Variant):
     def loop(self, x, state, core):
         return core(x + x.cumsum(1) / 9)
 """,
+    "how many there are": """
+import torch
+
+@VARIANTS.add("idea")
+class Idea(Variant):
+    def __init__(self, config):
+        super().__init__(config)
+        self.shut = torch.nn.Parameter(torch.zeros(()))
+
+    def loop(self, x, state, core):
+        return core(x + self.shut * x.cumsum(1) * state.loop)
+""",
+    "other windows": """
+class Far(Block):
+    def forward(self, x, inputs, modulation):
+        return super().forward(x, inputs._replace(window=None) if inputs.loop else inputs, modulation)
+
+@VARIANTS.add("idea")
+class Idea(Variant):
+    block = Far
+
+    @classmethod
+    def attention_of(cls, config, layer):
+        return LayerAttention(16, 1e4)
+""",
     "exactly once": """
 class Twice(Block):
     def forward(self, x, inputs, modulation):
@@ -50,6 +76,14 @@ class Idea(Variant):
         return LayerAttention(2 + layer, 1e4)
 """,
 }
+HOOK = """
+from pipeline.extend import *
+
+@EXTENSIONS.add("doubled")
+class Doubled(Extension):
+    def attach(self, model):
+        model.core[0].mlp.down_proj.register_forward_hook(lambda module, inputs, output: 2 * output)
+"""
 
 
 def model_of(name, folder, **more):
@@ -58,6 +92,9 @@ def model_of(name, folder, **more):
         return plugin_model(folder, **more)
     if name == "carry":
         return byte_model(variant="depth_attention", plugins=[load_plugin(EXAMPLES / "depth_attention.py")], **more)
+    if name == "hook":
+        (folder / "idea.py").write_text(HOOK)
+        return byte_model(doubled=True, plugins=[load_plugin(folder / "idea.py")], **more)
     if name in MODELS:
         return byte_model(**MODELS[name] | more)
     (folder / "idea.py").write_text(
@@ -93,9 +130,10 @@ def as_vllm_builds_it(folder, loops):
     config.update({"loops": loops, "_attn_implementation": "vllm"})
     backbone = AutoModel.from_config(config, trust_remote_code=True).eval()
     backbone.load_state_dict(AutoModel.from_pretrained(folder, trust_remote_code=True).state_dict())
-    for module in backbone.modules():
+    for name, module in list(backbone.named_modules()):
         if isinstance(module, nn.Linear):
-            module.__class__ = nn.Linear
+            backbone.set_submodule(name, plain := nn.Linear(1, 1))
+            plain.weight, plain.bias = module.weight, module.bias
     return backbone, engine
 
 
@@ -111,6 +149,7 @@ KINDS = [
     "plugins",
     "carry",
     "uneven",
+    "hook",
 ]
 
 
@@ -144,11 +183,23 @@ def test_the_backbone_compiles_to_one_graph_in_bf16(name, tmp_path):
 @pytest.mark.parametrize("reason", UNSERVABLE)
 def test_what_an_engine_would_get_wrong_is_said_at_export_and_refused_there(reason, tmp_path, capsys):
     model = model_of(reason, tmp_path)
-    folder = exported(model, tmp_path, trust_code=True)
+    for parameter in model.variant.parameters():
+        nn.init.zeros_(parameter)
+    folder = exported(model, tmp_path, loops=1, trust_code=True)
     assert reason in capsys.readouterr().err and "vLLM cannot serve it" in (folder / "README.md").read_text()
     with pytest.raises(ValueError, match=reason):
         as_vllm_builds_it(folder, 4)
-    torch.testing.assert_close(load(folder)(random_ids(), use_cache=False).logits, model(random_ids()).logits)
+    torch.testing.assert_close(load(folder)(random_ids(), use_cache=False).logits, model(random_ids(), 1).logits)
+
+
+@torch.no_grad()
+def test_an_attention_function_that_asks_for_masks_gets_windows_and_packed_examples_in_them(tmp_path):
+    model, ids = byte_model(sliding_window=4), random_ids(2, 6)
+    AttentionInterface.register("watched", AttentionInterface()["sdpa"])
+    AttentionMaskInterface.register("watched", AttentionMaskInterface()["sdpa"])
+    watched = load(exported(model, tmp_path), attn_implementation="watched")
+    found = watched(ids.view(1, -1), position_ids=torch.arange(6).repeat(1, 2)).logits
+    torch.testing.assert_close(found.view(2, 6, -1), model(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.fixture
@@ -185,7 +236,7 @@ PROMPTS = [random_ids(1, length, seed=length)[0].tolist() for length in (140, 3,
 
 
 def test_vllm_gives_loopeds_log_probabilities_for_every_kind_of_model(vllm, tmp_path):
-    names = [*MODELS, "plugins", "carry", "uneven", "mixes positions"]
+    names = [*MODELS, "plugins", "carry", "uneven", "hook", "mixes positions"]
     models = {name: model_of(name, tmp_path / name, **SERVED) for name in names}
     folders = {name: exported(model, tmp_path / name, trust_code=True) for name, model in models.items()}
     cases = [(name, 6 if at % 2 else 4, {}) for at, name in enumerate(names)]
@@ -203,6 +254,29 @@ def test_vllm_gives_loopeds_log_probabilities_for_every_kind_of_model(vllm, tmp_
         print(name, loops, options, f"{error:.2g}")
         assert error < (0.1 if "dtype" in options else 1e-3), name
         assert requests[len(PROMPTS)]["cached"], "the long prompt's prefix was reused"
+
+
+def test_vllm_serves_what_trl_tuned_at_two_loop_counts_as_looped_imports_it(vllm, tmp_path):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    model = model_of("i-h-lg", tmp_path, **SERVED)
+    settings = {"max_steps": 3, "learning_rate": 0.02, "use_cpu": True, "bf16": False, "report_to": []}
+    trainer = SFTTrainer(
+        str(exported(model, tmp_path)),
+        args=SFTConfig(str(tmp_path / "tuning"), trust_remote_code=True, **settings),
+        train_dataset=Dataset.from_dict({"text": ["one two three"] * 8}),
+    )
+    trainer.train()
+    trainer.save_model(tmp_path / "tuned")
+    looped("import", tmp_path / "tuned", tmp_path / "back")
+    cases = [
+        {"folder": tmp_path / "tuned", "prompts": PROMPTS, "options": {"hf_overrides": {"loops": r}}} for r in (2, 6)
+    ]
+    for loops, requests in zip((2, 6), serve(vllm, tmp_path, cases), strict=True):
+        assert largest_error(requests, load_model(tmp_path / "back"), loops) < 1e-3
+        assert largest_error(requests, load(tmp_path / "tuned"), loops) < 1e-3
+        assert largest_error(requests, model, loops) > 0.1
 
 
 def test_a_chat_model_answers_through_vllms_endpoint_and_stops(vllm, tmp_path, monkeypatch):

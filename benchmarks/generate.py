@@ -21,7 +21,7 @@ from transformers.utils.logging import disable_progress_bar
 from benchmarks.scaled import scaled_qwen
 from pipeline import LoopedLM, load_model
 from pipeline.convert.exporting import export_model
-from pipeline.generate.decoder import cast_for_decoding
+from pipeline.generate.casting import cast_for_decoding
 from pipeline.generate.decoding import Decoding, GenerationSettings
 from pipeline.generate.text import choose_device
 from pipeline.runtime.devices import resolve_precision

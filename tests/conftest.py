@@ -23,7 +23,7 @@ def real_data():
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Drawing takes most of a tiny evaluation's, analysis's or report's time."""
-    for name in ("curves", "difficulty", "exits", "checkpoints"):
+    for name in ("curves", "difficulty", "checkpoints"):
         monkeypatch.setattr(f"pipeline.evaluate.run.draw_{name}", lambda *_: None)
     monkeypatch.setattr("pipeline.analyze.run.draw", lambda analyses: {})
     monkeypatch.setattr("pipeline.study.report._save_pictures", lambda *_: [])

@@ -1,6 +1,7 @@
-"""`looped analyze` and `looped overlay`."""
+"""`looped analyze`, `looped overlay` and `looped lens`."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,8 @@ from looped_common.errors import UserError
 from looped_common.privacy import is_location, last_name
 from looped_common.progress import note
 from looped_common.settings import parse_numbers
-from pipeline.cli.shared import AllowChangedCode, MaskDocuments, Mix, Nproc, TrustCode, from_options
+from pipeline.cli.generate import Device, Model, Precision
+from pipeline.cli.shared import AllowChangedCode, MaskDocuments, Mix, Nproc, System, TrustCode, from_options
 
 app = typer.Typer()
 
@@ -80,3 +82,35 @@ def overlay(
         measure = "C" if difference.measure == "c" else "raw response"
         print(f"{difference.name} against {difference.baseline}, {measure}: {difference}")
     note(f"Pictures are in {out}")
+
+
+@app.command()
+def lens(
+    context: typer.Context,
+    model: Model,
+    prompt: Annotated[str | None, typer.Option(help="The text to look at.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Also write lens.csv and lens.png into this folder.")] = None,
+    loops: Annotated[int | None, typer.Option(help="The last loop to show. Default: K.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put the prompt in the model's chat template.")] = False,
+    system: System = None,
+    data: Annotated[Path | None, typer.Option(help="In place of --prompt: a generated task's folder.")] = None,
+    difficulty: Annotated[int | None, typer.Option(help="Of the item. Default: the hardest in training.")] = None,
+    item: Annotated[int, typer.Option(help="Which held-out item of that difficulty, from 0.")] = 0,
+    device: Device = None,
+    precision: Precision = "auto",
+    trust_code: TrustCode = False,
+    allow_changed_code: AllowChangedCode = False,
+) -> None:
+    """Show the prediction at each position after each loop."""
+    from looped_common.plots import save_figure
+    from looped_common.tables import show
+    from pipeline.analyze.lens import PICTURE, TABLE, LensRequest, look
+    from pipeline.analyze.lens_views import draw_lens, lens_table
+
+    out = out and out.expanduser()
+    found, horizon = look(from_options(LensRequest, context.params | {"out": out}))
+    for part in lens_table(found, shutil.get_terminal_size((400, 0)).columns):
+        show(part)
+    if out:
+        save_figure(draw_lens(found, horizon), out / PICTURE)
+        note(f"Wrote {out / TABLE} and {out / PICTURE}")

@@ -54,6 +54,12 @@ def evaluate_model(
     exit_thresholds: Annotated[
         str | None, typer.Option(help="For a model with an exit gate; or none. Default: 0.1,0.3,0.5,0.7,0.9.")
     ] = None,
+    kv_budget: Annotated[
+        str | None, typer.Option(help="Also score with the loops sharing this many cache slots, such as 1 or 1,2.")
+    ] = None,
+    exit_kl: Annotated[
+        str | None, typer.Option(help="Also score early exit at these KL thresholds, such as 0.1,0.01.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Score everything again, and reuse nothing.")] = False,
     sequences: Annotated[int | None, typer.Option(help="Validation sequences. Default: --limit, or all.")] = None,
     bbh_subtasks: Annotated[str | None, typer.Option(help="Names, or all. Default: the study's 14.")] = None,
@@ -76,7 +82,7 @@ def evaluate_model(
     from pipeline.execute.jobs import submit_evaluation
     from pipeline.runtime.devices import process_count, run_on_ranks
     from pipeline.runtime.results import launching
-    from pipeline.runtime.scores import read_exit_scores
+    from pipeline.runtime.scores import read_exit_scores, read_stepwise_scores
     from pipeline.tracking import try_sync
 
     if submission := submission_for(cluster, dry_run, Path("runs"), nproc=nproc):
@@ -87,7 +93,7 @@ def evaluate_model(
         with launching(request.out):
             raise typer.Exit(run_on_ranks(processes, request.arguments()))
     if scores := evaluate(request):
-        print_scores(scores, read_exit_scores(request.out))
+        print_scores(scores, read_exit_scores(request.out), read_stepwise_scores(request.out))
         note(f"Results are in {out}")
         try_sync(request.out)
 

@@ -26,6 +26,7 @@ app = typer.Typer()
 Model = Annotated[Path, typer.Argument(help="A model folder, a checkpoint or a finished run.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU, if there is one.")]
 Precision = Annotated[Literal["auto", "bf16", "fp32"], typer.Option(help="auto is bf16 on a GPU, else fp32.")]
+KVBudget = Annotated[int | None, typer.Option(help="Let the loops share this many cache slots. Default: one each.")]
 
 
 @app.command()
@@ -53,6 +54,7 @@ def generate(
         float | None,
         typer.Option(help="Answer from the first loop at which the learned gate's exit mass reaches this."),
     ] = None,
+    kv_budget: KVBudget = None,
     draft_loops: Annotated[int | None, typer.Option(help="Decode speculatively, drafting with this many.")] = None,
     draft_tokens: Annotated[int, typer.Option(help="Tokens in each draft.")] = 4,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each prompt.")] = False,
@@ -160,6 +162,7 @@ def latency(
     prompt_tokens: Annotated[int | None, typer.Option(help="Default: 512, or what the context allows.")] = None,
     new_tokens: Annotated[int | None, typer.Option(help="Default: 32, or what the context allows.")] = None,
     batch: Annotated[int, typer.Option(help="Prompts at once.")] = 1,
+    kv_budget: KVBudget = None,
     repeats: Annotated[int, typer.Option(help="Timed runs at each loop count.")] = 3,
     device: Device = None,
     precision: Precision = "auto",
@@ -173,7 +176,10 @@ def latency(
 
     rows = measure_latency(from_options(LatencyRequest, context.params | {"loops": counts}))
     first = rows[0]
-    print(f"{first.device}, {first.precision}; batch {batch}, {first.prompt_tokens} + {first.new_tokens} tokens")
+    budget = f", a cache budget of {kv_budget}" if kv_budget else ""
+    print(
+        f"{first.device}, {first.precision}; batch {batch}, {first.prompt_tokens} + {first.new_tokens} tokens{budget}"
+    )
     headings = ["loops", "depth", "prefill ms", "decode ms", "tokens/s", "cache"]
     cells = []
     for row in rows:

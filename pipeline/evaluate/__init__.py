@@ -9,6 +9,7 @@ from pipeline.runtime.scores import (
     read_item_scores,
     read_record,
     read_scores,
+    read_stepwise_scores,
 )
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "read_item_scores",
     "read_record",
     "read_scores",
+    "read_stepwise_scores",
     "roll_up",
 ]
 

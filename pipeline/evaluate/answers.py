@@ -7,18 +7,16 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from pipeline.evaluate.scorer import Scorer
+from pipeline.evaluate.scorer import Scorer, in_passes
 from pipeline.evaluate.work import ByDepth
-from pipeline.generate.decoder import Cache, Decoder, bring_forward
-from pipeline.inference.depths import Depth, Exit
-from pipeline.model.cost import as_run
-from pipeline.runtime.devices import autocast, resolve_precision
+from pipeline.generate.decoder import Decoder, bring_forward, steps_between_reads
+from pipeline.inference.depths import Depth, Exit, Stepwise, counts_loops
+from pipeline.runtime.devices import autocast
 
 Prompt = tuple[int, ...]
 
 # In an array of answers: no token, and a step whose logits were not finite.
 _NOTHING, _FAILED = -1, -2
-_CPU_CACHE_BYTES = 2**31
 
 
 @dataclass(frozen=True)
@@ -51,12 +49,14 @@ def answer(scorer: Scorer, prompts: Sequence[Prompt], stopping: Stopping, depths
     The prompts come longest first.
     """
     exits: list[Depth] = [depth for depth in depths if isinstance(depth, Exit)]
-    counts = [depth for depth in depths if depth not in exits]
+    counts: list[Depth] = [depth for depth in depths if isinstance(depth, int)]
     # A loop's keys and values do not depend on how many loops follow, unless the model is time-conditioned.
     passes = [[count] for count in counts] if scorer.model.is_time_conditioned else [counts]
     parts: dict[Depth, list[np.ndarray]] = {depth: [] for depth in depths}
-    for together in filter(None, [*passes, exits]):
-        size = _batch_size(scorer, together, len(prompts[0]) + stopping.most_tokens)
+    for together in filter(
+        None, [*passes, exits, *in_passes([depth for depth in depths if isinstance(depth, Stepwise)])]
+    ):
+        size = scorer.rows_in_cache(together, len(prompts[0]) + stopping.most_tokens)
         for start in range(0, len(prompts), size):
             for depth, answers in _answer_batch(scorer, prompts[start : start + size], stopping, together).items():
                 parts[depth].append(answers)
@@ -65,41 +65,39 @@ def answer(scorer: Scorer, prompts: Sequence[Prompt], stopping: Stopping, depths
 
 @torch.inference_mode()
 def _answer_batch(scorer: Scorer, prompts: Sequence[Prompt], stopping: Stopping, depths: Sequence[Depth]) -> ByDepth:
-    cache, order = Cache(len(prompts), len(prompts[0]) - 1 + stopping.most_tokens), list(range(len(prompts)))
-    decoders = [Decoder(scorer.model, depth, cache) for depth in depths]
+    first = Decoder.new(scorer.model, depths[0], len(prompts), len(prompts[0]) - 1 + stopping.most_tokens)
+    decoders, order = [Decoder(scorer.model, depth, first.cache) for depth in depths], list(range(len(prompts)))
     with autocast(scorer.precision, scorer.device):
-        decoders[0].store([prompt[:-1] for prompt in prompts], depths, scorer.batch_tokens)
+        if isinstance(first.depth, Stepwise):
+            first.store_stepwise([prompt[:-1] for prompt in prompts])
+        else:
+            first.store([prompt[:-1] for prompt in prompts], depths, scorer.batch_tokens)
         return {decoder.depth: _decode(decoder, prompts, order, stopping) for decoder in decoders}
-
-
-def _batch_size(scorer: Scorer, depths: Sequence[Depth], length: int) -> int:
-    """The most rows whose cache fits in a third of a GPU's memory."""
-    config, device = scorer.model.config, scorer.device
-    counts = [depth for depth in depths if isinstance(depth, int)] or range(1, config.shape.loops + 1)
-    layout = as_run(config)
-    blocks = layout.executed_depth(max(counts)) + (len(counts) - 1) * layout.coda
-    width = 2 if resolve_precision(scorer.precision, device) == "bf16" else 4
-    room = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else _CPU_CACHE_BYTES
-    positions = room // (2 * blocks * config.num_key_value_heads * config.head_dim * width)
-    return max(min(positions, scorer.chosen_batch_tokens or positions) // length, 1)
 
 
 def _decode(decoder: Decoder, prompts: Sequence[Prompt], order: list[int], stopping: Stopping) -> np.ndarray:
     """The cache holds each prompt but for its last token, in `order`. An answer overwrites the last depth's."""
     answers: list[list[int]] = [[] for _ in prompts]
     loops, active = np.zeros(len(prompts), int), order[:]
-    for step in range(stopping.most_tokens):
-        last = [(answers[each] or prompts[each])[-1:] for each in active]
-        logits, taken = decoder.advance(last, [len(prompts[each]) - 1 + step for each in active])
-        best, tokens = logits.max(-1)
-        loops[active] += taken
+    for step in range(0, stopping.most_tokens, at_once := steps_between_reads(decoder.device)):
+        last = [(answers[each] or prompts[each])[-1] for each in active]
+        tokens, steps = torch.tensor(last).to(decoder.device, non_blocking=True), []
+        for ahead in range(step, min(step + at_once, stopping.most_tokens)):
+            logits, taken = decoder.step(tokens, [len(prompts[each]) - 1 + ahead for each in active])
+            best, tokens = logits.max(-1)
+            taken = torch.zeros_like(tokens) if taken is None else taken
+            steps.append(torch.stack((tokens.where(best.isfinite(), _FAILED), taken), 1))
         unfinished = []
-        for row, token in enumerate(tokens.where(best.isfinite(), _FAILED).tolist()):
-            (so_far := answers[active[row]]).append(token)
-            if token != _FAILED and not stopping.has_ended(so_far):
+        for row, pairs in enumerate(torch.stack(steps, 1).tolist()):
+            for token, taken_by_it in pairs:
+                (so_far := answers[active[row]]).append(token)
+                loops[active[row]] += taken_by_it
+                if token == _FAILED or stopping.has_ended(so_far):
+                    break
+            else:
                 unfinished.append(row)
         bring_forward(unfinished, order, decoder.cache)
         if not (active := order[: len(unfinished)]):
             break
     padded = np.array([each + [_NOTHING] * (stopping.most_tokens - len(each)) for each in answers], np.int32)
-    return np.c_[padded, loops] if isinstance(decoder.depth, Exit) else padded
+    return np.c_[padded, loops] if counts_loops(decoder.depth) else padded

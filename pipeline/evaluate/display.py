@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from rich.console import Console
@@ -10,7 +11,7 @@ from rich.table import Table
 from looped_common.errors import some_of
 from looped_common.tables import Bold, terminal_table
 from pipeline.evaluate.catalog import BBH_DEFAULT, GROUPS, SIZES, TASKS
-from pipeline.runtime.scores import SOURCE, VALIDATION, ExitScore, Score
+from pipeline.runtime.scores import SOURCE, VALIDATION, ExitScore, Score, StepwiseScore
 
 S = TypeVar("S", bound=Score)
 Column = list[Score]  # one metric of one task, at each loop count
@@ -48,7 +49,9 @@ def by_difficulty(scores: Sequence[Score]) -> dict[tuple[str, str], list[Column]
     return found
 
 
-def print_scores(scores: Sequence[Score], exits: Sequence[ExitScore] = ()) -> None:
+def print_scores(
+    scores: Sequence[Score], exits: Sequence[ExitScore] = (), stepwise: Sequence[StepwiseScore] = ()
+) -> None:
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
         console.width = _LOG_WIDTH
@@ -60,6 +63,12 @@ def print_scores(scores: Sequence[Score], exits: Sequence[ExitScore] = ()) -> No
             console.print(_table(title, block))
     if exits:
         console.print(_exit_table(exits))
+    for budget in dict.fromkeys(score.kv_budget for score in stepwise if score.kv_budget):
+        own = columns_of([score for score in stepwise if score.kv_budget == budget], "task", *_LOSSES, "group")
+        for block in _blocks(own, console.width):  # type: ignore[arg-type]
+            console.print(_table(f"With a cache budget of {budget}", block))
+    if kl_exits := [score for score in stepwise if score.threshold is not None]:
+        console.print(_kl_exit_table(kl_exits))
     for line in _remarks(scores):
         console.print(line, soft_wrap=True)
 
@@ -116,6 +125,20 @@ def _exit_table(scores: Sequence[ExitScore]) -> Table:
         for column in columns
     ]
     return terminal_table(["task", "metric", *thresholds], rows, thresholds, "By exit threshold: score (mean loops)")
+
+
+def _kl_exit_table(scores: Sequence[StepwiseScore]) -> Table:
+    def shown(score: Score, value: float | None) -> str:
+        return "" if value is None else _cell(replace(score, value=value, ci_low=None))
+
+    numbers = ["threshold", "score", "mean loops", "fixed, at\nthose loops", "fixed, at\nits FLOPs"]
+    rows = [
+        [s.task, s.metric, f"{s.threshold:g}", _cell(s), f"{s.mean_loops:.2f}"]
+        + [shown(s, value) for value in (s.plain_at_loops, s.plain_at_flops)]
+        for column in columns_of(scores, "task", *_LOSSES, "group")
+        for s in column
+    ]
+    return terminal_table(["task", "metric", *numbers], rows, numbers, f"Early exit, within {scores[0].loops} loops")
 
 
 def _remarks(scores: Sequence[Score]) -> Iterator[str]:

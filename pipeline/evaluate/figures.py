@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from looped_common.plots import as_text, line_style, mark_horizon, new_figure, save_figure
 from looped_common.progress import format_count
 from pipeline.evaluate.display import S, by_difficulty, columns_of
-from pipeline.runtime.scores import SOURCE, VALIDATION, CheckpointScore, ExitScore, Score
+from pipeline.runtime.scores import SOURCE, VALIDATION, CheckpointScore, ExitScore, Score, StepwiseScore
 
 _PANELS_ACROSS, _MOST_PANELS = 4, 32
 
@@ -70,15 +70,32 @@ def draw_difficulty(
     _save_with_legend(figure, path)
 
 
-def draw_exits(exits: Sequence[ExitScore], scores: Sequence[Score], path: Path) -> None:
-    """Each score against the mean loops that the gate chose, beside the same loops for every token."""
+def draw_budgets(budgeted: Sequence[StepwiseScore], scores: Sequence[Score], horizon: int, path: Path) -> None:
+    """Each score against the loop count, with a line for each cache budget."""
+    figure, panels = _panels(budgeted)
+    for panel, column in panels:
+        lines = {
+            "a slot for each loop": [s for s in scores if (s.task, s.metric) == (column[0].task, column[0].metric)]
+        }
+        for score in column:
+            lines.setdefault(f"a budget of {score.kv_budget}", []).append(score)
+        for index, (label, line) in enumerate(lines.items()):
+            panel.plot([s.loops for s in line], _shown(line, "value"), label=label, **line_style(index))  # type: ignore[arg-type]
+        panel.set_xlabel("loops")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        mark_horizon(panel, horizon)
+    _save_with_legend(figure, path)
+
+
+def draw_exits(exits: Sequence[ExitScore | StepwiseScore], scores: Sequence[Score], path: Path, kind: str) -> None:
+    """Each score against the mean loops that its tokens chose, beside the same loops for every token."""
     figure, panels = _panels(exits)
     for panel, column in panels:
         name, horizon = (column[0].task, column[0].metric), column[0].loops
         fixed = [score for score in scores if (score.task, score.metric) == name and score.loops <= horizon]
         lines = {
             "fixed count": ([s.loops for s in fixed], fixed),
-            "exit gate": ([s.mean_loops for s in column], column),
+            kind: ([s.mean_loops for s in column], column),
         }
         for index, (label, (loops, line)) in enumerate(lines.items()):
             panel.plot(loops, _shown(line, "value"), label=label, **line_style(index))  # type: ignore[arg-type]

@@ -53,6 +53,8 @@ class EvalRequest(ModelRequest):
     text_encoding: str | None = None
     checkpoints: bool = False
     exit_thresholds: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = Field(None, max_length=MAX_LOOPS)
+    kv_budget: tuple[int, ...] | None = None
+    exit_kl: tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...] | None = Field(None, max_length=MAX_LOOPS)
     force: bool = False
 
     @field_validator("task_data")
@@ -65,17 +67,17 @@ class EvalRequest(ModelRequest):
     def _accept_paths(cls, value: Any) -> Any:
         return tuple(map(str, value if isinstance(value, list | tuple) else [] if value is None else [value]))
 
-    @field_validator("loops", mode="before")
+    @field_validator("loops", "kv_budget", mode="before")
     @classmethod
     def _parse_loops(cls, value: Any) -> Any:
         return None if value is None else tuple(sorted(set(parse_numbers(as_text(value), lowest=1, highest=MAX_LOOPS))))
 
-    @field_validator("exit_thresholds", mode="before")
+    @field_validator("exit_thresholds", "exit_kl", mode="before")
     @classmethod
     def _split_thresholds(cls, value: Any) -> Any:
         return None if value is None else () if as_text(value) in ("none", "") else tuple(as_text(value).split(","))
 
-    @field_validator("exit_thresholds")
+    @field_validator("exit_thresholds", "exit_kl")
     @classmethod
     def _sort_thresholds(cls, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
         return values and tuple(sorted(set(values)))
@@ -191,7 +193,7 @@ def _recorded_inputs(request: EvalRequest, record: Mapping[str, Any]) -> dict[st
     most, masked = request.sequences or request.limit, request.masks_documents(record["lineage"])
     heldout = HeldOut.open(request.sources, masked, most, request.share)
     definitions = _definitions(request) if request.task_names else []
-    expected = {
+    expected: dict[str, object] = {
         "loops": list(request.loops or default_loop_counts(Layout.parse(record["layout"]))),
         "limit": request.limit,
         "headline": request.headline,
@@ -202,6 +204,7 @@ def _recorded_inputs(request: EvalRequest, record: Mapping[str, Any]) -> dict[st
         "data_fingerprint": heldout.fingerprint if len(heldout) else None,
         "mask_documents": masked and bool(len(heldout)),
     }
+    expected |= {"kv_budgets": list(request.kv_budget or ()), "kl_thresholds": list(request.exit_kl or ())}
     if definitions and request.task_data:
         from pipeline.evaluate.sources import read_split
 
@@ -224,7 +227,9 @@ def hash_inputs(request: EvalRequest, model_hashes: list[str], shots: Mapping[st
     """All that decides the results, but for the weights and the text. Files count by content, so folders may move."""
     files = [data / MANIFEST for data in request.sources]
     settings = request.model_dump(include={"loops", "limit", "sequences", "headline", "precision"})
-    settings |= request.model_dump(include={"exit_thresholds", "mask_documents"}, exclude_none=True)
+    settings |= request.model_dump(
+        include={"exit_thresholds", "mask_documents", "kv_budget", "exit_kl"}, exclude_none=True
+    )
     if len(request.sources) > 1:
         settings["mix"] = [[data.name, weight] for data, weight in request.sources.items()]
     if request.share < 1:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -15,7 +15,7 @@ from looped_common.files import sha256_json
 from looped_common.intervals import Estimate, mean_of_estimates, proportion, sample_mean, standard_errors
 from pipeline.evaluate.catalog import GROUPS, Group
 from pipeline.model import Layout
-from pipeline.runtime.scores import ExitScore, Score, is_share
+from pipeline.runtime.scores import Score, is_share
 
 FLAGS = ("truncated", "malformed", "non_finite")
 _JACKKNIFE_BLOCKS = 30
@@ -153,23 +153,16 @@ def summarize(graded: Sequence[TaskResults], loops: int, layout: Layout) -> list
     return scores
 
 
-def summarize_exit(
-    graded: Sequence[TaskResults], loops_taken: Sequence[np.ndarray], threshold: float, layout: Layout
-) -> list[ExitScore]:
-    """All the scores at one threshold. Items' loops are averaged just as their scores are."""
+def with_loops(
+    graded: Sequence[TaskResults], loops_taken: Sequence[np.ndarray], loops: int, layout: Layout
+) -> list[tuple[Score, float]]:
+    """Each score with its mean loops, of at most `loops`. Items' loops are averaged just as their scores are."""
     costs = [
-        replace(results, metrics=dict.fromkeys(results.metrics, Metric.mean(loops)))
-        for results, loops in zip(graded, loops_taken, strict=True)
+        replace(results, metrics=dict.fromkeys(results.metrics, Metric.mean(taken)))
+        for results, taken in zip(graded, loops_taken, strict=True)
     ]
-    rows = zip(summarize(graded, layout.loops, layout), summarize(costs, layout.loops, layout), strict=True)
-    return [at_exit(score, threshold, cost.value, layout) for score, cost in rows]
-
-
-def at_exit(score: Score, threshold: float, mean_loops: float, layout: Layout) -> ExitScore:
-    mean_depth = (
-        layout.executed_depth(0) + mean_loops * (layout.executed_depth() - layout.executed_depth(0)) / layout.loops
-    )
-    return ExitScore(**asdict(score), threshold=threshold, mean_loops=mean_loops, mean_depth=mean_depth)
+    means = (cost.value for cost in summarize(costs, loops, layout))
+    return list(zip(summarize(graded, loops, layout), means, strict=True))
 
 
 def group_weights(tasks: Sequence[Task]) -> dict[Group, dict[str, int]]:

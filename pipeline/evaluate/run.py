@@ -15,7 +15,7 @@ from looped_common.errors import UserError
 from looped_common.files import atomic_file, is_visible, read_json, sha256_json, write_json
 from looped_common.progress import note, warn
 from pipeline.evaluate.display import missing_tasks
-from pipeline.evaluate.figures import draw_checkpoints, draw_curves, draw_difficulty, draw_exits
+from pipeline.evaluate.figures import draw_checkpoints, draw_curves, draw_difficulty
 from pipeline.evaluate.queries import Encoder
 from pipeline.evaluate.request import (
     EXIT_THRESHOLDS,
@@ -26,18 +26,20 @@ from pipeline.evaluate.request import (
     split_by_checkpoint,
     task_files,
 )
-from pipeline.evaluate.results import group_weights, item_schema, summarize, summarize_exit
+from pipeline.evaluate.results import group_weights, item_schema, summarize
+from pipeline.evaluate.savings import FILES, SavingsWriter, depths_of
 from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.task_requests import GeneratedRequests, HarnessRequests, Results, TaskRequests, TextRequests
 from pipeline.evaluate.validation import Validation
 from pipeline.evaluate.work import Store, complete
-from pipeline.inference.depths import Exit, default_loop_counts
+from pipeline.generate.decoding import NO_EARLY_EXIT
+from pipeline.inference.depths import Exit, Stepwise, default_loop_counts
 from pipeline.inference.loading import load_measured, open_heldout, open_model, open_vocabulary, why_no_exits
 from pipeline.inference.migrations import upgrade_lineage
 from pipeline.inference.probe import probe_scoring
 from pipeline.inference.training_data import hardest_trained
-from pipeline.model import Layout, LoopedLM, ModelFolder
-from pipeline.model.cost import as_run
+from pipeline.model import LoopedLM, ModelFolder
+from pipeline.model.cost import as_run, model_cost, skeleton
 from pipeline.model.probe import find_change, take_probe
 from pipeline.runtime.devices import Ranks, resolve_precision
 from pipeline.runtime.migrations import unlike_released_work
@@ -47,15 +49,11 @@ from pipeline.runtime.scores import (
     CHECKPOINT_SCORES,
     CURVES,
     DIFFICULTY_CURVES,
-    EXIT_CURVES,
-    EXIT_ITEMS,
-    EXIT_SCORES,
     ITEMS,
     RECORD,
     SCORES,
     SEQUENCES,
     CheckpointScore,
-    ExitScore,
     Score,
     read_scores,
     write_scores,
@@ -64,7 +62,7 @@ from pipeline.runtime.weights import identify_weights
 
 WORK = "work"
 _RESULTS = (SCORES, ITEMS, SEQUENCES, CURVES, DIFFICULTY_CURVES)
-_EXTRAS = (EXIT_SCORES, EXIT_ITEMS, EXIT_CURVES, CHECKPOINT_SCORES, CHECKPOINT_CURVES)
+_EXTRAS = (*FILES, CHECKPOINT_SCORES, CHECKPOINT_CURVES)
 # Two checkpoints' records must agree in these keys to be on one curve.
 _ON_ONE_CURVE = ("loops", "sequences", "headline", "precision", "prompt_hashes", "data_fingerprint", "mask_documents")
 
@@ -74,6 +72,8 @@ class Plan:
     requests: list[EvalRequest]  # one for each model to score
     loop_counts: tuple[int, ...]
     exits: list[Exit] = field(default_factory=list)
+    budgets: list[Stepwise] = field(default_factory=list)
+    kl_exits: list[Stepwise] = field(default_factory=list)
     validation: Validation | None = None
     tasks: list[TaskRequests] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
@@ -111,6 +111,10 @@ def make_plan(request: EvalRequest, requests: list[EvalRequest] | None = None) -
     if clash := next((name for name in names if names.count(name) > 1), None):
         raise UserError(f"--tasks: '{clash}' is also the name of what --text or --data scores; rename the task")
 
+    if request.exit_kl and skeleton(model.config).is_time_conditioned:
+        raise UserError(f"--exit-kl: {NO_EARLY_EXIT}")
+    plan.kl_exits = [Stepwise(plan.loop_counts[-1], threshold=each) for each in request.exit_kl or ()]
+    plan.budgets = [Stepwise(loops, budget) for budget in request.kv_budget or () for loops in plan.loop_counts]
     thresholds = EXIT_THRESHOLDS if request.exit_thresholds is None else request.exit_thresholds
     if not (reason := why_no_exits(model)):
         plan.exits = list(map(Exit, thresholds))
@@ -193,7 +197,8 @@ def _score(
     scorer = Scorer(model.to(ranks.device), request.precision, request.batch_tokens)
     units = [unit for each in plan.tasks for unit in each.work(scorer)]
     units += plan.validation.work(scorer) if plan.validation else []
-    return complete(units, [*plan.loop_counts, *plan.exits], store, ranks), model.changed_code
+    depths = dict.fromkeys([*plan.loop_counts, *plan.exits, *depths_of([*plan.budgets, *plan.kl_exits])])
+    return complete(units, list(depths), store, ranks), model.changed_code
 
 
 def _change_since_first_scored(model: LoopedLM, path: Path) -> str | None:
@@ -226,6 +231,8 @@ def _describe(request: EvalRequest, model: ModelFolder, plan: Plan, precision: s
         "system": request.system,
         "hardest_trained": {each.task.name: hardest_trained(trained_on, each.generator) for each in generated},
         "exit_thresholds": [each.threshold for each in plan.exits],
+        "kv_budgets": list(request.kv_budget or ()),
+        "kl_thresholds": list(request.exit_kl or ()),
         "limit": request.limit,
         "sequences": len(heldout) if heldout else None,
         "headline": request.headline,
@@ -264,8 +271,13 @@ def _write(
     draw_curves(scores, layout.loops, out / CURVES)
     if any(score.kind == "difficulty" for score in scores):
         draw_difficulty(scores, layout.loops, out / DIFFICULTY_CURVES, record["hardest_trained"])
+    writer = SavingsWriter(out, plan.validation, plan.tasks, plan.schema, results, layout, scores)
     if plan.exits:
-        draw_exits(_write_exits(out, plan, results, layout), scores, out / EXIT_CURVES)
+        writer.write_gate(plan.exits)
+    if plan.budgets:
+        writer.write_budgets(plan.budgets, model_cost(model.config, _priced_length(plan, model)))
+    if plan.kl_exits:
+        writer.write_kl_exits(plan.kl_exits, model_cost(model.config, _priced_length(plan, model)))
     if request.checkpoints:
         over_training = _over_training(out, record, scores, fresh)
         write_scores(out, over_training, CHECKPOINT_SCORES)
@@ -282,21 +294,9 @@ def _write(
     return scores
 
 
-def _write_exits(out: Path, plan: Plan, results: Results, layout: Layout) -> list[ExitScore]:
-    scores, tables = [], []
-    for each in plan.exits:
-        scores += plan.validation.score_exit(results, each, layout) if plan.validation else []
-        graded = [asked.grade(results, each) for asked in plan.tasks]
-        taken = [asked.loops_taken(results, each) for asked in plan.tasks]
-        scores += summarize_exit(graded, taken, each.threshold, layout)
-        for task, loops in zip(graded, taken, strict=True):
-            table = task.table(layout.loops, plan.schema).append_column("mean_loops", pa.array(loops))
-            tables.append(table.append_column("threshold", pa.repeat(each.threshold, len(loops))))
-    if tables:
-        with atomic_file(out / EXIT_ITEMS) as temporary:
-            pq.write_table(pa.concat_tables(tables), temporary)
-    write_scores(out, scores, EXIT_SCORES)
-    return scores
+def _priced_length(plan: Plan, model: ModelFolder) -> int:
+    """The length of the sequences for which attention's FLOPs are counted."""
+    return plan.validation.heldout.seq_len if plan.validation else model.config.context_length
 
 
 def _over_training(

@@ -1,6 +1,6 @@
 """Log-probabilities at many loop counts. Only one state is alive at a time, however many counts there are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,12 +8,16 @@ from torch import Tensor
 
 from pipeline.evaluate.queries import Tree, in_batches
 from pipeline.evaluate.work import UNIT_TOKENS, ByDepth
-from pipeline.inference.depths import Depth, Exit, ReadOut, read_outs
-from pipeline.inference.heldout import HeldOut, log_probabilities, sequence_losses
+from pipeline.generate.decoder import Decoder, MaskRows
+from pipeline.inference.batches import MicroBatch
+from pipeline.inference.depths import Depth, ReadOut, Stepwise, counts_loops, read_outs
+from pipeline.inference.heldout import HeldOut, log_probabilities, losses_of
 from pipeline.model import Context, LoopedLM
-from pipeline.runtime.devices import Precision, autocast, chunk_rows, expect_changing_shapes
+from pipeline.model.cost import as_run
+from pipeline.runtime.devices import Precision, autocast, chunk_rows, expect_changing_shapes, resolve_precision
 
 _CPU_BATCH_TOKENS = 1024
+_CPU_CACHE_BYTES = 2**31
 
 
 class Scorer:
@@ -24,18 +28,35 @@ class Scorer:
         self.batch_tokens = batch_tokens or (UNIT_TOKENS if self.device.type == "cuda" else _CPU_BATCH_TOKENS)
         expect_changing_shapes()
 
+    def rows_in_cache(self, depths: Sequence[Depth], length: int) -> int:
+        """The most rows whose cache, which serves all of `depths`, fits in a third of a GPU's memory."""
+        config, device, layout = self.model.config, self.device, as_run(self.model.config)
+        if isinstance(depth := depths[0], Stepwise):
+            blocks = layout.cached_depth(depth.loops, depth.kv_budget)
+        else:
+            counts = [depth for depth in depths if isinstance(depth, int)] or range(1, layout.loops + 1)
+            blocks = layout.executed_depth(max(counts)) + (len(counts) - 1) * layout.coda
+        width = 2 if resolve_precision(self.precision, device) == "bf16" else 4
+        room = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else _CPU_CACHE_BYTES
+        in_a_token = 2 * blocks * config.num_key_value_heads * config.head_dim * width + 16 * config.hidden_size
+        positions = room // in_a_token
+        return max(min(positions, self.chosen_batch_tokens or positions) // length, 1)
+
     @torch.no_grad()
     def sequence_losses(self, heldout: HeldOut, sequences: range, depths: Sequence[Depth]) -> ByDepth:
         """[sequences, 2] at each depth: the mean loss, and the state's mean norm or, at an exit, the mean loops."""
         parts: dict[Depth, list[Tensor]] = {depth: [] for depth in depths}
-        size = max(self.batch_tokens // heldout.seq_len, 1)
-        for start in range(0, len(sequences), size):
-            batch = heldout.batch(sequences[start : start + size], self.device)
-            with autocast(self.precision, self.device):
-                for (depth, _, state, loops), loss in sequence_losses(self.model, batch, depths):
-                    norms = state.norm(dim=-1)
-                    beside = batch.mean_over_tokens(norms) if loops is None else batch.mean_over_targets(loops)
-                    parts[depth].append(torch.stack((loss, beside.double()), dim=1))
+        for together in in_passes(depths):
+            size = max(self.batch_tokens // heldout.seq_len, 1)
+            size = self.rows_in_cache(together, heldout.seq_len) if isinstance(together[0], Stepwise) else size
+            for start in range(0, len(sequences), size):
+                batch = heldout.batch(sequences[start : start + size], self.device)
+                with autocast(self.precision, self.device):
+                    found = self._read_outs(batch.inputs, together, batch.context(), _within_documents(batch))
+                    for depth, hidden, state, loops in found:
+                        norms = state.norm(dim=-1)
+                        beside = batch.mean_over_tokens(norms) if loops is None else batch.mean_over_targets(loops)
+                        parts[depth].append(torch.stack((losses_of(self.model, hidden, batch), beside.double()), dim=1))
         return dict(zip(parts, torch.stack([torch.cat(own) for own in parts.values()]).cpu().numpy(), strict=True))
 
     def logprobs(self, trees: Sequence[Tree], depths: Sequence[Depth], greedy: bool = False) -> ByDepth:
@@ -44,29 +65,55 @@ class Scorer:
         `greedy` adds a column: how many of the query's tokens were not the likeliest. An exit adds a last one: the
         loops that those tokens took.
         """
-        runs = in_batches(trees, self.batch_tokens, padding=self.batch_tokens // 32)
-        parts = [self._score_batch(batch, depths, greedy) for batch in runs]
-        return {depth: np.concatenate([part[depth] for part in parts]) for depth in depths}
+        found: ByDepth = {}
+        for together in in_passes(depths):
+            tokens, padding = self.batch_tokens, self.batch_tokens // 32
+            if isinstance(together[0], Stepwise):  # each pass takes one token a row, so it needs many rows
+                tokens = self.rows_in_cache(together, len(trees[0])) * len(trees[0])
+                padding = min(tokens, sum(map(len, trees))) // 4
+            parts = [self._score_batch(batch, together, greedy) for batch in in_batches(trees, tokens, padding)]
+            found |= {depth: np.concatenate([part[depth] for part in parts]) for depth in together}
+        return found
+
+    def _read_outs(
+        self, input_ids: Tensor, depths: Sequence[Depth], context: Context, mask: MaskRows | None
+    ) -> Iterator[ReadOut]:
+        """`mask` is the context's, a row at a time."""
+        if isinstance(depths[0], Stepwise):
+            yield Decoder.new(self.model, depths[0], *input_ids.shape).walk(input_ids, context.positions, mask)
+        else:
+            yield from read_outs(self.model, input_ids, depths, context)
 
     @torch.no_grad()
     def _score_batch(self, trees: Sequence[Tree], depths: Sequence[Depth], greedy: bool) -> ByDepth:
-        input_ids, context = _rows(trees, self.device)
+        input_ids, context, mask = _rows(trees, self.device, whole_mask=not isinstance(depths[0], Stepwise))
         targets = _Targets(
             trees, input_ids.shape[1], chunk_rows(self.model.config.vocab_size, self.device), self.device
         )
         # Allocate once: small tensors kept between one count's logits and the next's would fragment a CPU's memory.
-        sizes = [1 + greedy + isinstance(depth, Exit) for depth in depths]
+        sizes = [1 + greedy + counts_loops(depth) for depth in depths]
         results = torch.empty(sum(sizes), len(targets), device=self.device)
         places = dict(zip(depths, results.split(sizes), strict=True))
         with autocast(self.precision, self.device):
-            for each in read_outs(self.model, input_ids, depths, context):
+            for each in self._read_outs(input_ids, depths, context, mask):
                 targets.measure(self.model, each, greedy, out=places[each.depth])
         # Copy only now, so that a GPU does not have to synchronise at every loop count.
         measured = zip(depths, results.cpu().split(sizes), strict=True)
         return {depth: targets.sum_by_query(rows.numpy()) for depth, rows in measured}
 
 
-def _rows(trees: Sequence[Tree], device: torch.device) -> tuple[Tensor, Context]:
+def in_passes(depths: Sequence[Depth]) -> list[list[Depth]]:
+    """The depths that one pass can serve together. Each `Stepwise` one needs its own."""
+    together: list[Depth] = [depth for depth in depths if not isinstance(depth, Stepwise)]
+    return [*filter(None, [together]), *([depth] for depth in depths if depth not in together)]
+
+
+def _within_documents(batch: MicroBatch) -> MaskRows | None:
+    documents = batch.documents
+    return None if documents is None else lambda at: documents[:, : at + 1] == documents[:, at, None]
+
+
+def _rows(trees: Sequence[Tree], device: torch.device, whole_mask: bool) -> tuple[Tensor, Context, MaskRows | None]:
     """Token ids, and a context in which each node has its own sequence's position and sees only its ancestors."""
     width = max(map(len, trees))
     columns = np.zeros((3, len(trees), width), dtype=np.int64)
@@ -76,10 +123,10 @@ def _rows(trees: Sequence[Tree], device: torch.device) -> tuple[Tensor, Context]
         columns[:, row, : len(tree)] = tree.tokens, tree.positions, tree.ends
     input_ids, positions, ends = torch.from_numpy(columns).to(device)
     if all(tree.positions[-1] == len(tree) - 1 for tree in trees):
-        return input_ids, Context()  # nothing branches, so the faster causal kernel serves
+        return input_ids, Context(), None  # nothing branches, so the faster causal kernel serves
     nodes = torch.arange(width, device=device)
-    mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends[:, None, None, :])
-    return input_ids, Context(positions=positions, mask=mask)
+    mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends[:, None, None, :]) if whole_mask else None
+    return input_ids, Context(positions=positions, mask=mask), lambda at: at < ends[:, : at + 1]
 
 
 class _Targets:

@@ -20,7 +20,7 @@ from pipeline.evaluate.queries import Encoder, Query, Tree, grow_trees, in_batch
 from pipeline.evaluate.results import Item, Metric, Task, TaskResults
 from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.work import UNIT_TOKENS, ByDepth, WorkUnit
-from pipeline.inference.depths import Depth, Exit
+from pipeline.inference.depths import Depth
 
 if TYPE_CHECKING:  # lm_eval takes seconds to import, and the validation loss does not need it
     from pipeline.evaluate.tasks import HarnessTask
@@ -39,7 +39,7 @@ class TaskRequests(Protocol):
 
     def grade(self, results: Results, depth: Depth) -> TaskResults: ...
 
-    def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
+    def loops_taken(self, results: Results, depth: Depth) -> np.ndarray:
         """Each item's mean loops over the tokens that it scores or generates."""
 
 
@@ -69,7 +69,7 @@ class _Likelihoods:
             return logprobs, np.zeros(self._count, bool)
         return logprobs, self._column(results, depth, 1, unscored=1) == 0
 
-    def loops(self, results: Results, depth: Exit) -> np.ndarray:
+    def loops(self, results: Results, depth: Depth) -> np.ndarray:
         """The loops taken, summed over each request's tokens."""
         return self._column(results, depth, -1, unscored=0)
 
@@ -111,7 +111,7 @@ class _Answers:
         """Each request's text, and whether the model gave NaN or infinity."""
         return [stopping.read(tokens) for stopping, tokens in self._rows(results, depth)]
 
-    def loops_and_tokens(self, results: Results, depth: Exit) -> np.ndarray:
+    def loops_and_tokens(self, results: Results, depth: Depth) -> np.ndarray:
         """The loops taken and the tokens generated, [requests, 2]."""
         return np.reshape(
             [stopping.loops_and_tokens(tokens) for stopping, tokens in self._rows(results, depth)], (-1, 2)
@@ -194,7 +194,7 @@ class HarnessRequests:
             columns["metrics"] = _as_json(grades, len(task.items))
         return TaskResults(task, metrics, columns)
 
-    def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
+    def loops_taken(self, results: Results, depth: Depth) -> np.ndarray:
         counts = np.zeros((len(self._requests), 2))
         counts[~self._generates] = np.c_[self._likelihoods.loops(results, depth), self._likelihoods.tokens]
         counts[self._generates] = self._answers.loops_and_tokens(results, depth)
@@ -232,7 +232,7 @@ class TextRequests:
         columns = {"logprobs": logprobs[:, None].tolist(), "metrics": _as_json(counts, len(sizes))}
         return TaskResults(self.task, metrics, columns | {"non_finite": ~np.isfinite(logprobs)})
 
-    def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
+    def loops_taken(self, results: Results, depth: Depth) -> np.ndarray:
         return self._likelihoods.loops(results, depth) / self._likelihoods.tokens.clip(min=1)
 
 
@@ -261,7 +261,7 @@ class GeneratedRequests:
         columns = {"logprobs": logprobs[:, None].tolist(), "non_finite": ~np.isfinite(logprobs)}
         return TaskResults(self.task, {"acc": Metric.mean((is_solved & np.isfinite(logprobs)).astype(float))}, columns)
 
-    def loops_taken(self, results: Results, depth: Exit) -> np.ndarray:
+    def loops_taken(self, results: Results, depth: Depth) -> np.ndarray:
         return self._likelihoods.loops(results, depth) / self._likelihoods.tokens
 
 

@@ -9,22 +9,29 @@ import pyarrow as pa
 
 from looped_common.files import sha256_json
 from looped_common.intervals import sample_mean
-from pipeline.evaluate.results import at_exit, place
+from pipeline.evaluate.results import place
 from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.work import UNIT_TOKENS, ByDepth, WorkUnit
-from pipeline.inference.depths import Depth, Exit
+from pipeline.inference.depths import Depth, Stepwise, counts_loops
 from pipeline.inference.heldout import HeldOut
 from pipeline.model import Layout
-from pipeline.runtime.scores import SOURCE, VALIDATION, ExitScore, Score
+from pipeline.runtime.scores import SOURCE, VALIDATION, Score
+
+_STEPWISE_UNITS = 16  # a pass over one token of each sequence needs many more sequences to keep a GPU busy
 
 
 class Validation:
     def __init__(self, heldout: HeldOut) -> None:
-        self.heldout, self._spans = heldout, list(_spans(heldout))
+        self.heldout = heldout
+        self._spans = {is_stepwise: list(_spans(heldout, is_stepwise)) for is_stepwise in (False, True)}
 
     def work(self, scorer: Scorer) -> list[WorkUnit]:
         score = partial(scorer.sequence_losses, self.heldout)
-        return [WorkUnit(key, len(span) * self.heldout.seq_len, partial(score, span)) for key, span in self._spans]
+        return [
+            WorkUnit(key, len(span) * self.heldout.seq_len, partial(score, span), is_stepwise)
+            for is_stepwise, spans in self._spans.items()
+            for key, span in spans
+        ]
 
     def tabulate(
         self, results: Mapping[str, ByDepth], loop_counts: Sequence[int], layout: Layout
@@ -44,13 +51,16 @@ class Validation:
             scores += self._scores(loss, loops, layout)
         return pa.concat_tables(tables), scores
 
-    def score_exit(self, results: Mapping[str, ByDepth], depth: Exit, layout: Layout) -> list[ExitScore]:
-        """The tokens' loops are averaged just as their losses are."""
-        scores, costs = (self._scores(values, layout.loops, layout) for values in self._collect(results, depth))
-        return [at_exit(score, depth.threshold, cost.value, layout) for score, cost in zip(scores, costs, strict=True)]
+    def with_loops(
+        self, results: Mapping[str, ByDepth], depth: Depth, loops: int, layout: Layout
+    ) -> list[tuple[Score, float]]:
+        """Each score with its mean loops, of at most `loops`. The tokens' loops are averaged just as their losses."""
+        losses, taken = self._collect(results, depth)
+        costs = self._scores(taken if counts_loops(depth) else np.full(len(losses), loops), loops, layout)
+        return list(zip(self._scores(losses, loops, layout), (cost.value for cost in costs), strict=True))
 
     def _collect(self, results: Mapping[str, ByDepth], depth: Depth) -> np.ndarray:
-        return np.concatenate([results[key][depth] for key, _ in self._spans]).T
+        return np.concatenate([results[key][depth] for key, _ in self._spans[isinstance(depth, Stepwise)]]).T
 
     def _parts(self, losses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each sequence's first-order part in the whole loss, and in its source's. Their spread gives the intervals."""
@@ -78,10 +88,10 @@ class Validation:
             yield score(f"{VALIDATION}/{name}", SOURCE, value, in_source, heldout.source_of == number, is_cut[number])
 
 
-def _spans(heldout: HeldOut) -> Iterator[tuple[str, range]]:
+def _spans(heldout: HeldOut, is_stepwise: bool) -> Iterator[tuple[str, range]]:
     """Each unit of work lies within one source, so that other mixtures of that source reuse it."""
-    step, first = max(UNIT_TOKENS // heldout.seq_len, 1), 0
-    manner = [] if heldout.is_plain else [heldout.mask_documents]
+    step, first = max(UNIT_TOKENS // heldout.seq_len, 1) * (_STEPWISE_UNITS if is_stepwise else 1), 0
+    manner = [*([] if heldout.is_plain else [heldout.mask_documents]), *(["stepwise"] if is_stepwise else [])]
     for source in heldout.sources:
         for start in range(0, source.count, step):
             stop = min(start + step, source.count)

@@ -1,8 +1,9 @@
 """Scoring in units that are shared out among the ranks and stored as they finish."""
 
+import json
 import zipfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_json
 from looped_common.progress import Progress, note
-from pipeline.inference.depths import Depth, Exit
+from pipeline.inference.depths import Depth, Exit, Stepwise
 from pipeline.runtime.devices import Ranks
 
 # The most work that an interruption loses on each rank. A fixed size lets the batch size and rank count change.
@@ -24,6 +25,10 @@ class WorkUnit:
     content: str  # a hash of the tokens read and scored
     tokens: int
     score: Callable[[Sequence[Depth]], ByDepth]
+    is_stepwise: bool | None = None  # whether it is for the `Stepwise` depths or for the others; by default, for all
+
+    def lacks(self, depths: Sequence[Depth], known: ByDepth) -> list[Depth]:
+        return [each for each in depths if each not in known and self.is_stepwise in (None, isinstance(each, Stepwise))]
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,14 @@ class Store:
 
 
 def _name(depth: Depth) -> str:
+    if isinstance(depth, Stepwise):
+        return json.dumps(astuple(depth))
     return f"exit {depth.threshold}" if isinstance(depth, Exit) else str(depth)
 
 
 def _depth(name: str) -> Depth:
+    if name.startswith("["):
+        return Stepwise(*json.loads(name))
     return int(name) if name.isdigit() else Exit(float(name.removeprefix("exit ")))
 
 
@@ -65,7 +74,9 @@ def complete(units: Sequence[WorkUnit], depths: Sequence[Depth], store: Store, r
     Results travel through the process group. The store only saves work, so a file that NFS hides costs only time.
     """
     # Sorting the largest first balances the ranks.
-    ordered = sorted({unit.content: unit for unit in units}.values(), key=lambda unit: -unit.tokens)
+    ordered = sorted(
+        {unit.content: unit for unit in units if unit.lacks(depths, {})}.values(), key=lambda unit: -unit.tokens
+    )
     if len(set(ranks.gather(sha256_json([list(map(_name, depths)), [store.name(unit) for unit in ordered]])))) > 1:
         raise UserError("the ranks differ in their model, data, precision or options; give them all the same")
 
@@ -73,7 +84,7 @@ def complete(units: Sequence[WorkUnit], depths: Sequence[Depth], store: Store, r
         return {content: values for share in ranks.gather(mine) for content, values in share.items()}
 
     results = shared({unit.content: store.read(unit) for unit in ranks.share(ordered)})
-    unfinished = [unit for unit in ordered if not results[unit.content].keys() >= set(depths)]
+    unfinished = [unit for unit in ordered if unit.lacks(depths, results[unit.content])]
     if len(unfinished) < len(ordered) and ranks.is_main:
         note(f"{len(ordered) - len(unfinished)} of {len(ordered)} pieces of work are already in {store.folder}")
 
@@ -82,7 +93,7 @@ def complete(units: Sequence[WorkUnit], depths: Sequence[Depth], store: Store, r
     with Progress(label, sum(unit.tokens for unit in mine), quiet=not (ranks.is_main and mine)) as progress:
         for unit in mine:
             known = results[unit.content]
-            known |= unit.score([depth for depth in depths if depth not in known])
+            known |= unit.score(unit.lacks(depths, known))
             store.write(unit, known)
             progress.advance(unit.tokens)
     return results | shared({unit.content: results[unit.content] for unit in mine})

@@ -1,6 +1,6 @@
 """Computing the next token's logits with a key/value cache, for generation and for an evaluation's answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os.path import commonprefix
@@ -8,27 +8,26 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from pipeline.inference.depths import Depth, Exit, ReadOut, read_outs
+from pipeline.inference.depths import Depth, ReadOut, Stepwise, read_outs
 from pipeline.model import Context, Layout, LoopedLM, Site
-from pipeline.model.block import Head, Linear, RMSNorm
 from pipeline.model.cost import as_run
-from pipeline.model.experts import MixtureOfExperts
 from pipeline.model.state import Part
-from pipeline.runtime.devices import Precision, expect_changing_shapes, forbid_tf32, resolve_precision
 
 Tokens = Sequence[Sequence[int]]  # a row for each prompt
+MaskRows = Callable[[int], Tensor]  # for a column, the columns up to it that it attends to: bool [batch, column + 1]
 
 
 class Cache:
     """Keys and values by site. The core's entries serve every loop count that reaches them; each count has its coda's.
 
     A token's column is its position, so rows need no padding in front, and forgetting tokens costs nothing.
+    With a `budget`, the core's loops take turns in that many slots, and the cache serves one loop count.
     """
 
-    def __init__(self, rows: int, capacity: int) -> None:
-        self._shape = rows, capacity
+    def __init__(self, rows: int, capacity: int, budget: int | None = None) -> None:
+        self._shape, self._budget = (rows, capacity), budget
         self._slots: dict[tuple[str, int, int, int], tuple[Tensor, Tensor]] = {}
         self.aim(slice(0, 0), 0)
 
@@ -41,7 +40,8 @@ class Cache:
         self._columns, self._seen, self._rows = columns, seen, rows
 
     def update(self, site: Site, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        slot = site.part, site.layer, site.loop, site.repeat
+        loop = site.loop % self._budget if self._budget and site.part == "core" else site.loop
+        slot = site.part, site.layer, loop, site.repeat
         if slot not in self._slots:
             # Zeros, because a masked NaN in unwritten memory would still spread.
             shape = (self._shape[0], keys.shape[1], self._shape[1], keys.shape[3])
@@ -58,7 +58,7 @@ class Cache:
         if pairs:
             some, others = map(list, zip(*pairs, strict=True))
             device = next(iter(self._slots.values()))[0].device
-            targets, sources = torch.tensor([some + others, others + some], device=device)
+            targets, sources = torch.tensor([some + others, others + some]).to(device, non_blocking=True)
             for stored in (tensor for slot in self._slots.values() for tensor in slot):
                 stored[targets] = stored[sources]
 
@@ -108,17 +108,40 @@ class Decoder:
 
     def __init__(self, model: LoopedLM, depth: Depth, cache: Cache) -> None:
         self.model, self.depth, self.cache = model, depth, cache
-        self.loops = (depth.loops or model.layout.loops) if isinstance(depth, Exit) else depth
-        self.device = model.lm_head.weight.device
+        self.loops = depth if isinstance(depth, int) else depth.loops or model.layout.loops
+        self.device = model.embed_tokens.weight.device
+
+    @classmethod
+    def new(cls, model: LoopedLM, depth: Depth, rows: int, capacity: int) -> "Decoder":
+        """With a cache of its own."""
+        return cls(model, depth, Cache(rows, capacity, depth.kv_budget if isinstance(depth, Stepwise) else None))
 
     def advance(self, tokens: Tokens, starts: Sequence[int] | None = None) -> tuple[Tensor, list[int]]:
-        """The logits after each row, [batch, vocabulary], and the loops that made them. Prompts need no `starts`."""
+        """The logits after each row, [batch, vocabulary], and the loops that made them, from one pass over it."""
         found = self._read_out(tokens, starts or [0] * len(tokens))
         ends: Any = slice(None), -1
         if len(set(map(len, tokens))) > 1:
             ends = self._upload([range(len(tokens)), [len(row) - 1 for row in tokens]]).unbind()
         logits = self.model.lm_head(found.hidden[ends])
         return logits, [self.loops] * len(tokens) if found.loops is None else found.loops[ends].tolist()
+
+    def step(self, tokens: Tensor, starts: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+        """One new token a row, from the device. Returns the logits and, where tokens differ in them, their loops."""
+        found, logits = self._one_token(tokens[:, None], self._context(starts, 1))
+        logits = self.model.lm_head(found.hidden[:, 0]) if logits is None else logits
+        return logits, None if found.loops is None else found.loops[:, 0]
+
+    def walk(self, input_ids: Tensor, positions: Tensor | None = None, mask: MaskRows | None = None) -> ReadOut:
+        """Feed whole rows as `step` would, a column at a time. They may be trees, or hold several documents."""
+        columns = []
+        for at in range(input_ids.shape[1]):
+            context = self._context([at] * len(input_ids), 1)
+            if positions is not None and mask is not None:
+                places = positions[:, : at + 1]
+                context = replace(context, positions=places[:, at:], places=places, mask=mask(at)[:, None, None])
+            columns.append(self._one_token(input_ids[:, at, None], context)[0][1:])
+        joined: Any = (None if each[0] is None else torch.cat(each, 1) for each in zip(*columns, strict=True))
+        return ReadOut(self.depth, *joined)
 
     def feed(self, tokens: Tokens, starts: Sequence[int]) -> Tensor:
         """The logits after each token, [batch, length, vocabulary]. A row forgets what it held from its start on."""
@@ -140,25 +163,36 @@ class Decoder:
         for rows in (slice(first, first + size) for first in range(0, len(prompts), size)):
             fill([prompt[shared:] for prompt in prompts[rows]], shared, rows)
 
-    def feed_until_settled(
-        self, tokens: Sequence[int], starts: Sequence[int], threshold: float, min_loops: int
-    ) -> tuple[Tensor, list[int]]:
-        """One token a row, looped until KL(p_ℓ ‖ p_{ℓ−1}) < `threshold`. Returns the logits and each row's loops."""
-        cache = ExitingCache(self.cache, self._layout, self.loops)
-        input_ids = self._upload(tokens)[:, None]
-        state = self.model.embed(input_ids, self.loops, replace(self._context(starts, 1), cache=cache))
-        state = self.model.unroll(state, min(min_loops - 1, self.loops))
-        logits = self.model.lm_head(self.model.read_out(state)[:, 0])
-        used = torch.full((len(tokens),), state.loop, device=self.device)
+    def store_stepwise(self, prompts: Tokens) -> None:
+        """Prefill the cache as if each token of the prompts, which come longest first, had been generated."""
+        for at, column in enumerate(self._pad(prompts).T if prompts[0] else ()):
+            rows = sum(len(prompt) > at for prompt in prompts)
+            self._one_token(column[:rows, None], self._context([at] * rows, 1))
+
+    def _one_token(self, input_ids: Tensor, context: Context) -> tuple[ReadOut, Tensor | None]:
+        """The read-out, and the logits if they were needed for it."""
+        if isinstance(self.depth, Stepwise) and self.depth.threshold is not None:
+            return self._until_settled(input_ids, context, self.depth.threshold, self.depth.min_loops)
+        return self._pass(input_ids, context), None
+
+    def _until_settled(
+        self, input_ids: Tensor, context: Context, threshold: float, min_loops: int
+    ) -> tuple[ReadOut, Tensor]:
+        """Loop until KL(p_ℓ ‖ p_{ℓ−1}) < `threshold`."""
+        model, cache = self.model, ExitingCache(self.cache, self._layout, self.loops)
+        state = model.embed(input_ids, self.loops, replace(context, cache=cache))
+        state = model.unroll(state, min(min_loops - 1, self.loops))
+        logits = model.lm_head((hidden := model.read_out(state))[:, 0])
+        used = torch.full((len(input_ids),), state.loop, device=self.device)
         left = torch.zeros_like(used, dtype=torch.bool)
         while state.loop < self.loops and not (cache.left is not None and left.all() and cache.fill(state.loop)):
-            # Rows that have exited go on with the rest, but keep their logits, keys and values.
-            state = self.model.step(state)
+            # Rows that have exited go on with the rest, but keep their read-out, keys and values.
+            state = model.step(state)
             used += ~left
-            previous, logits = logits, self.model.lm_head(self.model.read_out(state)[:, 0])
-            logits = torch.where(left[:, None], previous, logits)
-            cache.left = left = left | (_divergence(logits, previous) < threshold)
-        return logits, used.tolist()
+            hidden = torch.where(left[:, None, None], hidden, model.read_out(state))
+            previous, logits = logits, model.lm_head(hidden[:, 0])
+            cache.left = left = left | (divergence(logits, previous) < threshold)
+        return ReadOut(self.depth, hidden, state.hidden, used[:, None]), logits
 
     @cached_property
     def _layout(self) -> Layout:
@@ -166,7 +200,11 @@ class Decoder:
 
     def _read_out(self, tokens: Tokens, starts: Sequence[int]) -> ReadOut:
         input_ids = self._pad(tokens)
-        (found,) = read_outs(self.model, input_ids, [self.depth], self._context(starts, input_ids.shape[1]))
+        return self._pass(input_ids, self._context(starts, input_ids.shape[1]))
+
+    def _pass(self, input_ids: Tensor, context: Context) -> ReadOut:
+        depth = self.loops if isinstance(self.depth, Stepwise) else self.depth
+        (found,) = read_outs(self.model, input_ids, [depth], context)
         return found
 
     def _pad(self, tokens: Tokens) -> Tensor:
@@ -188,46 +226,12 @@ class Decoder:
         return torch.tensor(numbers).to(self.device, non_blocking=True)  # a plain copy would wait for the GPU
 
 
-def _divergence(logits: Tensor, previous: Tensor) -> Tensor:
+def divergence(logits: Tensor, previous: Tensor) -> Tensor:
     """The KL divergence, clamped at zero against rounding, so that a threshold of zero lets no token exit."""
     terms = F.kl_div(previous.log_softmax(-1), logits.log_softmax(-1), reduction="none", log_target=True)
     return terms.sum(-1).clamp(min=0)
 
 
-def cast_for_decoding(model: LoopedLM, precision: Precision) -> LoopedLM:
-    """Cast `model` in place, so that it computes without autocast what it did under autocast."""
-    expect_changing_shapes()
-    forbid_tf32()
-    is_bf16 = resolve_precision(precision, model.lm_head.weight.device) == "bf16"
-    for name, module in list(model.named_modules()):
-        if not name.startswith(("prelude.", "core.", "coda.", "lm_head")):
-            continue  # the embedding, the adapters and the final norm stay as they are
-        if is_bf16:
-            _round_matrix(module)
-        else:
-            model.set_submodule(name, _without_casts(module))
-    return model
-
-
-def _round_matrix(module: nn.Module) -> None:
-    # A CPU's head multiplies in fp32, so it would widen a rounded matrix again for every token.
-    names = ["weight"] if isinstance(module, Head) and module.weight.is_cuda else []
-    if type(module) in (Linear, MixtureOfExperts):
-        names = [name for name, _ in module.named_parameters(recurse=False)]
-    for name in names:  # new parameters, so that an embedding tied to the head is not rounded with it
-        setattr(module, name, nn.Parameter(module.get_parameter(name).detach().bfloat16()))
-
-
-def _without_casts(module: nn.Module) -> nn.Module:
-    """torch's layer with the same weights. In fp32 our casts do nothing, yet take a tenth of a small model's time."""
-    plain: nn.Module
-    with torch.device("meta"):
-        if type(module) is Linear or type(module) is Head:  # a plugin's subclass may compute something else
-            plain = nn.Linear(module.in_features, module.out_features, bias=False)
-        elif type(module) is RMSNorm and module.weight is not None:
-            plain = nn.RMSNorm(len(module.weight), module.eps)
-        else:
-            return module
-    for name, parameter in module.named_parameters():
-        setattr(plain, name, parameter)
-    return plain
+def steps_between_reads(device: torch.device) -> int:
+    """A GPU would idle while the host read each token, so it decodes several ahead. Some may go unused at the end."""
+    return 8 if device.type == "cuda" else 1

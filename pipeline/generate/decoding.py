@@ -11,9 +11,14 @@ from torch import Tensor
 
 from looped_common.errors import UserError
 from looped_common.settings import Settings
-from pipeline.generate.decoder import Cache, Decoder, bring_forward
-from pipeline.inference.depths import Exit
+from pipeline.generate.decoder import Decoder, bring_forward, steps_between_reads
+from pipeline.inference.depths import Depth, Exit, Stepwise, within_budget
 from pipeline.model import MAX_LOOPS, LoopedLM
+
+NO_EARLY_EXIT = (
+    "early exit is not possible with a time-conditioned model: its gates depend on the total loop count, "
+    "which is fixed before the first loop"
+)
 
 
 class GenerationSettings(Settings):
@@ -32,6 +37,8 @@ class GenerationSettings(Settings):
     exit_min_loops: int = Field(default=2, ge=2)
     exit_gate: float | None = Field(default=None, ge=0, le=1)
 
+    kv_budget: int | None = Field(default=None, ge=1)
+
     draft_loops: int | None = Field(default=None, ge=1)
     draft_tokens: int = Field(default=4, ge=1)
 
@@ -46,13 +53,23 @@ class GenerationSettings(Settings):
             raise ValueError("draft tokens apply to speculative decoding; also set the draft's loops")
         if self.exit_threshold is not None and self.draft_loops is not None:
             raise ValueError("early exit is an approximation and speculative decoding is exact; choose one of them")
+        if self.kv_budget is not None and (self.draft_loops is not None or self.exit_gate is not None):
+            raise ValueError("drafts and the exit gate are exact and a cache budget is not; choose one of them")
         if self.exit_gate is not None and (self.exit_threshold is not None or self.draft_loops is not None):
             raise ValueError("the exit gate cannot be combined with an exit threshold or drafts; choose one of them")
         return self
 
+    def depth(self, loops: int) -> Depth:
+        if self.exit_threshold is not None:
+            return Stepwise(loops, self.kv_budget, self.exit_threshold, self.exit_min_loops)
+        return within_budget(loops, self.kv_budget) if self.exit_gate is None else Exit(self.exit_gate, loops)
 
-def choose(logits: Tensor, settings: GenerationSettings, keys: Sequence[tuple[int, int]]) -> list[int]:
-    """One token for each row of `logits`, given its (seed, number of tokens generated before it).
+
+_NOT_FINITE = -1
+
+
+def choose(logits: Tensor, settings: GenerationSettings, keys: Sequence[tuple[int, int]]) -> Tensor:
+    """One token for each row of `logits`, given its (seed, number of tokens generated before it), or `_NOT_FINITE`.
 
     Sampling takes the argmax under Gumbel noise. A draft and its verifier see the same noise, so accepting a draft
     only where the two agree gives the very tokens that sampling without drafts would.
@@ -63,10 +80,7 @@ def choose(logits: Tensor, settings: GenerationSettings, keys: Sequence[tuple[in
         noise = torch.stack([_gumbel(key, logits.shape[-1], logits.device) for key in keys])
         scores = _truncate(shifted / settings.temperature, settings.top_k, settings.top_p) + noise
     best, tokens = scores.max(-1)
-    chosen = torch.where(best.isfinite(), tokens, -1).tolist()
-    if -1 in chosen:
-        raise UserError("the model's logits are not finite; use fewer loops, if its weights have not diverged")
-    return chosen
+    return tokens.where(best.isfinite(), _NOT_FINITE)
 
 
 def _truncate(scores: Tensor, top_k: int | None, top_p: float) -> Tensor:
@@ -125,9 +139,8 @@ class Decoding:
         self._draft = None
         if settings.draft_loops is not None:
             capacity += min(settings.draft_tokens, max(room))  # a row near its end drafts along with the others
-            self._draft = Decoder(model, settings.draft_loops, Cache(len(prompts), capacity))
-        depth = self.loops if settings.exit_gate is None else Exit(settings.exit_gate, self.loops)
-        self._target = Decoder(model, depth, Cache(len(prompts), capacity))
+            self._draft = Decoder.new(model, settings.draft_loops, len(prompts), capacity)
+        self._target = Decoder.new(model, settings.depth(self.loops), len(prompts), capacity)
         self._caches = [decoder.cache for decoder in (self._target, self._draft) if decoder]
 
     @property
@@ -139,7 +152,8 @@ class Decoding:
         prompts = [row.tokens for row in self._rows]
         if self._draft:
             self._draft.advance(prompts)
-        choices = self._choices(*self._target.advance(prompts))
+        logits, loops = self._target.advance(prompts)
+        choices = [[Choice(*pair)] for pair in zip(self._choose(logits).tolist(), loops, strict=True)]
         while True:
             unfinished = []
             for index, row in enumerate(self._rows):
@@ -157,14 +171,14 @@ class Decoding:
             choices = self._speculate(self._draft) if self._draft else self._advance()
 
     def _advance(self) -> list[list[Choice]]:
-        last, starts = [row.tokens[-1] for row in self._rows], [len(row.tokens) - 1 for row in self._rows]
-        threshold, min_loops = self.settings.exit_threshold, self.settings.exit_min_loops
-        if threshold is not None:
-            return self._choices(*self._target.feed_until_settled(last, starts, threshold, min_loops))
-        return self._choices(*self._target.advance([[token] for token in last], starts))
-
-    def _choices(self, logits: Tensor, loops: list[int]) -> list[list[Choice]]:
-        return [[Choice(token, used)] for token, used in zip(self._choose(logits), loops, strict=True)]
+        """A few steps, each fed from the last on the device."""
+        rows, device, steps = self._rows, self._target.device, []
+        tokens = torch.tensor([row.tokens[-1] for row in rows]).to(device, non_blocking=True)
+        for ahead in range(min(steps_between_reads(device), *(row.allowed - row.generated for row in rows))):
+            logits, loops = self._target.step(tokens.clamp(min=0), [len(row.tokens) - 1 + ahead for row in rows])
+            tokens = self._choose(logits, ahead)
+            steps.append(torch.stack((tokens, torch.full_like(tokens, self.loops) if loops is None else loops), 1))
+        return [[Choice(*pair) for pair in row] for row in torch.stack(steps, 1).tolist()]
 
     def _speculate(self, draft: Decoder) -> list[list[Choice]]:
         """Draft a few tokens, then keep the full model's own choices up to the first that differs from the draft."""
@@ -177,14 +191,14 @@ class Decoding:
                 logits = draft.feed([row.tokens[-2:] for row in self._rows], [start - 1 for start in starts])
             else:
                 logits = draft.feed([run[-1:] for run in runs], [start + ahead for start in starts])
-            for run, token in zip(runs, self._choose(logits[:, -1], ahead), strict=True):
+            for run, token in zip(runs, self._choose(logits[:, -1], ahead).clamp(min=0).tolist(), strict=True):
                 run.append(token)
 
         logits = self._target.feed(runs, starts)
         choices: list[list[Choice]] = [[] for _ in runs]
         agreeing = list(range(len(runs)))
         for ahead in range(count + 1):
-            tokens = self._choose(logits[:, ahead], ahead)
+            tokens = self._choose(logits[:, ahead], ahead).tolist()
             for index in agreeing:
                 accepted = tokens[index] == runs[index][ahead + 1] if ahead < count else None
                 choices[index].append(Choice(tokens[index], self.loops, accepted))
@@ -193,10 +207,12 @@ class Decoding:
                 break
         return choices
 
-    def _choose(self, logits: Tensor, ahead: int = 0) -> list[int]:
+    def _choose(self, logits: Tensor, ahead: int = 0) -> Tensor:
         return choose(logits, self.settings, [(row.seed, row.generated + ahead) for row in self._rows])
 
     def _append(self, row: _Row, token: int) -> Finish | None:
+        if token == _NOT_FINITE:
+            raise UserError("the model's logits are not finite; use fewer loops, if its weights have not diverged")
         row.tokens.append(token)
         row.generated += 1
         if token in self._end_ids:
@@ -208,10 +224,7 @@ class Decoding:
 
 def _check(model: LoopedLM, prompts: Sequence[Sequence[int]], settings: GenerationSettings, loops: int) -> None:
     if settings.exit_threshold is not None and model.is_time_conditioned:
-        raise UserError(
-            "early exit is not possible with a time-conditioned model: its gates depend on the total loop count, "
-            "which is fixed before the first loop; use fewer loops, or speculative decoding"
-        )
+        raise UserError(f"{NO_EARLY_EXIT}; use fewer loops, or speculative decoding")
     if settings.exit_gate is not None and not model.config.has_exit_gate:
         raise UserError(f"model.variant {model.config.variant} has no exit gate, as ouro has; use an exit threshold")
     if settings.draft_loops is not None and settings.draft_loops >= loops:

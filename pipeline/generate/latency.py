@@ -16,7 +16,7 @@ from looped_common.lock import WriterLock
 from looped_common.progress import Progress
 from looped_common.settings import Settings
 from looped_common.tables import write_csv
-from pipeline.generate.decoder import cast_for_decoding
+from pipeline.generate.casting import cast_for_decoding
 from pipeline.generate.decoding import Decoding, GenerationSettings
 from pipeline.generate.text import choose_device
 from pipeline.inference.depths import default_loop_counts
@@ -40,6 +40,7 @@ class LatencyRequest(Settings):
     prompt_tokens: int | None = Field(default=None, ge=1)
     new_tokens: int | None = Field(default=None, ge=2)
     batch: int = Field(default=1, ge=1, le=limits.LATENCY_BATCH)
+    kv_budget: int | None = Field(default=None, ge=1)
     repeats: int = Field(default=3, ge=1)
     device: str | None = None
     precision: Precision = "auto"
@@ -66,6 +67,7 @@ class Latency:
     new_tokens: int
     precision: str
     device: str
+    kv_budget: int | None = None
 
 
 def measure_latency(request: LatencyRequest) -> list[Latency]:
@@ -104,10 +106,10 @@ def _measure(
     prompts = torch.randint(folder.config.vocab_size, (request.batch, prompt_tokens), generator=random).tolist()
     runs: dict[int, list[tuple[float, float, int]]] = {loops: [] for loops in counts}
     with Progress("Loops timed", request.repeats * sum(counts)) as progress:
-        _time(model, prompts, counts[-1], new_tokens)  # warms up the kernels and the allocator
+        _time(model, prompts, counts[-1], new_tokens, request.kv_budget)  # warms up the kernels and the allocator
         # Each repeat visits every count, so that a machine that speeds up or slows down favours none.
         for loops in counts * request.repeats:
-            runs[loops].append(_time(model, prompts, loops, new_tokens))
+            runs[loops].append(_time(model, prompts, loops, new_tokens, request.kv_budget))
             progress.advance(loops)
 
     rows = []
@@ -130,14 +132,17 @@ def _measure(
                 new_tokens=new_tokens,
                 precision=resolve_precision(request.precision, device),
                 device=_describe(device),
+                kv_budget=request.kv_budget,
             )
         )
     return rows, record
 
 
-def _time(model: LoopedLM, prompts: list[list[int]], loops: int, new_tokens: int) -> tuple[float, float, int]:
+def _time(
+    model: LoopedLM, prompts: list[list[int]], loops: int, new_tokens: int, kv_budget: int | None
+) -> tuple[float, float, int]:
     """Milliseconds to the first token and for each later one, and the cache's bytes, in real greedy generation."""
-    decoding = Decoding(model, prompts, GenerationSettings(loops=loops, max_new_tokens=new_tokens))
+    decoding = Decoding(model, prompts, GenerationSettings(loops=loops, max_new_tokens=new_tokens, kv_budget=kv_budget))
     start = perf_counter()
     # A token reaches Python only once the device has computed it, so a GPU needs no further synchronising.
     times = [perf_counter() for step in decoding if step.prompt == 0]

@@ -13,7 +13,7 @@ from tokenizers.decoders import DecodeStream
 from data_prep.rows import Message
 from looped_common.errors import UserError
 from looped_common.settings import validate
-from pipeline.generate.decoder import cast_for_decoding
+from pipeline.generate.casting import cast_for_decoding
 from pipeline.generate.decoding import Decoding, Finish, GenerationSettings
 from pipeline.inference.loading import load_model, open_model, open_vocabulary, refuse_hidden_state, why_no_exits
 from pipeline.runtime.devices import Precision

@@ -1,4 +1,4 @@
-"""How deep a model runs: a number of loops for all tokens, or as many as its exit gate chooses for each."""
+"""How deep a model runs: a number of loops for all tokens, or as many as each token chooses."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,14 +23,34 @@ class Exit:
     loops: int | None = None  # by default K
 
 
-Depth = int | Exit
+@dataclass(frozen=True)
+class Stepwise:
+    """A saving that changes what later tokens attend to. Only a `Decoder` that feeds one token at a time can see it."""
+
+    loops: int  # with a threshold, the most
+    kv_budget: int | None = None  # loop ℓ reads and overwrites the cache's slot ℓ mod this
+    threshold: float | None = None  # a token stops looping once KL(p_ℓ ‖ p_{ℓ−1}) is below it
+    min_loops: int = 2
+
+
+Depth = int | Exit | Stepwise
+
+
+def counts_loops(depth: Depth) -> bool:
+    """Whether tokens differ in their loops, so that results say how many each took."""
+    return isinstance(depth, Exit) or (isinstance(depth, Stepwise) and depth.threshold is not None)
+
+
+def within_budget(loops: int, kv_budget: int | None) -> int | Stepwise:
+    """With a slot for every loop, the model is the plain one."""
+    return loops if kv_budget is None or loops <= kv_budget else Stepwise(loops, kv_budget)
 
 
 class ReadOut(NamedTuple):
     depth: Depth
     hidden: Tensor  # for `lm_head`, [batch, length, width]
     state: Tensor  # after the last loop that ran
-    loops: Tensor | None = None  # under an `Exit`: the loop at which each token exited, [batch, length]
+    loops: Tensor | None = None  # where `counts_loops`: the loop at which each token exited, [batch, length]
 
 
 def default_loop_counts(layout: Layout) -> range:

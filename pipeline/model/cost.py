@@ -69,6 +69,11 @@ class Cost:
         """The FLOPs for one token: two for each multiply-add of every executed product. Training costs 3× this."""
         return _Work(self.prelude, self.loops, self.read_out, []).flops(loops, read_outs)
 
+    def early_exit_flops(self, mean_loops: float) -> float:
+        """An early exit reads the state out after every loop, to compare the last two."""
+        fewer, share = int(mean_loops), mean_loops % 1
+        return (1 - share) * self.forward_flops(fewer, fewer) + share * self.forward_flops(fewer + 1, fewer + 1)
+
 
 def model_cost(config: ModelConfig, seq_len: int) -> Cost:
     return _model_cost(json.dumps(config.as_dict()), seq_len)

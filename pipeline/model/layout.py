@@ -70,6 +70,12 @@ class Layout:
         in_loops = sum(len(self.layers_of(loop)) for loop in range(loops)) if self.passes else self.core * loops
         return self.prelude + in_loops + self.coda
 
+    def cached_depth(self, loops: int, kv_budget: int | None = None) -> int:
+        """The layers of keys and values that a token leaves, if loops share `kv_budget` slots."""
+        passes = ((loop % (kv_budget or loops), list(self.layers_of(loop))) for loop in range(loops))
+        slots = {(slot, layer, layers[:at].count(layer)) for slot, layers in passes for at, layer in enumerate(layers)}
+        return self.prelude + len(slots) + self.coda
+
     def executed_layers(self, loops: int) -> list[int]:
         """The physical layer of each executed block."""
         core = [self.prelude + layer for loop in range(loops) for layer in self.layers_of(loop)]

@@ -7,7 +7,7 @@ from functools import partial
 from looped_common.errors import some_of
 from looped_common.plots import font_warning
 from pipeline.generate.latency import Latency
-from pipeline.report import curves, depth, figures, laws, tables, tuning
+from pipeline.report import curves, depth, figures, laws, savings, tables, tuning
 from pipeline.report.arms import (
     Arm,
     Caveats,
@@ -78,6 +78,7 @@ def _sections(study: StudyFolder, chapter: Chapter, verdicts: int) -> list[Secti
         "Saturation": [laws.saturation_table(arms)],
         "Tuning": _tuning(study, chapter),
         "Cost of depth": _costs(arms),
+        "Cheaper inference": savings.parts(arms),
         "Tasks": _tasks(arms, comparisons),
         "Diagnostics": _diagnostics(arms),
         "Training": _training(arms),

@@ -22,7 +22,13 @@ from pipeline.report.measures import Measure
 from pipeline.runtime.experiment import Experiment
 from pipeline.runtime.results import Result
 from pipeline.runtime.run_folder import RunFolder
-from pipeline.runtime.scores import CheckpointScore, read_checkpoint_scores, read_headline_items
+from pipeline.runtime.scores import (
+    CheckpointScore,
+    StepwiseScore,
+    read_checkpoint_scores,
+    read_headline_items,
+    read_stepwise_scores,
+)
 from pipeline.runtime.study_folder import Member, StudyFolder
 from pipeline.train.config import RunConfig
 from pipeline.train.migrations import cost_of, flops_of_run
@@ -52,6 +58,7 @@ class Evaluation:
     bases: dict[str, Basis]
     items: dict[str, np.ndarray]  # [items, loops] by task, in the report's units; BBH comes as its subtasks
     by_step: list[CheckpointScore]  # the headline scores of its checkpoints, if they were evaluated
+    stepwise: list[StepwiseScore]  # the headline scores under cache budgets and early exits
 
     @property
     def groups(self) -> dict[str, dict[str, float]]:
@@ -79,7 +86,9 @@ class Evaluation:
         items = read_headline_items(folder) if with_items else {}
         # A large study holds millions of right-or-wrong answers, which need no double precision.
         items |= {task: (100 * each).astype(np.float32) for task, each in items.items() if scores[task][0].scale == 100}
-        return cls(record, loops, scores, bases, items, [row for row in read_checkpoint_scores(folder) if row.headline])
+        by_step = [row for row in read_checkpoint_scores(folder) if row.headline]
+        stepwise = [row for row in read_stepwise_scores(folder) if row.headline]
+        return cls(record, loops, scores, bases, items, by_step, stepwise)
 
 
 def mismatch(ours: Basis, theirs: Basis) -> str:
@@ -215,7 +224,8 @@ class Run:
     def _read_latency(self) -> None:
         table = self.member.run.latency / latency.TABLE
         if table.is_file() and self._holds(Result(table.parent, "latency")):
-            self.timings = read_csv(table, latency.Latency, written_by="looped latency")
+            rows = read_csv(table, latency.Latency, written_by="looped latency")
+            self.timings = [row for row in rows if row.kv_budget is None]  # they are set against the plain scores
 
     def _holds(self, result: Result) -> bool:
         status = result.status(of=self.member.run)

@@ -16,6 +16,8 @@ RECORD, SCORES, CURVES = "evaluation.json", "scores.csv", "curves.png"
 ITEMS, SEQUENCES = "items.parquet", "validation.parquet"
 CHECKPOINT_SCORES, CHECKPOINT_CURVES = "checkpoints.csv", "checkpoints.png"
 EXIT_SCORES, EXIT_ITEMS, EXIT_CURVES = "exits.csv", "exits.parquet", "exits.png"
+BUDGET_SCORES, BUDGET_ITEMS, BUDGET_CURVES = "kv_budgets.csv", "kv_budgets.parquet", "kv_budgets.png"
+KL_SCORES, KL_ITEMS, KL_CURVES = "kl_exits.csv", "kl_exits.parquet", "kl_exits.png"
 DIFFICULTY_CURVES = "difficulty.png"
 VALIDATION = "validation"
 SOURCE = "source"  # the kind of a score on one source of a mixture, whose task is validation/NAME
@@ -70,6 +72,20 @@ class ExitScore(Score):
     mean_depth: float  # in executed blocks
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepwiseScore(Score):
+    """A score under a cache budget or an early exit, and its cost. With an exit, `loops` is the most that may run."""
+
+    kv_budget: int | None
+    threshold: float | None
+    mean_loops: float
+    cached_depth: int  # the layers of keys and values that a token leaves
+    flops_per_token: float  # with a read-out for each of an exit's checks
+    # The plain model's score at the same mean loops, and at the same FLOPs, between the two nearest loop counts.
+    plain_at_loops: float | None
+    plain_at_flops: float | None
+
+
 def is_share(metric: str) -> bool:
     """Whether the metric is a fraction of right answers. `score` is a mean of such fractions."""
     return re.fullmatch(r"(acc|exact_match|em|score)([_/].*)?", metric) is not None
@@ -98,6 +114,12 @@ def read_exit_scores(folder: str | Path) -> list[ExitScore]:
     """In rising order of threshold. Empty unless the model has an exit gate."""
     path = Path(folder, EXIT_SCORES)
     return read_csv(path, ExitScore, written_by="looped eval") if path.is_file() else []
+
+
+def read_stepwise_scores(folder: str | Path) -> list[StepwiseScore]:
+    """Those of --kv-budget, and then those of --exit-kl."""
+    paths = filter(Path.is_file, (Path(folder, name) for name in (BUDGET_SCORES, KL_SCORES)))
+    return [score for path in paths for score in read_csv(path, StepwiseScore, written_by="looped eval")]
 
 
 def read_item_scores(folder: str | Path, loops: int, metric: str = "score") -> dict[str, np.ndarray]:

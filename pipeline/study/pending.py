@@ -92,6 +92,7 @@ class PendingWork:
         assert isinstance(like, evaluate.EvalRequest)
         own = {"model": folder.path.absolute(), "out": self.earlier.parent_evaluation}
         changes: Tree = own | {"loops": (folder.config.shape.loops,), "checkpoints": False, "exit_thresholds": ()}
+        changes |= {"kv_budget": None, "exit_kl": None}
         changes["mask_documents"] = config.data.mask_documents if like.mask_documents is None else like.mask_documents
         request = like.model_copy(update=changes)
         request.result.mark(status := request.status())
@@ -276,7 +277,9 @@ def requests_of(study: Study, config: RunConfig) -> list[Request]:
             chosen["task_data"] = Path(config.run.root) / TASK_DATA
         if chosen.get("tasks") in ("none", []):
             chosen |= {"tasks": None, "task_data": None}
-        chosen |= {} if is_looped else {"loops": 1}
+        chosen |= {} if is_looped else {"loops": 1, "kv_budget": None, "exit_kl": None}
+        if chosen.get("exit_kl") is not None and config.skeleton().is_time_conditioned:
+            chosen["exit_kl"] = None  # all arms get the same options, and this one cannot exit early
         chosen |= {"share": _REPORTED_SHARE} if study.is_tuned else {}
         requests.append(_request(evaluate.EvalRequest, "evaluate", chosen, ours(settings, run.evaluation), study))
     if (settings := study.settings.analyze) is not False and is_looped:

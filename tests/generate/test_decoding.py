@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from pytest import approx
 
 from looped_common.errors import UserError
-from pipeline.generate.decoder import Cache, Decoder, cast_for_decoding
+from pipeline.generate.casting import cast_for_decoding
+from pipeline.generate.decoder import Cache, Decoder
 from pipeline.generate.decoding import Decoding, GenerationSettings, choose
+from pipeline.inference.depths import Stepwise
 from pipeline.model import Context
 from tests.tiny import FIELD, RECENT, SCHEMES, random_ids, tiny_model
 
@@ -116,7 +118,7 @@ def test_speculative_sampling_gives_the_same_tokens_as_plain_sampling():
 def test_samples_follow_the_distribution(settings, weights):
     keys = [(seed, place) for seed in range(50) for place in range(60)]
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(len(keys), -1)
-    drawn = choose(logits, GenerationSettings(**settings), keys)
+    drawn = choose(logits, GenerationSettings(**settings), keys).tolist()
     assert set(drawn) == {token for token, weight in enumerate(weights) if weight}
     assert [drawn.count(token) / len(keys) for token in range(4)] == approx(
         [w / sum(weights) for w in weights], abs=0.03
@@ -164,11 +166,14 @@ def logits_with_exits(model, ids, exits):
 
 def test_early_exit_matches_its_definition_written_out():
     model, loops, threshold, used = lively("history-channel"), 8, 0.004, set()
-    decoder, ids = Decoder(model, loops, Cache(len(PROMPTS), 12)), [list(prompt) for prompt in PROMPTS]
+    decoder, ids = (
+        Decoder.new(model, Stepwise(loops, threshold=threshold), len(PROMPTS), 12),
+        [list(prompt) for prompt in PROMPTS],
+    )
     decoder.advance(PROMPTS)
     exits = [[loops] * len(prompt) for prompt in PROMPTS]
     for new in random_ids(batch=4, length=3).tolist():
-        logits, counts = decoder.feed_until_settled(new, [len(row) for row in ids], threshold, 2)
+        logits, counts = decoder.step(torch.tensor(new), [len(row) for row in ids])
         for row, token in enumerate(new):
             ids[row].append(token)
             previous = logits_with_exits(model, ids[row], [*exits[row], 1])
@@ -180,7 +185,7 @@ def test_early_exit_matches_its_definition_written_out():
             exits[row].append(count)
             assert counts[row] == count
             assert_close(logits[row], expected)
-        used.add(tuple(counts))
+        used.add(tuple(counts.tolist()))
     assert any(len(set(counts)) > 1 and max(counts) < loops for counts in used), "rows should leave at different loops"
 
 

@@ -166,6 +166,6 @@ def write_latency(run, layout, device="a CPU", pace=1.0):
     for loops in range(1, 3 * layout.loops + 1 if layout.loops > 1 else 2):
         depth = layout.executed_depth(loops)
         prefill, decode = pace * (9 + 4 * depth), pace * (1 + depth / 2)
-        lines.append(f"{loops},{depth},{prefill},{decode},{1000 / decode},64,1,1,1,1,1,512,32,fp32,{device}")
+        lines.append(f"{loops},{depth},{prefill},{decode},{1000 / decode},64,1,1,1,1,1,512,32,fp32,{device},")
     write_json(run.latency / "latency.json", made_from(run))
     (run.latency / latency.TABLE).write_text("\n".join(lines) + "\n")

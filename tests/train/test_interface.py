@@ -6,9 +6,10 @@ import torch
 from looped_common.errors import UserError
 from pipeline.analyze.measure import CleanPass
 from pipeline.evaluate import EvalRequest, evaluate
-from pipeline.generate.decoder import Cache, Decoder
+from pipeline.generate.decoder import Decoder
 from pipeline.generate.decoding import Decoding, GenerationSettings
 from pipeline.inference.batches import MicroBatch
+from pipeline.inference.depths import Stepwise
 from pipeline.model import Context
 from pipeline.model.cost import Cost, as_run, forward_flops_per_token
 from pipeline.model.registry import load_plugin, plugin_modules
@@ -147,11 +148,9 @@ def test_speculation_and_an_export_with_its_cache_give_plain_decodings_tokens(un
 @torch.no_grad()
 def test_a_token_that_exits_early_gets_the_same_whatever_its_batch(uneven):
     def decode(rows, threshold):
-        decoder = Decoder(uneven, 6, Cache(len(rows), 12))
+        decoder = Decoder.new(uneven, Stepwise(6, None, threshold, 1), len(rows), 12)
         decoder.advance([row[:4] for row in rows])
-        return [
-            decoder.feed_until_settled([row[at] for row in rows], [at] * len(rows), threshold, 1) for at in range(4, 12)
-        ]
+        return [decoder.step(torch.tensor([row[at] for row in rows]), [at] * len(rows)) for at in range(4, 12)]
 
     rows, seen = random_ids(4).tolist(), set()
     for threshold in (0.02, 0.1, 1e9):
@@ -159,7 +158,7 @@ def test_a_token_that_exits_early_gets_the_same_whatever_its_batch(uneven):
         for number, row in enumerate(rows):
             for (logits, loops), (alone, own) in zip(together, decode([row], threshold), strict=True):
                 torch.testing.assert_close(logits[number], alone[0], atol=1e-5, rtol=0)
-                assert [loops[number]] == own
+                assert loops[number] == own
                 seen.add(own[0])
     assert 1 in seen and len(seen) > 2
 

@@ -1,96 +1,192 @@
-"""One look for every picture. Figures are made without pyplot, so no display or global state is involved."""
+"""What a figure shows, as plain data. `charts` draws it, for the report's page and for a PNG or a PDF alike."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
-from typing import Any
-
-from matplotlib import font_manager
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.text import Text
-
-from looped_common.files import atomic_file
-from looped_common.progress import warn
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MARKERS = "osD^v"
-_FONT = "DejaVu Sans"
-DPI = 150
-HORIZON: dict[str, Any] = {"color": "0.35", "linestyle": "--", "linewidth": 0.9}
+COLOURS = BLUE, ORANGE, *_ = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+GREY = "#595959"
+# SVG paths within ±1, so that a chart and the page's legend can both draw them.
+SHAPES = {
+    "circle": "M1,0A1,1 0 1,1 -1,0A1,1 0 1,1 1,0Z",
+    "square": "M-.9,-.9H.9V.9H-.9Z",
+    "diamond": "M0,-1.2L1.2,0L0,1.2L-1.2,0Z",
+    "up": "M0,-1.2L1.1,.9H-1.1Z",
+    "down": "M0,1.2L1.1,-.9H-1.1Z",
+    "star": "M0,-1L.24,-.32L.95,-.31L.38,.12L.59,.81L0,.4L-.59,.81L-.38,.12L-.95,-.31L-.24,-.32Z",
+    "tick": "M0,-1V1",
+    "cross": "M-1,-1L1,1M-1,1L1,-1",
+}
+DASHED, DOTTED, DASH_DOTTED = (5, 3), (1.5, 2.5), (7, 2.5, 1.5, 2.5)
+
+Facts = Mapping[str, Any]  # what a mark stands for. They are its tooltip, and its row in the figure's numbers
 
 
-def new_figure(columns: int = 1, rows: int = 1, size: tuple[float, float] = (5.6, 3.8)) -> tuple[Figure, list[Axes]]:
-    """A grid of panels, each `size` inches."""
-    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
-    panels = list(figure.subplots(rows, columns, squeeze=False).flat)
-    for panel in panels:
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.grid(alpha=0.25, linewidth=0.6)
-    return figure, panels
+@dataclass(frozen=True)
+class Style:
+    label: str = ""  # in the legend
+    colour: str = GREY
+    shape: str | None = None  # of each point
+    size: float = 6  # pixels across a point
+    is_hollow: bool = False
+    dash: tuple[float, ...] = ()
+    width: float = 1.7  # of the line; 0 for none
+    fill: float = 0  # the opacity of an area
+    series: str = ""  # a click on this name in a legend picks out all its marks, in every figure
+    is_key: bool = False  # the label names a kind of mark, which many series may have
+    keeps_colour: bool = False  # in the legend, where such a key is otherwise grey
+
+    def key(self, label: str, **changes: Any) -> "Style":
+        """Another kind of mark of the same series."""
+        return Style(label, self.colour, series=self.series, is_key=True, **changes)
 
 
-def line_style(index: int) -> dict[str, object]:
-    """Keyword arguments for the `index`th line, from 35 distinct styles."""
-    colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
-    return {"color": colour, "marker": marker, "markersize": 3.5, "linewidth": 1.5}
+def series_style(index: int, name: str) -> Style:
+    """Dashes tell series apart once the colours repeat."""
+    dash = ((), DASHED, DOTTED, DASH_DOTTED)[index // len(COLOURS) % 4]
+    return Style(name, COLOURS[index % len(COLOURS)], [*SHAPES][index % 5], dash=dash, series=name)
 
 
-def as_text(name: str) -> str:
-    """A user's name for something, escaped so that matplotlib neither reads maths in it nor hides it for a `_`."""
-    return ("\N{ZERO WIDTH SPACE}" if name.startswith("_") else "") + name.replace("$", r"\$")
+class Point(NamedTuple):
+    x: float
+    y: float
+    facts: Facts | None = None
+    low: float | None = None  # of a band around the line
+    high: float | None = None
 
 
-def mark_horizon(panel: Axes, x: float, label: str = "K") -> None:
-    """Draw the training horizon and shade the extrapolation beyond it. Call it after plotting."""
-    left, right = panel.get_xlim()
-    panel.axvline(x, **HORIZON)
-    panel.axvspan(x, max(right, x), color="0.5", alpha=0.08, linewidth=0)
-    panel.annotate(label, (x, 1), xycoords=("data", "axes fraction"), ha="center", va="bottom", color="0.35", size=8)
-    panel.set_xlim(left, max(right, x))
+class Cell(NamedTuple):
+    across: tuple[float, float]
+    up: tuple[float, float]
+    value: float | None
+    facts: Facts
+    lines: Sequence[str] = ()  # written in it
 
 
-def save_figure(figure: Figure, path: Path) -> None:
-    for text in figure.findobj(Text):
-        if not text.get_text().isascii():
-            fonts = (_font_with(char) for char in text.get_text() if char.isprintable())
-            text.set_fontfamily(list(dict.fromkeys([_FONT, *filter(None, fonts)])))
-            if caution := font_warning(text.get_text()):
-                _warn_once(caution)
-    with atomic_file(path) as temporary, quiet_about_glyphs():
-        figure.savefig(temporary, format=path.suffix[1:], dpi=DPI)
+@dataclass(frozen=True)
+class Colours:
+    title: str
+    low: float
+    high: float
+    scheme: Literal["viridis", "blues"] = "viridis"
+    is_log: bool = False
+    low_is_bright: bool = False
+
+    def is_dark(self, value: float | None) -> bool:
+        if value is None or not math.isfinite(value):
+            return False
+        low, high, at = (
+            math.log(max(each, self.low)) if self.is_log else each for each in (self.low, self.high, value)
+        )
+        share = (at - low) / (high - low or 1)
+        return share > 0.55 if self.scheme == "blues" else abs(self.low_is_bright - min(share, 1)) < 0.6
 
 
-@contextmanager
-def quiet_about_glyphs() -> Iterator[None]:
-    """Silence matplotlib's repeated warnings of missing characters. `font_warning` says the same once."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
-        yield
+@dataclass
+class Axis:
+    title: str = ""
+    domain: tuple[float, float] | None = None  # by default, that of the marks
+    is_log: bool = False
+    is_integer: bool = False
+    is_reversed: bool = False
+    ticks: Mapping[float, str] | None = None
+    format: str | None = None  # as in d3, such as ~s for 1.5M
 
 
-def font_warning(text: str) -> str:
-    """A warning of the characters that no font has. Empty if figures can show all of `text`."""
-    if not (missing := "".join(dict.fromkeys(char for char in text if char.isprintable() and not _font_with(char)))):
-        return ""
-    return f"No font here has '{missing}', so figures show boxes instead; install one, such as fonts-noto-cjk."
+# From the back to the front. A spot is unseen, and only answers the pointer.
+Kind = Literal["area", "band", "cell", "across", "upright", "segment", "line", "point", "spot", "text"]
 
 
-@cache
-def _font_with(char: str) -> str | None:
-    """The usual font if it has this character, and else any installed one that does."""
-    if font_manager.get_font(font_manager.findfont(_FONT)).get_char_index(ord(char)):
-        return _FONT
-    # matplotlib's own list is cached, and misses a font that was installed later.
-    for path in sorted(font_manager.findSystemFonts(), key=lambda path: ("Regular" not in path, path)):
-        with suppress(OSError, RuntimeError):  # matplotlib cannot read every kind of font, such as bitmap emoji
-            if (font := font_manager.get_font(path)).get_char_index(ord(char)):
-                _register(path)
-                return font.family_name
-    return None
+class Mark(NamedTuple):
+    kind: Kind
+    style: Style
+    place: dict[str, Any]  # x, y, x2, y2, and what else its kind needs
+    facts: Facts | None = None
 
 
-_register, _warn_once = cache(font_manager.fontManager.addfont), cache(warn)
+@dataclass
+class Panel:
+    x: Axis
+    y: Axis
+    title: str = ""
+    size: tuple[int, int] = (330, 240)  # in pixels, within the axes. The page fits the width to the window
+    colours: Colours | None = None
+    marks: list[Mark] = field(default_factory=list)
+
+    def line(self, style: Style, points: Iterable[Point], band: str = "") -> None:
+        """`band` is the legend's name for what lies between each point's `low` and `high`."""
+        points, trace = list(points), len(self.marks)
+        tint = style.key(band, width=0, fill=0.17)
+        for x, y, facts, low, high in points:
+            if low is not None and high is not None and len(points) > 1:
+                self.marks.append(Mark("band", tint, {"x": x, "y": low, "y2": high, "trace": trace}))
+            elif low is not None and high is not None:
+                self.segment(style.key(band, width=6, fill=0.3), (x, x), (low, high))
+            if style.width:
+                self.marks.append(Mark("line", style, {"x": x, "y": y, "trace": trace}))
+            if facts or style.shape:
+                self.marks.append(Mark("point" if style.shape else "spot", style, {"x": x, "y": y}, facts))
+
+    def segment(self, style: Style, x: tuple[float, float], y: tuple[float, float]) -> None:
+        self.marks.append(Mark("segment", style, {"x": x[0], "x2": x[1], "y": y[0], "y2": y[1]}))
+
+    def level(self, style: Style, y: float, facts: Facts | None = None) -> None:
+        self.marks.append(Mark("across", style, {"y": y}, facts))
+
+    def upright(self, style: Style, x: float) -> None:
+        self.marks.append(Mark("upright", style, {"x": x}))
+
+    def horizon(self, x: float, label: str = "K, as trained", beyond: str = "beyond K") -> None:
+        """The training horizon, and a shade over the extrapolation beyond it."""
+        self.upright(Style(label, dash=DASHED, width=1), x)
+        self.marks.append(Mark("area", Style(beyond, width=0, fill=0.07), {"x": x}))
+
+    def text(self, x: float, y: float, text: str, colour: str = "black", below: float = 0, size: int = 10) -> None:
+        self.marks.append(Mark("text", Style(colour=colour, size=size), {"x": x, "y": y, "text": text, "dy": below}))
+
+    def cells(self, cells: Iterable[Cell], colours: Colours) -> None:
+        self.colours = colours
+        for across, up, value, facts, lines in cells:
+            place = {"x": across[0], "x2": across[1], "y": up[0], "y2": up[1], "value": value}
+            self.marks.append(Mark("cell", Style(series=facts.get("arm", "")), place, facts))
+            for row, line in enumerate(lines):
+                colour, below = "white" if colours.is_dark(value) else "black", 11.5 * (row - (len(lines) - 1) / 2)
+                self.text(sum(across) / 2, sum(up) / 2, line, colour, below, 9 if row else 10)
+
+    def take_log_if_spread(self, ratio: float) -> None:
+        """Make the upright axis logarithmic if its largest value is over `ratio` times its least."""
+        values = [y for mark in self.marks if (y := mark.place.get("y")) is not None and math.isfinite(y)]
+        self.y.is_log = 0 < ratio * min(values, default=0) < max(values, default=0)
+
+
+def around(centre: float) -> tuple[float, float]:
+    return centre - 0.5, centre + 0.5
+
+
+@dataclass
+class Figure:
+    panels: list[Panel]
+    across: int = 2
+    title: str = ""
+    notes: list[str] = field(default_factory=list)  # they go inside it, as it may be shared alone
+
+    @property
+    def legend(self) -> list[Style]:
+        """The series, and then a key to the other marks. A key that several series share is grey."""
+        styles = [mark.style for panel in self.panels for mark in panel.marks if mark.style.label]
+        named = {each.label: each for each in styles if each.series and not each.is_key}
+        keys = {each.label: each for each in styles if each.label not in named}
+        plain = [
+            replace(s, colour=GREY if s.series and not s.keeps_colour else s.colour, series="") for s in keys.values()
+        ]
+        return [*named.values(), *plain]
+
+    @property
+    def numbers(self) -> list[dict[str, Any]]:
+        """A row for each mark, all with the same columns."""
+        marks = (mark for panel in self.panels for mark in panel.marks)
+        rows = list({repr(mark.facts): mark.facts for mark in marks if mark.facts}.values())
+        columns = dict.fromkeys(key for row in rows for key in row)
+        return [{key: row.get(key) for key in columns} for row in rows]

@@ -1,5 +1,6 @@
 """Progress on standard error: a live bar on a terminal, plain lines in a log."""
 
+import os
 import sys
 import time
 from functools import cache
@@ -7,6 +8,8 @@ from typing import Self
 
 from rich import progress as bars
 from rich.console import Console
+
+INTERVAL = "LOOPED_PROGRESS_SECONDS"  # set by a command that draws another process's progress
 
 
 def note(message: str) -> None:
@@ -46,6 +49,7 @@ class Progress:
     """Counts from `start` to `total` and estimates the time left. Use it in a `with` block."""
 
     def __init__(self, label: str, total: int, *, start: int = 0, quiet: bool = False, interval: float = 10) -> None:
+        interval = min(interval, float(os.environ.get(INTERVAL, interval)))
         self._label, self._total, self._start, self._quiet, self._interval = label, total, start, quiet, interval
         self.done = start
         self._began = time.monotonic()

@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from pipeline.generate.text import TextGenerator
     from pipeline.inference.loading import load_model
     from pipeline.model import LoopedLM, ModelConfig
+    from pipeline.study.api import run_study
 
-__all__ = ["LoopedLM", "ModelConfig", "TextGenerator", "load_model"]
+__all__ = ["LoopedLM", "ModelConfig", "TextGenerator", "load_model", "run_study"]
 
 # Imported on first use, so that the command line starts without torch.
 _LAZY_MODULES = {
@@ -19,6 +20,7 @@ _LAZY_MODULES = {
     "ModelConfig": "pipeline.model",
     "load_model": "pipeline.inference.loading",
     "TextGenerator": "pipeline.generate.text",
+    "run_study": "pipeline.study.api",
 }
 
 

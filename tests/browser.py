@@ -18,7 +18,7 @@ class Tab:
 
 
 @contextmanager
-def open_tab(url, width=1280, height=900):
+def open_tab(url, width=1280, height=900, **device):
     """A tab that has loaded `url`. Skips the test where there is no Chromium on PATH or no Playwright."""
     executable = shutil.which("chromium") or shutil.which("chromium-browser")
     if executable is None:
@@ -26,7 +26,7 @@ def open_tab(url, width=1280, height=900):
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=executable)
         try:
-            tab = Tab(browser.new_page(viewport={"width": width, "height": height}))
+            tab = Tab(browser.new_page(viewport={"width": width, "height": height}, **device))
             tab.page.on("console", lambda message: message.type == "error" and tab.errors.append(message.text))
             tab.page.on("pageerror", lambda error: tab.errors.append(str(error)))
             tab.page.on("request", lambda request: tab.requests.append(request.url))

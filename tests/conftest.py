@@ -1,4 +1,6 @@
 import os
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,10 +25,26 @@ def real_data():
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Drawing takes most of a tiny evaluation's, analysis's or report's time."""
-    for name in ("curves", "difficulty", "checkpoints"):
-        monkeypatch.setattr(f"pipeline.evaluate.run.draw_{name}", lambda *_: None)
+    monkeypatch.setattr("pipeline.evaluate.figures.save_figure", lambda _, path: path.touch())
     monkeypatch.setattr("pipeline.analyze.run.draw", lambda analyses: {})
-    monkeypatch.setattr("pipeline.study.report._save_pictures", lambda *_: [])
+    monkeypatch.setattr("pipeline.study.report._save_pictures", lambda *_: {})
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Studies do their runs here, where a test can stand in for a stage. Nothing is mirrored."""
+    from pipeline.execute.launch import Placement
+    from pipeline.study.stages import run_here, try_stage
+    from pipeline.study.workers import Workers
+
+    def run(workers, runs):
+        for each in runs:
+            try_stage(each, partial(run_here, each, Placement(workers.sharing.nproc)))
+            yield each
+
+    monkeypatch.setattr(Workers, "run", run)
+    monkeypatch.setattr(Workers, "_start", lambda *_: None)
+    monkeypatch.setattr("pipeline.study.running.mirroring_study", nullcontext)
 
 
 def missing_tool(reason):

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save
 
+from looped_common.charts import save_figure
 from looped_common.errors import UserError
 from looped_common.files import atomic_file
 from looped_common.lock import WriterLock
-from looped_common.plots import save_figure
 from looped_common.progress import note, warn
 from looped_common.tables import show, terminal_table, write_csv
 from pipeline.analyze.analysis import (
@@ -182,11 +182,12 @@ def _write(analysis: Analysis, out: Path) -> None:
 def _write_figures(analyses: Mapping[str, Analysis], out: Path) -> list[str]:
     figures, written = draw(analyses), []
     for name in FIGURES:
-        for path in (out / f"{name}.png", out / f"{name}.pdf"):
-            if name in figures:
-                save_figure(figures[name], path)
-                written.append(path.name)
-            else:
+        paths = [out / f"{name}.png", out / f"{name}.pdf"]
+        if name in figures:
+            save_figure(figures[name], *paths)
+            written += [path.name for path in paths]
+        else:
+            for path in paths:
                 path.unlink(missing_ok=True)  # from an earlier run with more loops
     return written
 

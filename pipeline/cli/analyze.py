@@ -102,7 +102,7 @@ def lens(
     allow_changed_code: AllowChangedCode = False,
 ) -> None:
     """Show the prediction at each position after each loop."""
-    from looped_common.plots import save_figure
+    from looped_common.charts import save_figure
     from looped_common.tables import show
     from pipeline.analyze.lens import PICTURE, TABLE, LensRequest, look
     from pipeline.analyze.lens_views import draw_lens, lens_table

@@ -104,6 +104,11 @@ def _show_study(study: "Plan") -> None:
     first = study["arms"][0]
     trials = f" ({study['trials']} of them trials for tuning)" if study["trials"] else ""
     print(f"{study['runs']} runs{trials}, {study['gpu_hours']:,.1f} GPU-hours {_assumed(first)}.")
+    if more := study["most_extra_trials"]:
+        print(
+            f"Where a best value lies at the edge, that list is extended by at most {study['extend_tuning']} values: "
+            f"up to {more} more trials, and {study['most_extra_gpu_hours']:,.1f} more GPU-hours."
+        )
     print(f"Memory is for each of {first['gpus']} GPUs. `looped plan ARM` gives a built-in arm in full.")
 
 

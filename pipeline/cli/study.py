@@ -10,7 +10,7 @@ import typer
 
 from looped_common.errors import UserError
 from looped_common.tables import one_line, show
-from pipeline.cli.shared import Cluster, DryRun, Nproc, Overrides, submission_for
+from pipeline.cli.shared import Cluster, DryRun, Overrides, submission_for
 
 if TYPE_CHECKING:
     from pipeline.runtime.study_folder import StudyFolder
@@ -40,13 +40,15 @@ def demo(
 def study(
     name: Annotated[str, typer.Argument(metavar="STUDY", help="A study file, or a built-in one such as history.")],
     overrides: Overrides = None,
-    nproc: Nproc = None,
+    jobs: Annotated[int | None, typer.Option(help="Runs at once. Default: what fits, and ends soonest.")] = None,
+    nproc: Annotated[
+        int | None, typer.Option(help="Ranks of each run. Default: its share of the GPUs, or one.")
+    ] = None,
     cluster: Cluster = None,
     dry_run: DryRun = False,
 ) -> None:
     """Take every arm and seed through data, training, evaluation, analysis and the report. Skips what is done."""
     from looped_common.settings import parse_overrides
-    from pipeline.execute.launch import Placement
     from pipeline.study.arms import load_study, make_imports
     from pipeline.study.running import run_study, submit_study
 
@@ -54,10 +56,10 @@ def study(
     if not dry_run:
         make_imports(name, changes)
     found = load_study(name, changes)
-    if submission := submission_for(cluster, dry_run, found.root, nproc=nproc):
+    if submission := submission_for(cluster, dry_run, found.root, nproc=nproc, jobs=jobs):
         _refuse_failures(submit_study(found, submission))
     else:
-        _conclude(run_study(found, Placement.from_options(nproc, None)))
+        _conclude(run_study(found, jobs, nproc))
 
 
 @app.command("after-trials", hidden=True)
@@ -76,31 +78,33 @@ def report(
 ) -> None:
     """Write the report of a study that has been started, from whatever results it has so far."""
     from pipeline.runtime.finder import find_studies
+    from pipeline.study.report import write_report
+    from pipeline.tracking import try_sync
 
     found = find_studies(Path(which).expanduser())
     found = found or [each for each in find_studies(Path("runs")) if each.name in (which, Path(which).stem)]
     if not found:
         raise UserError(f"{which}: holds no study, and none in runs/ has that name; start one with `looped study`")
     for folder in found:
-        _write_report(folder)
+        write_report(folder)
+        try_sync(folder.path)
+        _summarize(folder)
 
 
 def _conclude(folder: "StudyFolder") -> None:
-    _write_report(folder)
+    _summarize(folder)
     _refuse_failures(folder)
 
 
-def _write_report(folder: "StudyFolder") -> None:
-    from pipeline.study.report import read_answers, summary_table, write_report
-    from pipeline.tracking import try_sync, ui_command
+def _summarize(folder: "StudyFolder") -> None:
+    from pipeline.study.report import PAGE, read_answers, summary_table
+    from pipeline.tracking import ui_command
 
-    page = write_report(folder)
-    try_sync(folder.path)
     show(summary_table(folder))
     plots = [*folder.report.glob("*_depth.png"), *folder.report.glob("validation_loss.png")]
     if plots:
         print(f"Plot:   {plots[0]}")
-    print(f"Report: {page}\nMLflow: {_as_started(ui_command(folder.path))}")
+    print(f"Report: {folder.report / PAGE}\nMLflow: {_as_started(ui_command(folder.path))}")
     for answer in read_answers(folder):
         show(one_line(answer))
 

@@ -6,16 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from matplotlib.colors import SymLogNorm
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from data_prep import Vocabulary
+from looped_common.charts import save_figure
 from looped_common.errors import UserError
 from looped_common.files import read_json
 from looped_common.intervals import t_interval
-from looped_common.plots import new_figure, save_figure
+from looped_common.plots import ORANGE, Axis, Cell, Colours, Figure, Panel, Point, Style, around
 from looped_common.progress import Progress
 from looped_common.tables import write_csv
 from pipeline.convert.architectures import read_config
@@ -35,7 +33,7 @@ from pipeline.runtime.results import make_output_folder
 from pipeline.runtime.run_folder import run_of
 
 TABLE, MAP = "spans.csv", "spans.png"
-_NEGLIGIBLE = 0.01  # nats; the map's colours are linear below it
+_NEGLIGIBLE = 0.01  # nats; the map has one colour for anything less
 
 
 @dataclass(frozen=True)
@@ -126,21 +124,12 @@ def cheapest_of_each_length(ranked: Sequence[Span]) -> list[Span]:
 
 def _draw_map(ranked: Sequence[Span], title: str) -> Figure:
     depth, longest = max(span.last for span in ranked) + 1, max(span.layers for span in ranked)
-    grid = np.full((longest, depth), np.nan)
-    for span in ranked:
-        grid[span.layers - 1, span.first] = span.increase
-    figure, (panel,) = new_figure(size=(max(7, min(2 + 0.24 * depth, 14)), 1.7 + min(0.26 * longest, 7)))
-    finite = grid[np.isfinite(grid)]
-    scale = SymLogNorm(_NEGLIGIBLE, vmin=finite.min(initial=np.inf), vmax=finite.max(initial=_NEGLIGIBLE))
-    image = panel.pcolormesh(range(depth), range(1, longest + 1), grid, norm=scale, cmap="viridis_r", shading="nearest")
-    best = cheapest_of_each_length(ranked)
-    marks = [span.first for span in best], [span.layers for span in best]
-    panel.plot(*marks, "o", color="white", markeredgecolor="black", label="the cheapest of its length")
-    panel.set(xlabel="The span's first layer, counted from 0", ylabel="Layers in the span")
-    for axis in (panel.xaxis, panel.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    panel.set_title(title, size=10)
-    panel.grid(False)
-    figure.legend(loc="outside lower right", frameon=False, fontsize=9)
-    figure.colorbar(image, ax=panel, label="Increase in loss (nats)", format="%g", pad=0.02)
-    return figure
+    x = Axis("The span's first layer, counted from 0", (-0.5, depth - 0.5), is_integer=True)
+    y = Axis("Layers in the span", (0.5, longest + 0.5), is_integer=True)
+    panel = Panel(x, y, title, (min(max(18 * depth, 420), 1100), min(max(22 * longest, 150), 600)))
+    worst = max([10 * _NEGLIGIBLE, *(span.increase for span in ranked if np.isfinite(span.increase))])
+    cells = (Cell(around(s.first), around(s.layers), max(s.increase, _NEGLIGIBLE), asdict(s)) for s in ranked)
+    panel.cells(cells, Colours("Increase in loss (nats)", _NEGLIGIBLE, worst, is_log=True, low_is_bright=True))
+    best = [Point(span.first, span.layers) for span in cheapest_of_each_length(ranked)]
+    panel.line(Style("the cheapest of its length", ORANGE, "circle", 9, width=0), best)
+    return Figure([panel])

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
@@ -21,6 +21,7 @@ from looped_common.processes import die_with_parent
 from looped_common.progress import note, warn
 from looped_common.settings import LAUNCH
 from looped_common.yaml_files import dump_yaml
+from pipeline.execute.forked import ForkedRanks
 from pipeline.execute.slurm import first_node_address
 from pipeline.runtime.devices import free_port, one_node_environment, process_count
 from pipeline.runtime.provenance import SOURCE
@@ -31,6 +32,7 @@ from pipeline.train.job import Job, preflight
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _WORKER = "pipeline.train.worker"
+Launcher = subprocess.Popen[bytes] | ForkedRanks
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Placement:
     nproc: int
     nodes: int | None = None
     node: int | None = None  # this node's number, if a job started this command on each node; None calls srun
+    threads: int | None = None  # if set, the ranks are forks of this process, each with so many threads
 
     @classmethod
     def from_options(cls, nproc: int | None, nodes: int | None) -> "Placement":
@@ -100,11 +103,11 @@ def check_job(config: RunConfig, ranks: int) -> Job:
     return job
 
 
-def launch(job: Job, placement: Placement) -> Attempt:
+def launch(job: Job, placement: Placement, mirror: bool = True) -> Attempt:
     """Make one attempt at the run, and return how it ended. If another command has the run, say so and leave it."""
     with WriterLock(job.run.launch_lock):
         _check_no_rank_writes(job.run)
-        return _launch(job, placement)
+        return _launch(job, placement, mirror)
 
 
 def _check_no_rank_writes(run: RunFolder) -> None:
@@ -113,20 +116,18 @@ def _check_no_rank_writes(run: RunFolder) -> None:
         pass
 
 
-def _launch(job: Job, placement: Placement) -> Attempt:
+def _launch(job: Job, placement: Placement, mirror: bool) -> Attempt:
     earlier_attempts = len(job.run.attempts())
     # These files go in the run's folder, since every node must see them, under a name unique to this launch.
     stem = job.run.path / f".launch-{uuid.uuid4().hex[:8]}"
     config_file, stop_file = stem.with_suffix(".yaml"), stem.with_suffix(".stop")
     if placement.node is not None:  # the batch script also creates the stop file
         stop_file = Path(os.environ["LOOPED_STOP_FILE"])
-    command = placement.command([str(config_file)])
     environment = placement.environment() | {"WORKER": _WORKER, "LOOPED_STOP_FILE": str(stop_file)}
     try:
         write_text(config_file, dump_yaml(job.config.model_dump()))
-        # The launcher gets its own process session, so that Ctrl-C reaches only us.
-        launcher = subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=die_with_parent)
-        with _stopping_on_signals(stop_file, launcher), mirroring(job.run.path):
+        launcher = _start(placement, config_file, environment)
+        with _stopping_on_signals(stop_file, launcher), mirroring(job.run.path) if mirror else nullcontext():
             code = launcher.wait()
             return _conclude(job.run, earlier_attempts, code, stop_file.exists())
     finally:
@@ -134,8 +135,16 @@ def _launch(job: Job, placement: Placement) -> Attempt:
         stop_file.unlink(missing_ok=True)
 
 
+def _start(placement: Placement, config: Path, environment: dict[str, str]) -> Launcher:
+    if placement.threads:
+        return ForkedRanks(config, environment, placement.nproc, placement.threads)
+    # The launcher gets its own process session, so that Ctrl-C reaches only us.
+    command = placement.command([str(config)])
+    return subprocess.Popen(command, env=environment, start_new_session=True, preexec_fn=die_with_parent)
+
+
 @contextmanager
-def _stopping_on_signals(stop_file: Path, launcher: subprocess.Popen[bytes]) -> Iterator[None]:
+def _stopping_on_signals(stop_file: Path, launcher: Launcher) -> Iterator[None]:
     """A signal becomes a file that rank 0 looks for at each step, since USR1 would kill the launcher."""
 
     def ask_to_stop(number: int, _: object) -> None:

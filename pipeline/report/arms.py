@@ -55,7 +55,7 @@ class Arm:
     def loops(self) -> list[int]:
         return self.evaluation.loops
 
-    @property
+    @cached_property
     def depths(self) -> list[int]:
         return [self.layout.executed_depth(loops) for loops in self.loops]
 
@@ -89,7 +89,9 @@ class Arm:
         return {task: np.array([items[task][:, columns] for items in seeds], np.float64).mean(0) for task in tasks}
 
     def by_seed(self, measure: Measure, loops: int) -> dict[int, float]:
-        return dict(zip(self.evaluations, self.values(measure)[:, self.loops.index(loops)].tolist(), strict=True))
+        at = self.loops.index(loops)
+        scores = {seed: each.scores[measure.task][at].value for seed, each in self.evaluations.items()}
+        return {seed: measure.scale * value if math.isfinite(value) else math.nan for seed, value in scores.items()}
 
     def nominal_loops(self, landmark: str) -> int:
         return math.ceil(LANDMARKS[landmark] * self.layout.loops)

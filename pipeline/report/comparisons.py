@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,21 +32,41 @@ def bootstrap(
 
     `like` gives the units and the groups. Without it, all but the validation loss are accuracies.
     """
-    usable = {task: np.where(np.isfinite(values), values, np.nan) for task, values in differences.items()}
+    found = resample(differences, like)
+    is_share = {
+        name: like.measure(name).is_share if like and name in like.scores else name != LOSS.task for name in found
+    }
+    return {name: each.intervals(is_share[name]) for name, each in found.items()}
+
+
+class Resampled(NamedTuple):
+    """A mean for each column, and its error in each resample. All arms get the same resamples, so these subtract."""
+
+    mean: np.ndarray
+    errors: np.ndarray  # [resamples, columns]
+    count: int  # type: ignore[assignment]
+    freedom: int
+
+    def minus(self, other: "Resampled", ours: Sequence[int], theirs: Sequence[int]) -> "Resampled":
+        errors = self.errors[:, ours] - other.errors[:, theirs]
+        return self._replace(mean=self.mean[[*ours]] - other.mean[[*theirs]], errors=errors)
+
+    def intervals(self, is_share: bool) -> list[Interval | None]:
+        t = standard_errors(self.freedom) if self.freedom >= _FEWEST_ITEMS - 1 else math.nan
+        one_item = 100 / self.count if is_share else 0
+        below, above = t * np.hypot(percentiles(self.errors) / standard_errors(), one_item)
+        bounds = np.stack([self.mean - below, self.mean + above])
+        return [Interval(*each.tolist()) if np.isfinite(each).all() else None for each in bounds.T]
+
+
+def resample(by_task: Mapping[str, np.ndarray], like: Evaluation | None = None) -> dict[str, Resampled]:
+    usable = {task: np.where(np.isfinite(values), values, np.nan) for task, values in by_task.items()}
     groups = like.groups if like else None
     means = roll_up({task: values.mean(0) for task, values in usable.items()}, groups=groups)
     errors = roll_up({task: _resampled_errors(task, values) for task, values in usable.items()}, groups=groups)
     counts = roll_up({task: len(values) for task, values in usable.items()}, sum, groups)
     freedom = roll_up({task: len(values) - 1 for task, values in usable.items()}, sum, groups)
-    intervals: dict[str, list[Interval | None]] = {}
-    for name, mean in means.items():
-        t = standard_errors(freedom[name]) if freedom[name] >= _FEWEST_ITEMS - 1 else math.nan
-        is_share = like.measure(name).is_share if like and name in like.scores else name != LOSS.task
-        one_item = 100 / counts[name] if is_share else 0
-        below, above = t * np.hypot(percentiles(errors[name]) / standard_errors(), one_item)
-        bounds = np.stack([mean - below, mean + above])
-        intervals[name] = [Interval(*each.tolist()) if np.isfinite(each).all() else None for each in bounds.T]
-    return intervals
+    return {name: Resampled(mean, errors[name], counts[name], freedom[name]) for name, mean in means.items()}
 
 
 def _resampled_errors(task: str, values: np.ndarray) -> np.ndarray:
@@ -98,6 +119,8 @@ class Difference:
     over_items: Interval | None
     items: int
     confidence: float = CONFIDENCE
+    sides: frozenset[tuple[str, int]] = frozenset()  # each arm's name and loop count
+    among: int = 1  # the comparisons that its verdict is corrected for. Its own intervals stay as they are
 
     @cached_property
     def value(self) -> float:
@@ -121,23 +144,29 @@ class Difference:
         if self.over_items:
             stretch = standard_errors(self.items - 1, confidence) / standard_errors(self.items - 1, self.confidence)
             over_items = Interval(*(self.value + stretch * (end - self.value) for end in self.over_items))
-        return replace(self, over_items=over_items, confidence=confidence)
+        return replace(self, over_items=over_items, confidence=confidence, among=1)
+
+    @cached_property
+    def judged(self) -> "Difference":
+        """With the intervals on which its verdict rests."""
+        return self if self.among == 1 else self.corrected(self.among)
 
     @property
     def outcome(self) -> int:
         """1 for better and -1 for worse, if no interval contains zero. Otherwise 0."""
-        if self.over_items is None or (self.over_seeds and self.over_seeds.sign != self.over_items.sign):
+        over_items, over_seeds = self.judged.over_items, self.judged.over_seeds
+        if over_items is None or (over_seeds and over_seeds.sign != over_items.sign):
             return 0
-        return self.over_items.sign * self.measure.direction
+        return over_items.sign * self.measure.direction
 
     @property
     def verdict(self) -> str:
         if not math.isfinite(self.value):
             return "not finite"
-        if self.over_items is None:
+        if self.judged.over_items is None:
             return "no interval"
         if not self.outcome:
-            return "within seed noise" if self.over_items.sign else "within noise"
+            return "within seed noise" if self.judged.over_items.sign else "within noise"
         return ("better" if self.outcome > 0 else "worse") + ("" if self.over_seeds else ONE_SEED)
 
 
@@ -190,16 +219,21 @@ def footing(comparisons: Iterable[Comparison]) -> str:
 
 
 def _compare(arm: Arm, baseline: Arm | None, measures: Sequence[Measure]) -> Iterator[Comparison]:
-    refusals = {measure: _refusal(arm, baseline, measure) for measure in measures}
+    refusals = {measure: why_not_compared(arm, baseline, measure) for measure in measures}
     yield from (Comparison(arm, baseline, measure, {}, refusal) for measure, refusal in refusals.items() if refusal)
     if baseline is None or all(refusals.values()):
         return
-    _, ours, theirs = np.intersect1d(arm.depths, baseline.depths, return_indices=True)
-    pairs = [(arm.loops[mine], baseline.loops[other]) for mine, other in zip(ours, theirs, strict=True)]
-    if baseline.is_control:
-        pairs = [(loops, baseline.loops[0]) for loops in arm.loops]
+    pairs = meetings(arm, baseline)
     for measure, found in differences(arm, baseline, pairs, [each for each in measures if not refusals[each]]).items():
         yield Comparison(arm, baseline, measure, {loops: each for (loops, _), each in zip(pairs, found, strict=True)})
+
+
+def meetings(arm: Arm, other: Arm) -> list[tuple[int, int]]:
+    """The two arms' loop counts at each executed depth that both have. A control meets every loop count."""
+    if other.is_control:
+        return [(loops, other.loops[0]) for loops in arm.loops]
+    _, ours, theirs = np.intersect1d(arm.depths, other.depths, return_indices=True)
+    return [(arm.loops[mine], other.loops[its]) for mine, its in zip(ours, theirs, strict=True)]
 
 
 def differences(
@@ -211,17 +245,24 @@ def differences(
     needed = {sample.task for measure in measures for sample in arm.evaluation.bases[measure.task]}
     with np.errstate(invalid="ignore"):  # both losses may be infinite
         paired = {task: mine[task] - others[task] for task in mine if task in needed and task in others}
-    intervals, found = bootstrap(paired, arm.evaluation), {}
-    for measure in measures:
-        over_items, count = intervals.get(measure.task, [None] * len(pairs)), arm.evaluation.scores[measure.task][0].n
-        found[measure] = [
-            Difference(measure, arm.by_seed(measure, ours), other.by_seed(measure, theirs), interval, count)
-            for (ours, theirs), interval in zip(pairs, over_items, strict=True)
-        ]
+    intervals = bootstrap(paired, arm.evaluation)
+    return {each: with_intervals(arm, other, pairs, each, intervals.get(each.task)) for each in measures}
+
+
+def with_intervals(
+    arm: Arm, other: Arm, pairs: Sequence[tuple[int, int]], measure: Measure, over_items: list[Interval | None] | None
+) -> list[Difference]:
+    count, found = arm.evaluation.scores[measure.task][0].n, []
+    for (ours, theirs), interval in zip(pairs, over_items or [None] * len(pairs), strict=True):
+        scores, sides = (
+            (arm.by_seed(measure, ours), other.by_seed(measure, theirs)),
+            {(arm.name, ours), (other.name, theirs)},
+        )
+        found.append(Difference(measure, *scores, interval, count, sides=frozenset(sides)))
     return found
 
 
-def _refusal(arm: Arm, baseline: Arm | None, measure: Measure) -> str:
+def why_not_compared(arm: Arm, baseline: Arm | None, measure: Measure) -> str:
     if not arm.has(measure):
         return "it has no score"
     if baseline is None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from looped_common.charts import font_warning
 from looped_common.errors import some_of
-from looped_common.plots import font_warning
 from pipeline.generate.latency import Latency
 from pipeline.report import curves, depth, figures, laws, savings, tables, tuning
 from pipeline.report.arms import (
@@ -18,12 +18,13 @@ from pipeline.report.arms import (
     task_measures,
     with_parent,
 )
-from pipeline.report.comparisons import Comparison, compare, footing
+from pipeline.report.chapters import Chapter
+from pipeline.report.comparisons import Comparison, footing
 from pipeline.report.figures import Picture
 from pipeline.report.formats import Table
 from pipeline.report.measures import Measure
-from pipeline.report.verdicts import Comparisons, Ranking, count_verdicts, rank, verdicts_table, winners_table
-from pipeline.runtime.study_folder import Question, StudyFolder
+from pipeline.report.verdicts import Comparisons, verdicts_table, winners_table
+from pipeline.runtime.study_folder import StudyFolder
 
 _MOST_TASK_PANELS = 24
 
@@ -37,39 +38,10 @@ class Section:
 Part = Picture | Table | Section
 
 
-@dataclass(frozen=True)
-class Chapter:
-    """One of the study's questions, or the whole of a study that has none."""
-
-    question: Question | None
-    arms: list[Arm]
-    comparisons: Comparisons
-    rankings: list[Ranking]
-    sections: list[Section]
-
-
-def chapters(study: StudyFolder, arms: list[Arm]) -> list[Chapter]:
-    drafts = [_draft(question, _arms_of(question, arms)) for question in study.questions] or [_draft(None, arms)]
-    rankings = sum(len(draft.rankings) for draft in drafts)
-    verdicts = sum(count_verdicts(draft.arms, draft.comparisons) for draft in drafts)
-    drafts = [replace(draft, rankings=[each.corrected(rankings) for each in draft.rankings]) for draft in drafts]
-    return [replace(draft, sections=_sections(study, draft, verdicts)) for draft in drafts]
-
-
-def _arms_of(question: Question, arms: Sequence[Arm]) -> list[Arm]:
-    by_name = {arm.name: arm for arm in arms}
-    listed = enumerate(question.baselines.items())
-    return [replace(by_name[name], baseline=base, index=at) for at, (name, base) in listed if name in by_name]
-
-
-def _draft(question: Question | None, arms: list[Arm]) -> Chapter:
-    return Chapter(question, arms, compare(arms, all_measures(arms)), list(rank(arms)), [])
-
-
-def _sections(study: StudyFolder, chapter: Chapter, verdicts: int) -> list[Section]:
+def sections(study: StudyFolder, chapter: Chapter) -> list[Section]:
     arms, comparisons, question = chapter.arms, chapter.comparisons, chapter.question
     parts: dict[str, Iterable[Part]] = {
-        "Verdicts": [winners_table(arms, chapter.rankings), verdicts_table(arms, comparisons, verdicts)],
+        "Verdicts": [winners_table(arms, chapter.rankings), verdicts_table(arms, comparisons)],
         "What more loops solve": depth.parts(arms),
         "Published scores": [tables.published_table(arms, at_any_size=question is not None)],
         "Scaling law": laws.scaling_laws(arms),
@@ -85,8 +57,7 @@ def _sections(study: StudyFolder, chapter: Chapter, verdicts: int) -> list[Secti
         "Arms": [tables.arms_table(arms)],
     }
     prefix = f"{question.name}_" if question else ""
-    sections = [Section(title, _with_prefix(found, prefix)) for title, found in parts.items()]
-    return [section for section in sections if section.parts]
+    return [Section(title, kept) for title, found in parts.items() if (kept := _with_prefix(found, prefix))]
 
 
 def _with_prefix(parts: Iterable[Part], prefix: str) -> list[Part]:
@@ -112,7 +83,7 @@ def _headline(arms: Sequence[Arm], measure: Measure, comparisons: Sequence[Compa
     if any(comparison.differences for comparison in comparisons):
         caption = (
             f"{measure.title}: each arm against {footing(comparisons)}, at multiples of K. The thick "
-            f"bar is the 95% interval over {measure.items}, and each panel has its own scale. {tables.UNCORRECTED}"
+            f"bar is the 95% interval over {measure.items}, and each panel has its own scale."
         )
         yield Picture(f"{measure.name}_differences", caption, partial(figures.draw_forest, comparisons, measure))
     against = tables.differences_table(comparisons, measure), tables.parent_table(arms, measure)
@@ -145,7 +116,7 @@ def _costs(arms: Sequence[Arm]) -> Iterator[Part]:
     if not (measures := _plotted(arms)):
         return
     caption = "Scores against the FLOPs of a forward pass at the training sequence length, the head included."
-    yield Picture("flops", caption, partial(curves.draw_curves, arms, measures, curves.flops(arms)))
+    yield Picture("flops", caption, partial(curves.draw_curves, arms, measures, curves.FLOPS))
 
     # Times from different machines or batch shapes never share an axis.
     setups: dict[str, dict[Arm, list[Latency]]] = {}

@@ -2,27 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.collections import QuadMesh
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from looped_common.plots import HORIZON, as_text, mark_horizon, new_figure
-from pipeline.report.arms import Arm, Caveats, task_measures
-from pipeline.report.figures import Picture, arm_legend, arm_style, footnote, label, levels
-from pipeline.report.formats import Cell, Column, Table
+from looped_common import plots
+from looped_common.plots import DASHED, DOTTED, ORANGE, Axis, Colours, Figure, Panel, Point, Style
+from pipeline.report.arms import Arm, Caveats, item_counts, task_measures
+from pipeline.report.curves import CHANCE, DEPTH, SEED_BAND, arm_points
+from pipeline.report.figures import Picture, arm_style, levels
+from pipeline.report.formats import ARM, Cell, Column, Table
 from pipeline.report.measures import Measure
-from pipeline.report.tables import ARM, scores_table
+from pipeline.report.tables import scores_table
+from pipeline.report.tidy import mean_scores
+from pipeline.train.draws import draw_loops
 
 SOLVED = 90  # % of a level's items, as the mean over seeds
-_ACROSS = 5
-_CHANCE: dict[str, Any] = {"color": "0.4", "linestyle": ":", "linewidth": 1}
-_REMARK: dict[str, Any] = {"size": 8, "color": "0.35", "textcoords": "offset points"}
+_SIZE = (240, 200)
+_HARDEST = Style("up to here in training", ORANGE, dash=DOTTED)
+_STEPS_LOOKED_AT = 2000
+_TASKS = {
+    "chain": "An item is a value and a chain of permutations. The model must work out the value after each.",
+    "hops": "An item lists each node's successor, and a start. The model must give the node that each hop leads to.",
+    "addition": "An item is two numbers. The model must give every digit of their sum.",
+}
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,28 @@ def what_loops_bought(generated: GeneratedTask, arm: Arm) -> str:
     )
 
 
+def introduce(generated: GeneratedTask) -> tuple[str, str]:
+    """The answer, for the arm that solves most at its deepest, and then what the task and the training were."""
+    scored = [arm for arm in generated.arms if generated.focus in generated.accuracy(arm)]
+    best = max(scored, key=lambda arm: generated.accuracy(arm)[generated.focus][-1])
+    answer = what_loops_bought(generated, best)
+    about = [f"The task is {generated.measure.title}.", _TASKS.get(generated.measure.task, ""), generated.training_note]
+    about += _notes(generated)
+    return (answer if len(scored) == 1 else f"{best.name} has the highest mean. {answer}"), " ".join(
+        filter(None, about)
+    )
+
+
+@lru_cache(maxsize=16)
+def trained_loops(arm: Arm) -> str:
+    """Such as `1 to 7`, from the draws of its first and last steps."""
+    training = arm.training
+    steps = range(1, training.tokens // (training.config.train.global_batch * training.seq_len) + 1)
+    some = {*steps[:_STEPS_LOOKED_AT], *steps[-_STEPS_LOOKED_AT:]}
+    counts = {paths.loops for paths in draw_loops(arm.layout.loops, training.config.train, some, len(steps))}
+    return " to ".join(map(str, sorted({min(counts), max(counts)})))
+
+
 def gains_table(generated: GeneratedTask) -> Table:
     level = generated.levels[generated.focus]
     table = scores_table(generated.arms, level)
@@ -149,102 +175,77 @@ def needed_table(generated: GeneratedTask) -> Table:
 
 def _notes(generated: GeneratedTask) -> list[str]:
     plain = [arm for arm in generated.arms if arm.layout.loops == 1 and generated.depth_unit == "Loops"]
-    sampled = [arm for arm in generated.arms if arm.training.config.train.loop_sampling != "fixed"]
     notes = [f"{arm.name} does not loop, and stands at its {arm.depths[0]} layers." for arm in plain]
-    return notes + [f"{arm.name} trained at random loop counts around K = {arm.layout.loops}." for arm in sampled]
+    by_range: dict[str, list[str]] = {}
+    for arm in (arm for arm in generated.arms if arm.layout.loops > 1):
+        by_range.setdefault(trained_loops(arm), []).append(arm.name)
+    return notes + [f"{', '.join(names)} trained with {loops} loops." for loops, names in by_range.items()]
 
 
 def draw_task(generated: GeneratedTask) -> Figure:
-    """The two summaries, with a heat map for each arm below them, or beside them if there is only one."""
-    arms, caveats = generated.arms, Caveats.of(generated.arms, [generated.measure])
-    across = min(len(arms), _ACROSS)
-    rows = -(-len(arms) // across)
-    if len(arms) == 1:
-        figure, (curve, *maps, needed) = new_figure(3, size=(3.3, 3.1))
-    else:
-        figure = Figure(figsize=(9, 3.2 + 2.7 * rows), layout="constrained")
-        above, below = figure.subfigures(2, height_ratios=(3.2, 2.7 * rows), squeeze=False).flat
-        curve, needed = above.subplots(1, 2)
-        maps = [below.add_subplot(rows, across, place) for place in range(1, len(arms) + 1)]
-    _draw_focus(curve, generated)
-    _draw_needed(needed, generated)
-    for place, (panel, arm) in enumerate(zip(maps, arms, strict=True)):
-        image = _draw_map(panel, generated, arm)
-        panel.set_title(label(caveats.label(arm), 18) if len(arms) > 1 else "Accuracy (%) by difficulty", size=10)
-        panel.set_ylabel("" if place % across else _difficulty(generated))
-    bar = panel.figure.colorbar(image, ax=maps, pad=0.02, aspect=25, label="Accuracy (%)" if len(arms) > 1 else "")
-    if len(chances := {generated.chance(difficulty) for difficulty in generated.levels}) == 1:
-        chance = chances.pop()
-        ticks = {chance: "chance"} | {at: str(at) for at in (50, 75, 100) if at > chance + 10}
-        bar.set_ticks(list(ticks), labels=list(ticks.values()))
-    notes = [f"{generated.measure.title} is a synthetic task. {generated.training_note}"]
-    notes = [" ".join(notes + _notes(generated))]
-    if len(arms) == 1:
-        footnote(figure, notes + caveats.notes)
-    else:
-        caveats.general[:0] = notes
-        arm_legend(figure, arms, caveats)
-    return figure
+    """The two summaries, and a heat map for each arm."""
+    caveats = Caveats.of(generated.arms, [generated.measure])
+    panels = [_draw_focus(generated, caveats), _draw_needed(generated, caveats)]
+    panels += [_draw_map(generated, arm, caveats) for arm in generated.arms]
+    counts = item_counts(generated.arms, generated.levels[generated.focus])
+    notes = [
+        f"{generated.measure.title} is a synthetic task, with {counts} of each difficulty.",
+        generated.training_note,
+    ]
+    return Figure(panels, 3, notes=[" ".join(notes + _notes(generated)), *caveats.notes])
 
 
-def _difficulty(generated: GeneratedTask) -> str:
-    return as_text(f"{generated.unit.capitalize()} in an item")
+def _difficulty(generated: GeneratedTask) -> Axis:
+    ends = min(generated.levels) - 0.5, max(generated.levels) + 0.5
+    return Axis(f"{generated.unit.capitalize()} in an item", ends, is_integer=True)
 
 
-def _frame(panel: Axes, title: str, across: str, up: str) -> None:
-    panel.spines[["top", "right"]].set_visible(False)
-    panel.grid(True, alpha=0.25, linewidth=0.6)
-    panel.set_title(as_text(title), size=10, pad=12)
-    panel.set(xlabel=across, ylabel=up)
-    panel.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+def _depth(generated: GeneratedTask) -> Axis:
+    return Axis(generated.depth_unit, (0.5, max(arm.depths[-1] for arm in generated.arms) + 0.5), is_integer=True)
 
 
-def _draw_focus(panel: Axes, generated: GeneratedTask) -> None:
-    level, chance = generated.levels[generated.focus], generated.chance(generated.focus)
+def _draw_focus(generated: GeneratedTask, caveats: Caveats) -> Panel:
+    title, level = f"Items of {generated.focus} {generated.unit}", generated.levels[generated.focus]
+    panel = Panel(_depth(generated), Axis("Accuracy (%)", (-2, 102)), title, _SIZE)
     for arm in (arm for arm in generated.arms if arm.has(level)):
-        values, style = arm.values(level), arm_style(arm)
-        panel.plot(arm.depths, values.mean(0), zorder=2 + (len(arm.loops) == 1), **style)
-        panel.fill_between(arm.depths, values.min(0), values.max(0), color=style["color"], alpha=0.15, linewidth=0)
-    panel.axhline(chance, **_CHANCE)
-    panel.annotate("chance", (1, chance), (0, -14), xycoords=("axes fraction", "data"), ha="right", **_REMARK)
-    panel.set_ylim(0, 102)
+        panel.line(arm_style(arm, caveats), arm_points(arm, level, DEPTH), SEED_BAND)
+    panel.level(CHANCE, generated.chance(generated.focus))
     if len(horizons := {arm.layout.executed_depth() for arm in generated.arms}) == 1:
-        mark_horizon(panel, horizons.pop())
-    _frame(panel, f"Items of {generated.focus} {generated.unit}", generated.depth_unit, "Accuracy (%)")
+        panel.horizon(horizons.pop())
+    return panel
 
 
-def _draw_needed(panel: Axes, generated: GeneratedTask) -> None:
+def _draw_needed(generated: GeneratedTask, caveats: Caveats) -> Panel:
+    title = f"{generated.depth_unit} needed to solve {SOLVED}%"
+    panel = Panel(_difficulty(generated), _depth(generated), title, _SIZE)
     for place, arm in enumerate(generated.arms):
-        needed, nudge = (
-            generated.needed(arm),
-            0.07 * (place - (len(generated.arms) - 1) / 2),
-        )  # the nudge keeps equal lines from hiding each other
-        depths = [needed.get(difficulty, np.nan) + nudge for difficulty in generated.levels]
-        panel.plot(list(generated.levels), depths, **arm_style(arm))
-    panel.set(xlim=(min(generated.levels) - 0.5, max(generated.levels) + 0.5), ylim=(0, _deepest(generated) + 0.5))
+        needed, points = generated.needed(arm), []
+        nudge = 0.07 * (place - (len(generated.arms) - 1) / 2)  # so that equal lines do not hide each other
+        for difficulty in generated.levels:
+            facts = {"arm": arm.name, "measure": title, "difficulty": difficulty, "value": needed.get(difficulty)}
+            points.append(Point(difficulty, needed.get(difficulty, np.nan) + nudge, facts))
+        panel.line(arm_style(arm, caveats), points)
     if generated.trained:
-        panel.axvline(generated.trained + 0.5, **_CHANCE)
-    panel.yaxis.set_major_locator(MaxNLocator(7, integer=True))
-    _frame(panel, f"{generated.depth_unit} needed to solve {SOLVED}%", _difficulty(generated), generated.depth_unit)
+        panel.upright(_HARDEST, generated.trained + 0.5)
+    return panel
 
 
-def _deepest(generated: GeneratedTask) -> int:
-    return max(arm.depths[-1] for arm in generated.arms)
-
-
-def _draw_map(panel: Axes, generated: GeneratedTask, arm: Arm) -> QuadMesh:
-    accuracy, lowest = generated.accuracy(arm), min(map(generated.chance, generated.levels))
-    edges = _edges(arm.depths), _edges(list(accuracy))
-    image = panel.pcolormesh(*edges, list(accuracy.values()), vmin=lowest, vmax=100, cmap="Blues", rasterized=True)
+def _draw_map(generated: GeneratedTask, arm: Arm, caveats: Caveats) -> Panel:
+    panel, own = (
+        Panel(_depth(generated), _difficulty(generated), caveats.label(arm), _SIZE),
+        levels(arm, generated.measure),
+    )
+    cells = [
+        plots.Cell(across, up, row["value"], row | {"difficulty": difficulty})
+        for (difficulty, level), up in zip(own.items(), pairwise(_edges(list(own))), strict=True)
+        for row, across in zip(mean_scores(arm, level), pairwise(_edges(arm.depths)), strict=True)
+    ]
+    panel.cells(cells, Colours("Accuracy (%)", min(map(generated.chance, generated.levels)), 100, "blues"))
     if generated.trained:
-        panel.axhline(generated.trained + 0.5, **_CHANCE)
+        panel.level(_HARDEST, generated.trained + 0.5)
     if len(arm.loops) > 1:
-        panel.axvline(arm.layout.executed_depth(), **HORIZON)
-    panel.set(xlabel=generated.depth_unit, xlim=(0.5, _deepest(generated) + 0.5))
-    panel.grid(False)
-    for axis in panel.xaxis, panel.yaxis:
-        axis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 4, 5, 10]))
-    return image
+        panel.upright(Style("K, as trained", "black", dash=DASHED, width=1), arm.layout.executed_depth())
+    return panel
 
 
 def _edges(centres: Sequence[int]) -> list[float]:

@@ -4,161 +4,131 @@ import math
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from matplotlib.artist import Artist
-from matplotlib.axes import Axes
-from matplotlib.colors import Normalize, to_hex
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
-from looped_common.plots import as_text, line_style, new_figure
+from looped_common.plots import (
+    BLUE,
+    DASHED,
+    GREY,
+    ORANGE,
+    Axis,
+    Cell,
+    Colours,
+    Figure,
+    Panel,
+    Point,
+    Style,
+    around,
+    series_style,
+)
 from looped_common.tables import one_line
 from pipeline.analyze import overlay_figures
 from pipeline.report.arms import LANDMARKS, PARENT, Arm, Caveats, parent_score
-from pipeline.report.comparisons import Comparison, Difference, arms_in
+from pipeline.report.comparisons import Comparison, arms_in
 from pipeline.report.measures import Measure
+from pipeline.report.tidy import difference_rows, mean_scores
 
-_COLOURS = 7
-_DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.5, 1, 1.5)))
-_NAME_WIDTH = 34
-PARENT_LINE: dict[str, Any] = {"color": "black", "linestyle": (0, (6, 2)), "linewidth": 1.1}
+_NAME_WIDTH = 20
 
 
 @dataclass(frozen=True)
 class Picture:
     name: str  # of its files
     caption: str
-    draw: Callable[[], Figure]  # called as it is saved, so that one figure is in memory at a time
+    draw: Callable[[], Figure]
 
 
-def arm_style(arm: Arm) -> dict[str, Any]:
-    """An arm's line style, the same in every figure. Dashes tell arms apart once the colours repeat."""
-    return line_style(arm.index) | {"linestyle": _DASHES[arm.index // _COLOURS % len(_DASHES)]}
+def arm_style(arm: Arm, caveats: Caveats | None = None) -> Style:
+    """An arm's look, the same in every figure."""
+    return replace(series_style(arm.index, arm.name), label=caveats.label(arm) if caveats else arm.name)
 
 
-def label(name: str, width: int = _NAME_WIDTH) -> str:
-    return as_text(textwrap.fill(one_line(name), width))
+PARENT_LINE = Style(PARENT, "black", dash=(8, 3), width=1.2)
 
 
-def grid(count: int, across: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
-    rows = math.ceil(count / across)
-    figure, panels = new_figure(math.ceil(count / rows), rows, size)
-    for spare in panels[count:]:
-        spare.remove()
-    return figure, panels[:count]
+def draw_parent(panel: Panel, score: float | None, measure: Measure) -> None:
+    if score is not None:
+        panel.level(PARENT_LINE, score, {"arm": PARENT, "measure": measure.name, "value": score})
 
 
-def arm_legend(
-    figure: Figure, arms: Sequence[Arm], caveats: Caveats, extra: Sequence[Artist] = (), **style: Any
-) -> None:
-    """Add a legend to the right of the panels, which keep their size."""
-    handles = [Line2D([], [], label=label(caveats.label(arm)), **arm_style(arm) | style) for arm in arms]
-    legend = figure.legend(
-        handles=[*handles, *extra], loc="outside right upper", frameon=False, fontsize=9, handlelength=2.6
-    )
-    box, (width, height) = legend.get_window_extent(), figure.get_size_inches()
-    figure.set_size_inches(width + box.width / figure.dpi, max(height, box.height / figure.dpi + 0.3))
-    footnote(figure, caveats.notes)
-
-
-def footnote(figure: Figure, notes: Sequence[str]) -> None:
-    if notes:
-        width, height = figure.get_size_inches()
-        lines = [line for note in notes for line in textwrap.wrap(one_line(note), int(15 * width))]
-        figure.set_size_inches(width, height + 0.16 * len(lines))
-        figure.supxlabel(as_text("\n".join(lines)), x=0.01, ha="left", size=8, color="0.3")
-
-
-_OUTCOMES = {1: ("better", "#0072B2", "o"), -1: ("worse", "#D55E00", "s"), 0: ("within noise", "0.45", "o")}
-
-_SEED_TICK: dict[str, Any] = {"marker": "|", "markersize": 11, "markeredgewidth": 0.8, "linestyle": "none"}
+_OUTCOMES = {
+    1: Style("better", BLUE, "circle", 9, width=0),
+    -1: Style("worse", ORANGE, "square", 9, width=0),
+    0: Style("within noise", GREY, "circle", 9, is_hollow=True, width=0),
+}
 
 
 def draw_forest(comparisons: Sequence[Comparison], measure: Measure) -> Figure:
     shown = [comparison for comparison in comparisons if comparison.differences]
     landmarks = [name for name in LANDMARKS if any(comparison.at(name) for comparison in shown)]
     baselines = {str(comparison.arm.baseline) for comparison in shown}
-    names = [label(c.arm.name) + (f"\nvs {label(str(c.arm.baseline))}" if len(baselines) > 1 else "") for c in shown]
-    row_height = 0.12 + 0.16 * max(name.count("\n") + 1 for name in names)
-    figure, panels = new_figure(len(landmarks), size=(1.7 + 4.6 / len(landmarks), 1.6 + row_height * len(shown)))
-    figure.set_layout_engine("constrained", wspace=0.06)
+    names = [_wrapped(c.arm.name) + (f"\nvs {_wrapped(c.arm.baseline)}" if len(baselines) > 1 else "") for c in shown]
+    height = (12 + 13 * max(name.count("\n") + 1 for name in names)) * len(shown)
+    y = Axis("", (-0.5, len(shown) - 0.5), is_reversed=True, ticks=dict(enumerate(names)))
+    panels = [Panel(Axis(f"Difference ({measure.difference_unit})"), y, size=(250, height)) for _ in landmarks]
     for panel, landmark in zip(panels, landmarks, strict=True):
         _draw_landmark(panel, shown, landmark)
-        panel.set_yticks(range(len(shown)), names if panel is panels[0] else [""] * len(shown), size=9)
-        panel.set_xlabel(f"Difference ({measure.difference_unit})", size=9)
 
     found = [difference for comparison in shown for name in landmarks if (difference := comparison.at(name))]
-    keys = [Line2D([], [], linestyle="none", label=_OUTCOMES[key][0], **_point(key)) for key in _OUTCOMES]
-    keys.append(Line2D([], [], color="0.45", linewidth=3, label=f"95% over {measure.items}"))
-    if any(difference.over_seeds for difference in found):
-        keys.append(Line2D([], [], color="0.45", linewidth=0.8, label="95% over seeds"))
-    if any(len(difference.by_seed) > 1 for difference in found):
-        keys.append(Line2D([], [], color="0.45", label="each seed", **_SEED_TICK))
-    if parent_score(arms_in(shown), measure) is not None:
-        keys.append(Line2D([], [], label=PARENT, **PARENT_LINE))
-    against = label(baselines.pop(), 60) if len(baselines) == 1 else "its baseline"
-    title = f"{measure.title} minus that of {against} ({measure.better} is better)"
-    across = len(keys) if len(keys) <= 4 or len(landmarks) > 2 else 3
-    figure.legend(handles=keys, title=title, loc="outside upper center", ncols=across, frameon=False, fontsize=9)
-
     notes = Caveats.of(arms_in(shown), [measure]).general
+    if any(each.among > 1 for each in found):
+        notes.append("A verdict that the summary rests on is corrected, so it takes more than these 95% intervals.")
     if not all(difference.over_seeds for difference in found if math.isfinite(difference.value)):
         notes.append(measure.seed_note)
     notes += [f"{each.arm.name} trained with {each.budget} of {each.arm.baseline}." for each in shown if each.budget]
     if refused := [comparison.arm.name for comparison in comparisons if comparison.refusal]:
         notes.append(f"Could not be compared: {', '.join(refused)}.")
-    footnote(figure, notes)
-    return figure
+    against = baselines.pop() if len(baselines) == 1 else "its baseline"
+    return Figure(panels, 2, f"{measure.title} minus that of {against} ({measure.better} is better)", notes)
 
 
-def _point(outcome: int) -> dict[str, Any]:
-    _, colour, marker = _OUTCOMES[outcome]
-    return {"color": colour, "marker": marker, "markersize": 5.5, "markerfacecolor": colour if outcome else "white"}
+def _wrapped(name: object) -> str:
+    return textwrap.fill(one_line(name), _NAME_WIDTH)
 
 
-def _draw_landmark(panel: Axes, comparisons: Sequence[Comparison], landmark: str) -> None:
-    panel.axvline(0, color="0.2", linewidth=0.8)
-    depths, is_nominal = set(), True
+def _draw_landmark(panel: Panel, comparisons: Sequence[Comparison], landmark: str) -> None:
+    panel.upright(Style(colour="black", width=0.8), 0)
+    depths, is_nominal, is_corrected = set(), True, False
     for row, comparison in enumerate(comparisons):
         if difference := comparison.at(landmark):
-            _draw_difference(panel, row, difference)
             arm, loops = comparison.arm, comparison.landmarks[landmark]
+            _draw_difference(panel, row, comparison, loops)
             if (parent := parent_score([arm], difference.measure)) is not None:
-                panel.plot([parent - np.mean([*difference.theirs.values()])] * 2, [row - 0.5, row + 0.5], **PARENT_LINE)
+                level = parent - float(np.mean([*difference.theirs.values()]))
+                panel.segment(PARENT_LINE, (level, level), around(row))
             depths.add(arm.layout.executed_depth(loops))
             is_nominal &= loops == arm.nominal_loops(landmark)
+            is_corrected |= difference.among > 1
     span = f"depth {min(depths)}" + (f"–{max(depths)}" if len(depths) > 1 else "")
-    panel.set_title(f"{'At' if is_nominal else 'Near'} {landmark} ({span})", size=10)
-    panel.set_ylim(len(comparisons) - 0.5, -0.5)
-    panel.margins(x=0.1)
-    panel.xaxis.set_major_locator(MaxNLocator(4))
-    panel.spines["left"].set_visible(False)
-    panel.tick_params(axis="y", length=0)
-    panel.tick_params(axis="x", labelsize=8)
+    panel.title = f"{'At' if is_nominal else 'Near'} {landmark} ({span})" + (
+        ", corrected verdicts" if is_corrected else ""
+    )
 
 
-def _draw_difference(panel: Axes, row: int, difference: Difference) -> None:
+def _draw_difference(panel: Panel, row: int, comparison: Comparison, loops: int) -> None:
+    difference = comparison.differences[loops]
     if not math.isfinite(difference.value):
-        panel.text(0.5, row, "not finite", transform=panel.get_yaxis_transform(), ha="center", va="center", size=8)
+        panel.text(0, row, "not finite")
         return
-    point = _point(difference.outcome)
-    for interval, width in ((difference.over_seeds, 0.8), (difference.over_items, 3)):
+    style = replace(_OUTCOMES[difference.outcome], series=comparison.arm.name, is_key=True, keeps_colour=True)
+    bars = {"seeds": (difference.over_seeds, 1), difference.measure.items: (difference.over_items, 4)}
+    for over, (interval, width) in bars.items():
         if interval:
-            panel.plot(interval, [row, row], color=point["color"], linewidth=width, solid_capstyle="butt")
+            panel.segment(style.key(f"95% over {over}", width=width), interval, (row, row))
     if len(difference.by_seed) > 1:
-        panel.plot(difference.by_seed, [row] * len(difference.by_seed), color=point["color"], **_SEED_TICK)
-    panel.plot(difference.value, row, **point)
+        ticks = style.key("each seed", shape="tick", size=13, is_hollow=True, width=0)
+        panel.line(ticks, [Point(each, row) for each in difference.by_seed])
+    (facts,) = (each for each in difference_rows(comparison) if each["loops"] == loops)
+    panel.line(style, [Point(facts["difference"], row, facts)])
 
 
 _DIFFICULTIES = {"proofwriter": "Proof depth", "clutrr": "Chain length"}
 _MOST_TICKS = 7
 _MOST_WRITTEN = 9  # columns that leave room for their numbers
+FEW_ITEMS = 8  # a share of fewer says next to nothing
 
 
 def levels(arm: Arm, task: Measure) -> dict[int, Measure]:
@@ -170,46 +140,48 @@ def levels(arm: Arm, task: Measure) -> dict[int, Measure]:
 
 def draw_heat_maps(arms: Sequence[Arm], task: Measure) -> Figure:
     arms = [arm for arm in arms if levels(arm, task)]
-    tables = [np.array([arm.values(level).mean(0) for level in levels(arm, task).values()]) for arm in arms]
+    tables = {arm: {at: mean_scores(arm, level) for at, level in levels(arm, task).items()} for arm in arms}
     caveats = Caveats.of(arms, [task])
-    # An arm scored on a handful of items would stretch the scale for all the rest.
-    usual = np.concatenate([table.flat for arm, table in zip(arms, tables, strict=True) if not caveats.is_marked(arm)])
-    scale = Normalize(usual.min(), max(usual.max(), usual.min() + 1))
-    figure, panels = grid(len(arms), 3, (4.2 if len(arms) == 1 else 3.5, 2.5))
-    for panel, arm, table in zip(panels, arms, tables, strict=True):
-        image = panel.pcolormesh(table, norm=scale, cmap="viridis", edgecolors="face", linewidth=0.2)
-        panel.grid(False)
-        panel.set_title(label(caveats.label(arm)), size=10)
-        unit = next(iter(levels(arm, task).values())).task.rpartition("/")[2].rpartition("_")[0]
-        panel.set(xlabel="Executed depth", ylabel=_DIFFICULTIES.get(task.task, as_text(unit.capitalize())))
-        step = math.ceil(len(arm.loops) / _MOST_TICKS)
-        step = next((n for n in range(step, arm.layout.loops + 1) if arm.layout.loops % n == 0), step)  # hits 2K too
-        anchor = arm.loops.index(arm.layout.loops) if arm.layout.loops in arm.loops else None
-        ticks = range((anchor or 0) % step, len(arm.loops), step)
-        panel.set_xticks([at + 0.5 for at in ticks], [str(arm.depths[at]) for at in ticks], size=8)
-        panel.set_yticks(np.arange(len(table)) + 0.5, map(str, levels(arm, task)), size=8)
-        if anchor is not None and len(arm.loops) > 1:
-            panel.axvspan(anchor, anchor + 1, fill=False, edgecolor="#D55E00", linewidth=1.6, zorder=3)
-        for (row, column), value in np.ndenumerate(table) if len(arm.loops) <= _MOST_WRITTEN else ():
-            colour = "black" if scale(value) > 0.6 else "white"
-            panel.text(column + 0.5, row + 0.5, f"{value:.0f}", ha="center", va="center", size=7, color=colour)
-    rows = math.ceil(len(arms) / 3)
-    extend = "both" if any(map(caveats.is_marked, arms)) else "neither"
-    title = f"{task.title} accuracy (%)"
-    figure.colorbar(image, ax=panels, label=title, shrink=min(1, 1.5 / rows), pad=0.02, extend=extend)
-    footnote(figure, ["The outlined column is K.", *caveats.notes])
-    return figure
+    # An arm or a row that was scored on a handful of items would stretch the scale for all the rest.
+    scores = [each for arm in arms if not caveats.is_marked(arm) for row in tables[arm].values() for each in row]
+    usual = [each["value"] for each in scores if each["n"] >= FEW_ITEMS] or [0, 100]
+    colours = Colours(f"{task.title} accuracy (%)", min(usual), max(*usual, min(usual) + 1))
+    panels = [_heat_map(arm, task, table, colours, caveats) for arm, table in tables.items()]
+    notes = [f"n is a row's number of items. A row of fewer than {FEW_ITEMS} has no colour, and shows its counts."]
+    return Figure(panels, 3, notes=notes + caveats.notes)
+
+
+def _heat_map(arm: Arm, task: Measure, table: dict[int, list[dict]], colours: Colours, caveats: Caveats) -> Panel:
+    unit = next(iter(levels(arm, task).values())).task.rpartition("/")[2].rpartition("_")[0]
+    step, horizon = math.ceil(len(arm.loops) / _MOST_TICKS), arm.layout.loops
+    step = next((n for n in range(step, horizon + 1) if horizon % n == 0), step)  # hits 2K too
+    anchor = arm.loops.index(horizon) if horizon in arm.loops else None
+    ticks: dict[float, str] = {at: str(arm.depths[at]) for at in range((anchor or 0) % step, len(arm.loops), step)}
+    x = Axis("Executed depth", (-0.5, len(arm.loops) - 0.5), ticks=ticks)
+    names: dict[float, str] = {at: f"{level} (n = {row[0]['n']:,})" for at, (level, row) in enumerate(table.items())}
+    y = Axis(_DIFFICULTIES.get(task.task, unit.capitalize()), (-0.5, len(table) - 0.5), ticks=names)
+    panel, cells = Panel(x, y, caveats.label(arm), (230, max(18 * len(table), 130))), []
+    for up, (level, row) in enumerate(table.items()):
+        for across, each in enumerate(row):
+            value, is_few = each["value"], each["n"] < FEW_ITEMS
+            text = f"{value * each['n'] / 100:.2g}/{each['n']}" if is_few else f"{value:.0f}"
+            lines = [text] if len(row) <= _MOST_WRITTEN else []
+            cells.append(
+                Cell(around(across), around(up), None if is_few else value, each | {"difficulty": level}, lines)
+            )
+    panel.cells(cells, colours)
+    for edge in around(anchor) if anchor is not None and len(arm.loops) > 1 else ():
+        panel.upright(Style("around K, as trained", ORANGE, dash=DASHED), edge)
+    return panel
 
 
 _MOST_OVERLAID = 6
-_BANDS = "A band is the interval from resampling the sequences."
 _CAPTIONS = {
-    "geometry": f"How the state h moves from one loop to the next; V is its variance across channels. {_BANDS} "
-    "The dashed line is K, and the grey region lies beyond it.",
+    "geometry": "How the hidden state moves from one loop to the next. Its variance is across channels.",
     "interaction": "How much each block's update changes when one earlier block is skipped. C is that change "
-    "over the update's own size.",
-    "lags": "That interaction by the number of loops between the two blocks, beyond K. " + _BANDS,
-    "pairings": "That interaction for each pair of core layers, beyond K.",
+    "over the update's own size, and the raw response is the change itself.",
+    "lags": "The interaction C by the lag, which is the number of loops between the two blocks, beyond K.",
+    "pairings": "The interaction C for each pair of core layers, beyond K.",
 }
 
 
@@ -222,28 +194,14 @@ def diagnostic_pictures(arms: Sequence[Arm]) -> Iterator[tuple[str, list[Picture
     groups = [(sample, group) for sample, alike in samples.items() for group in _groups(alike)]
     for number, (sample, group) in enumerate(groups, 1):
         assert sample is not None
-        folders: dict[str, Path] = {one_line(arm.name): runs[arm].member.analysis for arm in group}
-        figures, suffix = overlay_figures(folders), f"_{number}" if len(groups) > 1 else ""
-        for key in figures.keys() & {"geometry", "lags"}:
-            _restyle(figures[key], group)
+        folders = {arm.name: runs[arm].member.analysis for arm in group}
+        figures = overlay_figures(folders, styles={arm.name: arm_style(arm) for arm in group})
         origin = f" One seed of each arm, on {sample[1]:,} sequences of data {sample[0][:8]}."
-        yield (
-            ", ".join(folders),
-            [
-                Picture(f"diagnostics_{key}{suffix}", _CAPTIONS[key] + origin, partial(figures.pop, key))
-                for key in figures
-            ],
-        )
-
-
-def _restyle(figure: Figure, arms: Sequence[Arm]) -> None:
-    """An overlay colours its curves by their order. Give each arm the look it has in the rest of the report."""
-    styles = {to_hex(str(line_style(place)["color"])): arm_style(arm) for place, arm in enumerate(arms)}
-    for line in figure.findobj(Line2D):
-        line.set(**styles.get(to_hex(line.get_color()), {}))
-    for band in (band for panel in figure.axes for band in panel.collections):
-        if style := styles.get(to_hex(band.get_facecolor()[0])):  # type: ignore[arg-type]
-            band.set_color(style["color"])
+        suffix = f"_{number}" if len(groups) > 1 else ""
+        pictures = [
+            Picture(f"diagnostics_{key}{suffix}", _CAPTIONS[key] + origin, partial(figures.pop, key)) for key in figures
+        ]
+        yield ", ".join(map(one_line, folders)), pictures
 
 
 def _groups(arms: Sequence[Arm]) -> list[list[Arm]]:

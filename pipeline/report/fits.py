@@ -18,13 +18,14 @@ FEWEST_LOOP_COUNTS, FEWEST_CELLS = 4, 8
 
 _RATES = (0.005, 10.0)  # at these bounds a curve is a straight line, or a step
 _NEGLIGIBLE = 0.1  # of the loss's whole fall
+Shape = Literal["saturates", "still falling", "rises again", "does not fall", "irregular"]
 
 
 @dataclass(frozen=True)
 class Saturation:
     """L(r) = limit + size·exp(−rate·r), as Parcae writes it."""
 
-    shape: Literal["saturates", "still falling", "rises again", "does not fall", "irregular"]
+    shape: Shape
     limit: Estimate | None = None
     size: Estimate | None = None
     rate: Estimate | None = None
@@ -44,11 +45,14 @@ def fit_saturation(loops: np.ndarray, losses: np.ndarray) -> Saturation:
 
     if not is_surely_above_lowest(0):
         return Saturation("does not fall")
-    if curve[-1] - curve[lowest] > _NEGLIGIBLE * fall / 2 and is_surely_above_lowest(-1):
-        return Saturation("rises again")
     limit, size, rate = fitted = _fit_exponential(loops, curve)
+    is_over = math.exp(-rate * (loops[-1] - loops[0])) < _NEGLIGIBLE  # the fitted fall
+    if is_surely_above_lowest(-1) and (curve[-1] - curve[lowest] > _NEGLIGIBLE * fall / 2 or not is_over):
+        return Saturation("rises again")
     if np.abs(limit + size * np.exp(-rate * loops) - curve).max() > _NEGLIGIBLE * fall:
         return Saturation("irregular")
+    if not is_over and lowest < len(curve) - 1:
+        return Saturation("saturates")  # the curve has turned, though the fit would go on falling
 
     low, high = percentiles(np.array([_fit_exponential(loops, each) for each in resampled]))
     limit_, size_, rate_ = (
@@ -59,11 +63,10 @@ def fit_saturation(loops: np.ndarray, losses: np.ndarray) -> Saturation:
     is_too_slow = math.exp(-low[2] * (loops[-1] - loops[0])) > 0.5
     is_too_fast = math.exp(-high[2] * (loops[1] - loops[0])) < 1e-3
     has_rate = not (is_too_slow or is_too_fast) and high[2] < 4 * low[2]
-    return Saturation(
-        "saturates" if math.exp(-rate * (loops[-1] - loops[0])) < _NEGLIGIBLE else "still falling",
-        None if is_too_slow else limit_,
-        *((size_, rate_) if has_rate else (None, None)),
-    )
+    shape: Shape = "saturates" if is_over else "still falling"
+    if min(limit, low[0]) < 0:  # no loss is negative, so this curve is not the one that the loss follows
+        return Saturation(shape)
+    return Saturation(shape, None if is_too_slow else limit_, *((size_, rate_) if has_rate else (None, None)))
 
 
 def _fit_exponential(loops: np.ndarray, curve: np.ndarray) -> tuple[float, float, float]:

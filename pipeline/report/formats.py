@@ -8,7 +8,9 @@ from typing import Any
 
 from rich.console import RenderableType
 
+from looped_common.intervals import Interval
 from looped_common.tables import Bold, markdown_table, markdown_text, one_line, terminal_table
+from pipeline.report.measures import Measure
 
 Record = dict[str, Any]
 
@@ -34,6 +36,16 @@ class Column:
     @classmethod
     def of_text(cls, heading: str) -> "Column":
         return cls(heading, (heading.lower().replace(" ", "_"),), is_numeric=False)
+
+
+ARM, BASELINE, VERDICT, BUDGET = map(Column.of_text, ("Arm", "Baseline", "Verdict", "Unequal training"))
+DEPTH, LOOPS, SEEDS = (Column(heading, (heading.lower(),)) for heading in ("Depth", "Loops", "Seeds"))
+
+
+def interval_cell(measure: Measure, interval: Interval | None) -> Cell:
+    if not interval:
+        return Cell()
+    return Cell(f"[{', '.join(measure.format(end, signed=True) for end in interval)}]", interval)
 
 
 @dataclass(frozen=True)

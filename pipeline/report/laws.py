@@ -2,21 +2,20 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from looped_common.intervals import Estimate
-from looped_common.plots import line_style, new_figure
+from looped_common.plots import SHAPES, Axis, Figure, Panel, Point, series_style
 from looped_common.progress import format_count
 from pipeline.report import fits
 from pipeline.report.arms import Arm, Caveats, commonest, having
 from pipeline.report.figures import Picture
-from pipeline.report.formats import Cell, Column, Table
+from pipeline.report.formats import ARM, Cell, Column, Table
 from pipeline.report.measures import LOSS
-from pipeline.report.tables import ARM, scheme
+from pipeline.report.tables import scheme
 
 _UNPINNED = "not pinned down"
 _MEANINGS = {
@@ -127,17 +126,16 @@ def _is_grid(runs: fits.Runs) -> bool:
 
 
 def _draw_law(law: fits.ScalingLaw, runs: fits.Runs) -> Figure:
-    figure, (panel,) = new_figure(size=(7.2, 4.0))
-    size, markers = law.effective_parameters(runs), dict(zip(np.unique(runs.loops), itertools.cycle("os^Dv<>ph")))
-    line, keys = np.geomspace(size.min(), size.max()), []
+    x = Axis("Effective parameters, N_once + K^φ·N_rec", is_log=True, format="~s")
+    panel, size = Panel(x, Axis(LOSS.label), size=(480, 300)), law.effective_parameters(runs)
+    shapes = dict(zip(np.unique(runs.loops), itertools.cycle(SHAPES)))
+    line = np.geomspace(size.min(), size.max())
     for index, tokens in enumerate(np.unique(runs.tokens)):
-        colour = line_style(index)["color"]
-        keys += panel.plot(line, law.loss(line, tokens), color=colour, label=f"{format_count(tokens)} tokens")
-        for loops, marker in markers.items():
-            shown = (runs.tokens == tokens) & (runs.loops == loops)
-            panel.plot(size[shown], runs.loss[shown], marker, color=colour, markerfacecolor="white", markersize=5)
-    for loops, marker in markers.items():
-        keys.append(Line2D([], [], color="0.35", marker=marker, mfc="white", linestyle="none", label=f"K = {loops:g}"))
-    panel.set(xscale="log", xlabel="Effective parameters, N_once + K^φ·N_rec", ylabel=LOSS.label)
-    figure.legend(handles=keys, loc="outside right upper", frameon=False, fontsize=9)
-    return figure
+        style = replace(series_style(index, f"{format_count(tokens)} tokens"), shape=None)
+        panel.line(style, map(Point, line, law.loss(line, tokens)))
+        for at in np.flatnonzero(runs.tokens == tokens):
+            loops, loss = runs.loops[at], runs.loss[at]
+            facts = {"tokens": tokens, "loops": loops, "effective_parameters": size[at], "value": loss}
+            mark = style.key(f"K = {loops:g}", shape=shapes[loops], size=8, is_hollow=True, width=0)
+            panel.line(mark, [Point(size[at], loss, facts | {"fitted": law.loss(size[at], tokens)})])
+    return Figure([panel])

@@ -1,5 +1,6 @@
 """Quality against what a token costs in FLOPs and in cache, with cache budgets and early exits beside plain loops."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,20 +8,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter
 
-from looped_common.plots import as_text
+from looped_common import plots
+from looped_common.plots import DOTTED, Axis, Figure, Panel
 from looped_common.progress import format_bytes
-from pipeline.report.arms import PARENT, Arm, Caveats, having, parent_score, summary_measures
-from pipeline.report.figures import PARENT_LINE, Picture, arm_legend, arm_style, grid
-from pipeline.report.formats import Cell, Column, Table
+from pipeline.report.arms import Arm, Caveats, having, parent_score, summary_measures
+from pipeline.report.figures import Picture, arm_style, draw_parent
+from pipeline.report.formats import ARM, LOOPS, Cell, Column, Table
 from pipeline.report.measures import Measure
-from pipeline.report.tables import ARM, LOOPS
 
 _PLAIN, _EXIT = "plain", "early exit"
-_BUDGET_MARKERS = "sD^vP"
+_BUDGET_SHAPES = ("square", "diamond", "up", "down")
+_COSTS = {"flops": "FLOPs per token", "cache_bytes": "Bytes of cache per token, in bf16"}
 _BF16 = 2
 
 
@@ -69,37 +68,23 @@ def parts(arms: Sequence[Arm]) -> Iterator[Picture | Table]:
 
 
 def _draw(found: dict[Measure, list[Point]]) -> Figure:
-    figure, panels = grid(2 * len(found), 2, (4.5, 3.3))
-    everything = [point for points in found.values() for point in points]
-    looks, keys = _looks(everything), []
-    for row, (measure, points) in enumerate(found.items()):
+    everything, panels = [point for points in found.values() for point in points], []
+    caveats = Caveats.of(list(dict.fromkeys(point.arm for point in everything)), list(found))
+    budgets = dict.fromkeys(point.kind for point in everything if point.kind not in (_PLAIN, _EXIT))
+    looks: dict[str, dict[str, Any]] = {_EXIT: {"shape": "star", "size": 13, "width": 0}}
+    for kind, shape in zip(budgets, itertools.cycle(_BUDGET_SHAPES)):
+        looks[kind] = {"shape": shape, "size": 8, "is_hollow": True, "dash": DOTTED, "width": 1}
+    for (measure, points), cost in itertools.product(found.items(), _COSTS):
+        panels.append(panel := Panel(Axis(_COSTS[cost], format="~s"), Axis(measure.label), size=(350, 250)))
         lines = defaultdict(list)
         for point in points:
-            lines[point.arm, point.kind].append(point)
-        for panel, cost in zip(panels[2 * row :], ("flops", "cache_bytes"), strict=False):
-            for (arm, kind), line in lines.items():
-                x, y = [getattr(point, cost) for point in line], [point.value for point in line]
-                panel.plot(x, y, **arm_style(arm) | looks[kind])
-            if (parent := parent_score([point.arm for point in points], measure)) is not None:
-                panel.axhline(parent, **PARENT_LINE)
-                keys = [Line2D([], [], label=PARENT, **PARENT_LINE)]
-            panel.xaxis.set_major_formatter(EngFormatter("" if cost == "flops" else "B"))
-            panel.locator_params(axis="x", nbins=5)
-            panel.set(xlabel="FLOPs per token" if cost == "flops" else "Cache per token, in bf16", xlim=(0, None))
-            panel.set_ylabel(as_text(measure.label))
-    arms = list(dict.fromkeys(point.arm for point in everything))
-    keys += [Line2D([], [], color="0.35", label=kind, **look) for kind, look in looks.items()]
-    arm_legend(figure, arms, Caveats.of(arms, list(found)), keys, marker="none")
-    return figure
-
-
-def _looks(points: Sequence[Point]) -> dict[str, dict[str, Any]]:
-    looks: dict[str, dict[str, Any]] = {_PLAIN: {"marker": "o", "linestyle": "-"}}
-    kinds = dict.fromkeys(point.kind for point in points)
-    for index, kind in enumerate(kind for kind in kinds if kind not in (_PLAIN, _EXIT)):
-        marker = _BUDGET_MARKERS[index % len(_BUDGET_MARKERS)]
-        looks[kind] = {"marker": marker, "markerfacecolor": "white", "linestyle": ":", "linewidth": 1}
-    return looks | ({_EXIT: {"marker": "*", "markersize": 9, "linestyle": "none"}} if _EXIT in kinds else {})
+            facts = point._asdict() | {"arm": point.arm.name, "measure": measure.name}
+            lines[point.arm, point.kind].append(plots.Point(getattr(point, cost), point.value, facts))
+        for (arm, kind), line in lines.items():
+            style = arm_style(arm, caveats)
+            panel.line(style if kind == _PLAIN else style.key(kind, **looks[kind]), line)
+        draw_parent(panel, parent_score([point.arm for point in points], measure), measure)
+    return Figure(panels, notes=caveats.notes)
 
 
 def _table(measure: Measure, points: Sequence[Point]) -> Table:

@@ -1,25 +1,38 @@
 """The report's tables: each arm on its own, then against its baseline."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from looped_common.privacy import anonymous
 from looped_common.progress import format_count
 from pipeline.report.arms import LANDMARKS, Arm, Caveats, having, item_counts, with_parent
-from pipeline.report.comparisons import Comparison, Difference, Interval, arms_in, best_loops, differences, footing
-from pipeline.report.formats import Cell, Column, Record, Table
+from pipeline.report.comparisons import Comparison, Difference, arms_in, best_loops, differences, footing
+from pipeline.report.formats import (
+    ARM,
+    BASELINE,
+    BUDGET,
+    DEPTH,
+    LOOPS,
+    SEEDS,
+    VERDICT,
+    Cell,
+    Column,
+    Record,
+    Table,
+    interval_cell,
+)
 from pipeline.report.measures import HEADLINES, Measure
 from pipeline.report.published import departures, published_scores, published_source
+from pipeline.report.tidy import training_facts
 from pipeline.runtime.study_folder import spelled
 from pipeline.train.config import RunConfig
 
-ARM, DEPTH, LOOPS = Column.of_text("Arm"), Column("Depth", ("depth",)), Column("Loops", ("loops",))
-SEEDS = Column("Seeds", ("seeds",))
-BASELINE, VERDICT = Column.of_text("Baseline"), Column.of_text("Verdict")
-BUDGET = Column.of_text("Unequal training")
 UNCORRECTED = "Each verdict here stands alone, with no correction for their number."
+ONE_VERDICT = (
+    "A comparison that the summary rests on keeps its corrected verdict, which takes more than 95% intervals. "
+    "The others stand alone, with no correction."
+)
 
 
 def arms_table(arms: Sequence[Arm]) -> Table:
@@ -89,13 +102,6 @@ def _score_column(heading: str, name: str, detail: str = "") -> Column:
     return Column(heading, (name, f"{name}_seed_sd", f"{name}_loops"), detail=detail)
 
 
-def _training_facts(arm: Arm, seeds: Container[int]) -> Record:
-    """What a score file says of the runs behind a row."""
-    folders = [run.member.run.path.name for run in arm.runs if run.member.seed in seeds]
-    facts = (arm.training.config.optim.lr, arm.training.tokens, arm.training.flops) if folders else (None,) * 3
-    return dict(zip(("lr", "tokens", "training_flops"), facts, strict=True)) | {"run": ";".join(folders)}
-
-
 def _counts(arm: Arm, measure: Measure, prefix: str = "") -> Record:
     score = arm.evaluation.scores[measure.task][0] if arm.has(measure) else None
     return {f"{prefix}n": score and score.n, f"{prefix}truncated": score and score.truncated}
@@ -121,7 +127,7 @@ def scores_table(arms: Sequence[Arm], measure: Measure) -> Table:
     scores = [_score_column(f"At {name}", f"at_{name}".replace("K/2", "half_K")) for name in LANDMARKS]
     title = f"{measure.label} below, at and beyond the training loop count K"
     notes = [f"{measure.title} is over {item_counts(arms, measure)}.", *_notes(arms, caveats)]
-    facts = [_counts(arm, measure) | _training_facts(arm, arm.evaluations) for arm in arms]
+    facts = [_counts(arm, measure) | training_facts(arm, arm.evaluations) for arm in arms]
     columns = [ARM, Column("K", ("K",)), SEEDS, *scores]
     return Table(measure.name, title, columns, rows, notes, facts).without_empty_columns()
 
@@ -136,7 +142,7 @@ def tasks_table(arms: Sequence[Arm], tasks: Sequence[Measure]) -> Table:
         means = {task: Cell(task.format(values[0], brief=True), values) for task, values in scores.items()}
         rows.append([Cell.of(caveats.label(arm)), *(means.get(task, Cell()) for task in tasks)])
         counts = {key: count for task in tasks for key, count in _counts(arm, task, f"{task.name}_").items()}
-        facts.append(counts | _training_facts(arm, arm.evaluations))
+        facts.append(counts | training_facts(arm, arm.evaluations))
     columns = [ARM, *(_score_column(task.short_title, task.name, item_counts(arms, task)) for task in tasks)]
     title = "Accuracy (%) on each task at K" if all(task.is_share for task in tasks) else "Each task's score at K"
     return Table("tasks", title, columns, rows, caveats.notes, facts)
@@ -167,37 +173,6 @@ def published_table(arms: Sequence[Arm], at_any_size: bool = False) -> Table:
     return Table("published", title, columns, rows, notes).without_empty_columns()
 
 
-def all_scores(arms: Sequence[Arm], measures: Sequence[Measure]) -> list[Record]:
-    records = []
-    flops = {(arm, loops): arm.flops(loops) for arm in arms if arm.evaluations for loops in arm.loops}
-    for measure in measures:
-        caveats = Caveats.of(arms, [measure])
-        for arm in having(arms, measure):
-            for seed, evaluation in arm.evaluations.items():
-                facts = _training_facts(arm, [seed])
-                records += [
-                    {
-                        "arm": arm.name,
-                        "seed": seed,
-                        "measure": measure.name,
-                        "loops": score.loops,
-                        "depth": score.depth,
-                        "regime": score.regime,
-                        "flops_per_token": flops[arm, score.loops],
-                        "value": score.scale * score.value,
-                        "n": score.n,
-                        "partial": int(score.partial),
-                        "comparable": int(not caveats.is_marked(arm)),
-                        "truncated": score.truncated,
-                        "metric": score.metric,
-                        "shots": score.shots,
-                        **facts,
-                    }
-                    for score in evaluation.scores[measure.task]
-                ]
-    return records
-
-
 def _difference_columns(measure: Measure, heading: str) -> list[Column]:
     return [
         Column(heading, ("difference",)),
@@ -206,12 +181,6 @@ def _difference_columns(measure: Measure, heading: str) -> list[Column]:
         Column("Seeds that agree", ("seeds_agreeing", "seeds_paired")),
         VERDICT,
     ]
-
-
-def interval_cell(measure: Measure, interval: Interval | None) -> Cell:
-    return (
-        Cell(f"[{', '.join(measure.format(end, signed=True) for end in interval)}]", interval) if interval else Cell()
-    )
 
 
 def _difference_cells(difference: Difference) -> list[Cell]:
@@ -232,16 +201,18 @@ def differences_table(comparisons: Sequence[Comparison], measure: Measure) -> Ta
         arm = comparison.arm
         names = [Cell.of(arm.name), Cell.of(arm.baseline)]
         if comparison.refusal:
-            rows.append([*names, *[Cell()] * 6, Cell.of(f"not compared: {comparison.refusal}"), Cell()])
+            rows.append([*names, *[Cell()] * 6, Cell.of(f"not compared: {comparison.refusal}"), Cell(), Cell()])
         for at, (name, loops) in enumerate(comparison.landmarks.items()):
             shown = [Cell("", cell.values) for cell in names] if at else names
             count = Cell(f"{loops} ({name})" if loops == arm.nominal_loops(name) else str(loops), (loops,))
             depth = Cell.of(arm.layout.executed_depth(loops))
-            cells = _difference_cells(comparison.differences[loops])
-            rows.append([*shown, count, depth, *cells, Cell.of(comparison.budget)])
+            cells = _difference_cells(difference := comparison.differences[loops])
+            among = Cell(f"{difference.among} comparisons" if difference.among > 1 else "none", (difference.among,))
+            rows.append([*shown, count, depth, *cells, among, Cell.of(comparison.budget)])
     title = f"{measure.title}: each arm minus {footing(comparisons)}, in {measure.difference_unit}"
-    columns = [ARM, BASELINE, LOOPS, DEPTH, *_difference_columns(measure, "Difference"), BUDGET]
-    notes = [UNCORRECTED, measure.seed_note, *Caveats.of(arms_in(comparisons), [measure]).general]
+    columns = [ARM, BASELINE, LOOPS, DEPTH, *_difference_columns(measure, "Difference")]
+    columns += [Column.of_text("Corrected for"), BUDGET]
+    notes = [ONE_VERDICT, measure.seed_note, *Caveats.of(arms_in(comparisons), [measure]).general]
     return Table(f"{measure.name}_differences", title, columns, rows, notes).without_empty_columns()
 
 
@@ -279,7 +250,7 @@ def task_differences_table(comparisons: Mapping[Measure, Sequence[Comparison]], 
         elif all(comparison.refusal for comparison in of_arm):
             refused.append(of_arm[0].arm.name)
     columns = [Column(task.short_title, (task.name, f"{task.name}_low", f"{task.name}_high")) for task in comparisons]
-    notes = ["Bold: no 95% interval holds zero. With this many comparisons, some will be bold by chance."]
+    notes = ["Bold: the verdict is better or worse. With this many comparisons, some will be bold by chance."]
     notes += [next(iter(comparisons)).seed_note, *Caveats.of(arms, list(comparisons)).general]
     notes += [f"Could not be compared: {', '.join(refused)}."] if refused else []
     title = f"Each task at {landmark}: each arm minus its baseline, in points"
@@ -305,20 +276,3 @@ def best_table(arms: Sequence[Arm], measure: Measure) -> Table:
     notes = [f"Chosen on one half of the {measure.items}, and scored on the other half only.", measure.seed_note]
     title = f"{measure.title}: each arm's best loop count"
     return Table(f"{measure.name}_best_loops", title, columns, rows, notes + caveats.notes).without_empty_columns()
-
-
-def all_differences(comparisons: Mapping[Measure, Sequence[Comparison]]) -> list[Record]:
-    def rows() -> Iterator[Sequence[Any]]:
-        for comparison in (each for of_measure in comparisons.values() for each in of_measure):
-            arm = comparison.arm
-            names = (arm.name, arm.baseline, comparison.measure.name)
-            is_partial = int(arm.is_partial(comparison.measure))
-            if comparison.refusal:
-                yield *names, *[None] * 7, f"not compared: {comparison.refusal}", None, None
-            for loops, each in comparison.differences.items():
-                ends = (end for interval in (each.over_items, each.over_seeds) for end in interval or (None, None))
-                where = (*names, loops, arm.layout.executed_depth(loops))
-                yield *where, each.value, *ends, each.verdict, is_partial, comparison.budget
-
-    header = "arm baseline measure loops depth difference items_low items_high seeds_low seeds_high verdict partial"
-    return [dict(zip([*header.split(), *BUDGET.fields], row, strict=True)) for row in rows()]

@@ -51,7 +51,7 @@ Seeds that agree:
   matches: 'Seeds that agree'
   means: Of the seeds that both arms have, those whose own difference has the sign of the mean.
 better, worse:
-  matches: '(?<!is )\b(better|worse)\b(?! still)|Each verdict here'
+  matches: '(?<!is )\b(better|worse)\b(?! still)|Each verdict here|keeps its corrected'
   means: Neither interval holds zero. With one seed there is only the interval over items, and training again could
     reverse the verdict.
 within noise, within seed noise:
@@ -65,6 +65,10 @@ Corrected:
   matches: '[Cc]orrect(ed|ion)'
   means: Among equal arms, one 95% interval in twenty excludes zero by chance. Corrected intervals are wider, so that
     this happens at most once in twenty reports (Bonferroni).
+Interaction C, lag:
+  matches: '[Ii]nteraction|C is that change'
+  means: One block is skipped, and a later block's update changes. The raw response is the norm of that change, and C is
+    that over the norm of the update itself. The lag is the number of loops between the two blocks.
 Unequal training:
   matches: 'Unequal training'
   means: The arm's training tokens or FLOPs as a multiple of the other's, where they differ by more than 1%. The verdict

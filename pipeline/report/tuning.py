@@ -2,23 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-
-from looped_common.plots import as_text
+from looped_common.plots import Axis, Figure, Panel, Point
 from looped_common.privacy import anonymous, without_locations
-from pipeline.report.arms import Arm, Caveats
-from pipeline.report.figures import arm_legend, arm_style, grid
-from pipeline.report.formats import Cell, Column, Table
+from pipeline.report.arms import Arm
+from pipeline.report.figures import arm_style
+from pipeline.report.formats import ARM, Cell, Column, Table
 from pipeline.report.measures import LOSS
-from pipeline.report.tables import ARM
-from pipeline.runtime.study_folder import StudyFolder, Trial, spelled
-
-_CHOSEN: dict[str, Any] = {"marker": "o", "markersize": 10, "markerfacecolor": "none", "linestyle": "none"}
-_NO_LOSS: dict[str, Any] = {"marker": "x", "markersize": 6, "linestyle": "none"}
+from pipeline.runtime.study_folder import StudyFolder, Trial, are_numbers, edge_of, spelled
 
 
 def _chosen(study: StudyFolder) -> dict[str, Trial]:
@@ -26,18 +17,15 @@ def _chosen(study: StudyFolder) -> dict[str, Trial]:
     return {trial.arm: trial for trial in study.trials if trial.run in members}
 
 
-def _are_numbers(values: Sequence[Any]) -> bool:
-    return all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
-
-
 def edge_warnings(study: StudyFolder) -> Iterator[str]:
     for arm, best in _chosen(study).items():
-        for key, value in best.settings.items():
-            tried = [trial.settings[key] for trial in study.trials if trial.arm == arm]
-            # Zero is a natural lower edge, as with no weight decay.
-            if _are_numbers(tried) and min(tried) < max(tried) and value in (min(tried), max(tried)) and value != 0:
-                end, further = ("lowest", "lower") if value == min(tried) else ("highest", "higher")
-                yield f"{arm}: its best {key}, {value:g}, is at the edge, the {end} tried. Add a {further} one to tune."
+        for key, value in best.settings.items() if best.loss is not None else ():
+            if edge := edge_of(value, [(each.settings[key], each.loss) for each in study.trials if each.arm == arm]):
+                further = "lower" if edge == "lowest" else "higher"
+                yield (
+                    f"{arm}: its best {key}, {value:g}, is at the edge, the {edge} tried. Add a {further} one to tune, "
+                    "or raise extend_tuning."
+                )
 
 
 def untuned_arms(study: StudyFolder) -> list[str]:
@@ -72,33 +60,27 @@ def draw_tuning(study: StudyFolder, trials: Sequence[Trial], arms: Sequence[Arm]
     """A panel for each tuned key. Where there are several, a point is the best over the other keys."""
     keys, chosen = list(dict.fromkeys(key for trial in trials for key in trial.settings)), _chosen(study)
     arms = [arm for arm in arms if any(trial.arm == arm.name for trial in trials)]
-    figure, panels = grid(len(keys), 2, (5.4, 3.6))
-    for panel, key in zip(panels, keys, strict=True):
-        _draw_key(panel, key, [trial for trial in trials if key in trial.settings], arms, chosen)
-    marks = [Line2D([], [], color="0.35", label="chosen", **_CHOSEN)]
-    if any(trial.loss is None for trial in trials):
-        marks.append(Line2D([], [], color="0.35", label="diverged or unfinished", **_NO_LOSS))
-    arm_legend(figure, arms, Caveats(), marks)
-    return figure
+    return Figure([_draw_key(key, [each for each in trials if key in each.settings], arms, chosen) for key in keys])
 
 
-def _draw_key(panel: Axes, key: str, trials: Sequence[Trial], arms: Sequence[Arm], chosen: dict[str, Trial]) -> None:
+def _draw_key(key: str, trials: Sequence[Trial], arms: Sequence[Arm], chosen: dict[str, Trial]) -> Panel:
     values = {str(trial.settings[key]): trial.settings[key] for trial in trials}
-    places = values if _are_numbers(list(values.values())) else {text: at for at, text in enumerate(values)}
+    places = values if are_numbers(list(values.values())) else {text: at for at, text in enumerate(values)}
+    ticks = {place: without_locations(text) for text, place in sorted(places.items(), key=lambda each: each[1])}
+    panel = Panel(Axis(key, is_log=min(ticks) > 0, ticks=ticks), Axis("Tuning loss at K (nats)"), size=(440, 270))
+    worst = max((trial.loss for trial in trials if trial.loss is not None), default=1)
     for arm in arms:
-        style, lowest = arm_style(arm), dict[float, float]()
-        for trial in (trial for trial in trials if trial.arm == arm.name):
+        style, points = arm_style(arm), dict[float, Point]()
+        own = [trial for trial in trials if trial.arm == arm.name]
+        for trial in sorted(own, key=lambda each: -math.inf if each.loss is None else -each.loss):  # the best stays
             x = places[str(trial.settings[key])]
-            lowest[x] = min(lowest.get(x, math.inf), math.inf if trial.loss is None else trial.loss)
+            facts = {"arm": arm.name, "trial": spelled(trial.settings), "value": trial.loss}
+            points[x] = Point(x, math.nan if trial.loss is None else trial.loss, facts)
             if chosen.get(arm.name) is trial:
-                panel.plot([x], [lowest[x]], color=style["color"], zorder=3, **_CHOSEN)
-        xs = sorted(lowest)
-        panel.plot(xs, [lowest[x] for x in xs], **style)
-        lost = [x for x in xs if lowest[x] == math.inf]
-        panel.plot(lost, [0.97] * len(lost), color=style["color"], transform=panel.get_xaxis_transform(), **_NO_LOSS)
-    if min(places.values()) > 0:
-        panel.set_xscale("log")
-        panel.minorticks_off()
-    panel.set_xticks(list(places.values()), [as_text(without_locations(text)) for text in places])
-    panel.set(xlabel=as_text(key), ylabel="Tuning loss at K (nats)", ymargin=0.12)
-    panel.ticklabel_format(axis="y", useOffset=False)
+                panel.line(
+                    style.key("chosen", shape="circle", size=15, is_hollow=True, width=0), [Point(*points[x][:2])]
+                )
+        panel.line(style, [points[x] for x in sorted(points)])
+        lost = [point._replace(y=1.02 * worst) for point in points.values() if math.isnan(point.y)]
+        panel.line(style.key("diverged or unfinished", shape="cross", size=9, is_hollow=True, width=0), lost)
+    return panel

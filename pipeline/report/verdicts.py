@@ -11,9 +11,8 @@ from typing import NamedTuple
 from looped_common.errors import some_of
 from pipeline.report.arms import Arm, Caveats, commonest, having, item_counts, summary_measures
 from pipeline.report.comparisons import ONE_SEED, Comparison, Difference, differences, footing
-from pipeline.report.formats import Cell, Column, Table
+from pipeline.report.formats import ARM, BASELINE, BUDGET, VERDICT, Cell, Column, Table, interval_cell
 from pipeline.report.measures import Measure
-from pipeline.report.tables import ARM, BASELINE, BUDGET, VERDICT, interval_cell
 
 Comparisons = Mapping[Measure, Sequence[Comparison]]
 WINNER, ONE_SEED_ONLY = "winner", "no winner yet"
@@ -27,7 +26,12 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranking:
-    """The arms on one measure, each at its own K or equally far beyond it."""
+    """The arms on one measure, each at its own K or equally far beyond it.
+
+    Its leads are corrected for the number of rankings. The number of arms needs no correction: the best must beat every
+    other in a two-sided test, which holds its level for an arm that was picked by its score (Hung and Fithian's rank
+    verification).
+    """
 
     measure: Measure
     landmark: str
@@ -36,14 +40,6 @@ class Ranking:
     left_out: list[str]  # unfinished, overflowed or measured otherwise
     level_at_horizon: Entry | None  # the best at K, if that beats everything here
     contest: str = ""  # which arms, unless it is all of them
-
-    def corrected(self, count: int) -> "Ranking":
-        """This ranking as one of `count`, with its intervals corrected for their number.
-
-        The number of arms needs no correction: the best must beat every other in a two-sided test, which holds its
-        level for an arm that was picked by its score (Hung and Fithian's rank verification).
-        """
-        return replace(self, leads=[lead.corrected(count) for lead in self.leads])
 
     @property
     def verdict(self) -> str:
@@ -127,7 +123,7 @@ def _entry(arm: Arm, measure: Measure, loops: int) -> Entry:
 def winners_table(arms: Sequence[Arm], rankings: Sequence[Ranking]) -> Table:
     rows = []
     for ranking in rankings:
-        measure, (best, second, *_), lead = ranking.measure, ranking.entries, ranking.leads[0]
+        measure, (best, second, *_), lead = ranking.measure, ranking.entries, ranking.leads[0].judged
         rows.append(
             [
                 Cell(ranking.heading, (measure.name, ranking.landmark)),
@@ -151,7 +147,8 @@ def winners_table(arms: Sequence[Arm], rankings: Sequence[Ranking]) -> Table:
         VERDICT,
         BUDGET,
     ]
-    notes = [f"The intervals are corrected, to {ranking.leads[0].confidence:.2%} each." for ranking in rankings[:1]]
+    levels = dict.fromkeys(f"{ranking.leads[0].judged.confidence:.2%}" for ranking in rankings)
+    notes = [f"The intervals are corrected, to {' or '.join(levels)} each."]
     notes += Caveats.of(arms, summary_measures(arms)).general
     return Table("winners", "The best arm against the runner-up", columns, rows, notes).without_empty_columns()
 
@@ -163,13 +160,14 @@ def _columns_of_verdicts(arms: Sequence[Arm], comparisons: Comparisons) -> Itera
         yield from ((measure, landmark) for landmark in ["K", *beyond[-1:]])
 
 
-def count_verdicts(arms: Sequence[Arm], comparisons: Comparisons) -> int:
+def summary_differences(arms: Sequence[Arm], comparisons: Comparisons) -> list[Difference]:
+    """Those that the table of verdicts shows."""
     columns = _columns_of_verdicts(arms, comparisons)
-    return sum(bool(comparison.at(landmark)) for measure, landmark in columns for comparison in comparisons[measure])
+    return [found for measure, landmark in columns for each in comparisons[measure] if (found := each.at(landmark))]
 
 
-def verdicts_table(arms: Sequence[Arm], comparisons: Comparisons, count: int) -> Table:
-    """`count` is the number of such verdicts in the whole report."""
+def verdicts_table(arms: Sequence[Arm], comparisons: Comparisons) -> Table:
+    counts = sorted({each.among for each in summary_differences(arms, comparisons)} - {1})
     measures, columns = summary_measures(arms), [ARM, BASELINE]
     rows = [[Cell.of(arm.name), Cell.of(arm.baseline)] for arm in arms if arm.baseline is not None and measures]
     for measure, landmark in _columns_of_verdicts(arms, comparisons):
@@ -177,24 +175,26 @@ def verdicts_table(arms: Sequence[Arm], comparisons: Comparisons, count: int) ->
         fields = (name, f"{name}_verdict", f"{name}_loops", f"{name}_corrected_verdict")
         columns.append(Column(f"{measure.title} at {landmark}", fields, False, item_counts(arms, measure)))
         for row, comparison in zip(rows, comparisons[measure], strict=True):
-            row.append(_verdict(comparison, landmark, count))
+            row.append(_verdict(comparison, landmark))
     one_seed = any("*" in cell.text for row in rows for cell in row[2:])
     for row, of_arm in zip(rows, zip(*(comparisons[measure] for measure in measures), strict=True), strict=True):
         row.append(Cell.of(max(comparison.budget for comparison in of_arm)))
     notes = [f"{measure.title} is in {measure.difference_unit}: {measure.better} is better." for measure in measures]
-    notes += [f"Corrected for the report's {count} such verdicts."] if count > 1 else []
+    if counts:
+        among = " or ".join(map(str, counts))
+        notes.append(f"Verdicts are corrected for {among} comparisons, here and wherever else they appear.")
     notes += ["* One seed: training again could reverse it."] if one_seed else []
     notes += Caveats.of(arms, measures).general
     title = f"Each arm minus {footing(each for measure in measures for each in comparisons[measure])}"
     return Table("verdicts", title, [*columns, BUDGET], rows, notes).without_empty_columns()
 
 
-def _verdict(comparison: Comparison, landmark: str, count: int) -> Cell:
+def _verdict(comparison: Comparison, landmark: str) -> Cell:
     if (difference := comparison.at(landmark)) is None:
         text = "not compared" if comparison.refusal else "no equal depth"
         return Cell(text, (None, text, None, text))
-    loops, corrected = comparison.landmarks[landmark], difference.corrected(count)
+    loops, verdict = comparison.landmarks[landmark], difference.verdict
     value = comparison.measure.format(difference.value, signed=True)
-    text = ", ".join(dict.fromkeys([value, corrected.verdict.replace(ONE_SEED, "*")]))
+    text = ", ".join(dict.fromkeys([value, verdict.replace(ONE_SEED, "*")]))
     text += "" if loops == comparison.arm.nominal_loops(landmark) else f", at r={loops}"
-    return Cell(text, (difference.value, difference.verdict, loops, corrected.verdict), corrected.outcome)
+    return Cell(text, (difference.value, verdict, loops, verdict), difference.outcome)

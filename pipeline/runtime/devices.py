@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import resource
+import signal
 import socket
 import subprocess
 import sys
@@ -11,12 +12,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from looped_common.errors import UserError
+from looped_common.processes import die_with_parent
 
 Precision = Literal["auto", "bf16", "fp32"]
 
@@ -190,10 +193,14 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def one_node_environment(processes: int) -> dict[str, str]:
     """The environment for ranks that all run on this node: gloo on loopback, and the cores shared out."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(cores // processes, 1)), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    threads = max(core_count() // processes, 1)
+    defaults = {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     return defaults | dict(os.environ)
 
 
@@ -202,4 +209,5 @@ def run_on_ranks(processes: int, arguments: Sequence[str]) -> int:
     launcher = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--no-python"]
     command = [*launcher, sys.executable, "-P", "-m", "pipeline", *arguments]
-    return subprocess.run(command, env=one_node_environment(processes), check=False).returncode
+    orphaned = partial(die_with_parent, signal.SIGTERM)  # on which the launcher ends its ranks
+    return subprocess.run(command, env=one_node_environment(processes), preexec_fn=orphaned, check=False).returncode

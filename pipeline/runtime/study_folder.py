@@ -1,13 +1,19 @@
 """A study as it was launched: which runs make up which arm. The report and MLflow are built from this."""
 
+import math
 import os
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from looped_common.files import read_json, write_json
 from looped_common.privacy import without_locations
 from pipeline.runtime.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT_VERSION = 1
 RECORD = "study.json"
@@ -56,6 +62,22 @@ class Trial(Member):
         return f"{self.arm} {spelled(self.settings)}"
 
 
+def are_numbers(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
+
+
+def edge_of(best: Any, tried: Sequence[tuple[Any, float | None]]) -> str | None:
+    """`lowest` or `highest`, if the best of a key's numbers is that, given each trial's value and loss.
+
+    Zero is a natural edge, as with no weight decay. A value that only ties with another gives no reason to go further.
+    """
+    values, least = [value for value, _ in tried], min(loss for _, loss in tried if loss is not None)
+    if not are_numbers(values) or len({*values}) < 2 or not best or math.isinf(least):
+        return None
+    is_tied = any(loss == least and value != best for value, loss in tried)
+    return None if is_tied else {min(values): "lowest", max(values): "highest"}.get(best)
+
+
 def spelled(settings: dict[str, Any]) -> str:
     """As part of a name, such as `lr=0.003`. Names end up in papers, so a path gives only its last name."""
     return " ".join(f"{key.rpartition('.')[2]}={without_locations(value)}" for key, value in settings.items())
@@ -81,6 +103,15 @@ class StudyFolder:
     dropped: list[RunFolder] = field(default_factory=list)  # runs that only earlier launches of the study had
     parents: list[Path] = field(default_factory=list)  # the weights that its arms start from
     has_parent: bool = False  # it scores an untouched model beside its arms
+    extends_tuning: bool = True  # by default. Releases before 0.3 did not, so what they finished stays as it is
+
+    def scores(self) -> "pd.DataFrame":
+        """The report's table of every arm, seed, measure and loop count, from what the runs hold now."""
+        return import_module("pipeline.report.tidy").read_scores(self)  # a higher layer, so it is found by name
+
+    def differences(self) -> "pd.DataFrame":
+        """The report's table of each arm minus its baseline, with intervals and verdicts."""
+        return import_module("pipeline.report.tidy").read_differences(self)
 
     @property
     def report(self) -> Path:
@@ -121,7 +152,10 @@ class StudyFolder:
         dropped = [RunFolder((path / each).resolve()) for each in content.get("dropped", [])]
         parents = [(path / each).resolve() for each in content.get("parents", [])]
         measured_with, has_parent = content.get("measured_with", {}), content.get("has_parent", False)
-        return cls(path, content["name"], members, trials, questions, measured_with, dropped, parents, has_parent)
+        study = cls(path, content["name"], members, trials, questions, measured_with, dropped, parents, has_parent)
+        if (extends := content.get("extends_tuning")) is None:
+            extends = not trials or study.is_being_tuned or not all(each.run.has_begun() for each in members)
+        return replace(study, extends_tuning=extends)
 
     def write(self) -> None:
         content = {
@@ -134,6 +168,7 @@ class StudyFolder:
             "dropped": [self._relative(run.path) for run in self.dropped],
             "parents": [self._relative(parent) for parent in self.parents],
             "has_parent": self.has_parent,
+            "extends_tuning": self.extends_tuning,
         }
         write_json(self.path / RECORD, content)
 

@@ -44,6 +44,7 @@ class StudySettings(Settings):
     seeds: list[Seed] | None = Field(None, min_length=1)
     baseline: str | Literal[False] | None = None
     tune: Tree = Field(default_factory=dict)
+    extend_tuning: int | None = Field(None, ge=0, le=20)
     evaluate: Tree | Literal[False] = Field(default_factory=dict)
     analyze: Tree | Literal[False] = Field(default_factory=dict)
 
@@ -95,8 +96,10 @@ class Study:
 
     def trials(self) -> Iterator[tuple[Arm, Tree, RunConfig]]:
         """Each arm's first seed at each point of its `tune`."""
-        seed = self.settings.seeds[0] if self.settings.seeds else None
-        return ((arm, point, self._config(arm, seed, point)) for arm in self.arms for point in arm.tune)
+        return ((arm, point, self.trial(arm, point)) for arm in self.arms for point in arm.tune)
+
+    def trial(self, arm: Arm, point: Tree) -> RunConfig:
+        return self._config(arm, self.settings.seeds[0] if self.settings.seeds else None, point)
 
     def _config(self, arm: Arm, seed: int | None, point: Tree) -> RunConfig:
         config = build_config([*arm.layers, point], f"{self.source}, tune") if point else arm.config

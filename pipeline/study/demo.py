@@ -16,7 +16,6 @@ from looped_common.errors import UserError
 from looped_common.files import sha256_json, write_text
 from looped_common.progress import note
 from looped_common.settings import CONFIGS, Tree, flatten, merge, read_tree
-from pipeline.execute.launch import Placement
 from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.arms import Study, load_study
 from pipeline.study.running import run_study
@@ -49,9 +48,9 @@ def run_demo(inputs: Sequence[str], task_data: Path | None, out: Path, overrides
     if not tokenizer.is_file():
         note("Training a tokenizer")
         train_tokenizer(patterns or [text], study.arms[0].config.model.vocab_size, tokenizer)
-    yield run_study(study, Placement(1 if torch.cuda.device_count() == 1 else 2))
+    yield run_study(study, nproc=1 if torch.cuda.device_count() == 1 else 2)
     if depth:
-        yield run_study(depth, Placement(1))  # the model is too small to gain from a second rank
+        yield run_study(depth, nproc=1)  # the model is too small to gain from a second rank
 
 
 def _depth_study(root: Path, overrides: Any) -> Study | None:

@@ -23,6 +23,7 @@ from pipeline.runtime.run_folder import RunFolder
 from pipeline.runtime.scores import VALIDATION, read_headline_items, read_record
 from pipeline.runtime.study_folder import RECORD, Member, StudyFolder, Trial
 from pipeline.study.arms import Arm, Study
+from pipeline.study.tuning import EXTENSIONS, beyond_the_edge
 from pipeline.train.config import RunConfig
 from pipeline.train.job import check_gradients, check_one_edition, check_settings, run_dir, with_absolute_paths
 from pipeline.train.settings import DataSettings
@@ -34,7 +35,7 @@ _REPORTED_SHARE = 0.75  # of each source's validation sequences in a tuned study
 _HELD_OUT_KEYS = ("data", "mix")
 
 
-@dataclass
+@dataclass(eq=False)
 class RunWork:
     """One run: its training, and what follows."""
 
@@ -64,6 +65,8 @@ class PendingWork:
         self.study = study
         is_new = not (study.folder / RECORD).is_file()
         self.earlier = StudyFolder(study.folder, study.name, []) if is_new else StudyFolder.open(study.folder)
+        by_default = EXTENSIONS if self.earlier.extends_tuning else 0
+        self.extensions = by_default if study.settings.extend_tuning is None else study.settings.extend_tuning
         self.trials: list[RunWork] = []
         self.members: list[RunWork] = []
         self._measured_with = {
@@ -81,7 +84,8 @@ class PendingWork:
         models = (path for arm in study.arms for path in (arm.config.train.parent, arm.config.train.teacher))
         parents = sorted({Path(path).expanduser() for path in (*models, study.settings.parent) if path})
         record = StudyFolder(study.folder, study.name, members, trials, study.questions, self._measured_with, dropped)
-        return replace(record, parents=parents, has_parent=study.settings.parent is not None)
+        extends = self.earlier.extends_tuning or self.extensions > 0
+        return replace(record, parents=parents, has_parent=study.settings.parent is not None, extends_tuning=extends)
 
     def parent_request(self) -> evaluate.EvalRequest | None:
         """The evaluation of the study's `parent`, if it is needed: at its own loop count, and as the first arm's."""
@@ -102,6 +106,31 @@ class PendingWork:
         """Call this once the data is made, if it can be, since a run is found by its data's fingerprint."""
         check_data(self.study)
         self.trials = [_trial(self.study, *each) for each in self.study.trials()]
+        while self.extend_trials():  # as far as earlier launches went
+            pass
+
+    def extend_trials(self) -> list[RunWork]:
+        """Add a value beyond each edge at which an arm's best lies, once all its trials are judged. Returns those."""
+        added: list[RunWork] = []
+        for arm in (arm for arm in self.study.arms if arm.tune and self.extensions):
+            trials = [run_work for run_work in self.trials if run_work.member.arm == arm.name]
+            tried: Any = [(each.member.settings, self._loss(each)) for each in trials]  # type: ignore[attr-defined]
+            if all(loss is not None for _, loss in tried):
+                beyond = (
+                    self._valid(arm, points, trials) for points in beyond_the_edge(arm.tune, tried, self.extensions)
+                )
+                at = self.trials.index(trials[-1]) + 1
+                self.trials[at:at] = new = next(filter(None, beyond), [])
+                added += new
+        return added
+
+    def _valid(self, arm: Arm, points: list[Tree], trials: list[RunWork]) -> list[RunWork]:
+        """The trials at these points. None if the value is beyond what its key allows, or changes nothing."""
+        try:
+            new = [_trial(self.study, arm, point, self.study.trial(arm, point)) for point in points]
+        except (UserError, ModelError):
+            return []
+        return [each for each in new if each.run not in [trial.run for trial in trials]]
 
     def list_members(self) -> None:
         """Make a member of each seed of each arm, but for arms that are still to be tuned."""

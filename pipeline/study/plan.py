@@ -17,7 +17,8 @@ from pipeline.report.arms import SAME_BUDGET
 from pipeline.runtime.devices import GPUS
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.study.arms import Study
-from pipeline.study.pending import check_study
+from pipeline.study.pending import PendingWork, check_study
+from pipeline.study.tuning import most_trials
 from pipeline.train.config import RunConfig
 from pipeline.train.cost import mean_flops_per_token, teacher_flops, training_flops
 from pipeline.train.freezing import count_trainable
@@ -54,7 +55,7 @@ class Hardware(Settings):
 def plan_run(config: RunConfig, hardware: Hardware) -> Plan:
     model, layout, train = config.skeleton(), as_run(config.model), config.train
     gpus = hardware.gpus or max(count for count in range(1, 9) if train.global_batch % count == 0)
-    seq_len, run = _seq_len(config), RunFolder(run_dir(config))
+    seq_len, run = sequence_length(config), RunFolder(run_dir(config))
     steps, inherited = count_steps(config, run, seq_len), inherited_by(config, seq_len)
     tokens = steps and steps * train.global_batch * seq_len
     total = steps and training_flops(config, seq_len, steps, inherited)
@@ -119,12 +120,17 @@ def plan_study(study: Study, hardware: Hardware) -> Plan:
     contests = [question.baselines for question in study.questions] or [{arm.name: arm.baseline for arm in study.arms}]
     unfair = [_inequalities({name: arms[name] for name in each}) for each in contests if any(each.values())]
     cautions = [f"{name}: {caution}" for name, plan in arms.items() for caution in plan["warnings"]]
+    extensions = PendingWork(study).extensions if study.is_tuned else 0
+    more = {arm.name: most_trials(arm.tune, extensions) - len(arm.tune) for arm in study.arms}
     return {
         "study": study.name,
         "seeds": study.settings.seeds,
         "runs": len(runs),
         "trials": sum(len(arm.tune) for arm in study.arms),
         "gpu_hours": sum(arms[name]["gpu_hours"] or 0 for name in runs),
+        "extend_tuning": extensions,
+        "most_extra_trials": sum(more.values()),
+        "most_extra_gpu_hours": sum(count * (arms[name]["gpu_hours"] or 0) for name, count in more.items()),
         "arms": list(arms.values()),
         "warnings": [*(warning for warnings in unfair for warning in warnings), *cautions],
     }
@@ -146,7 +152,7 @@ def _inequalities(arms: Mapping[str, Plan]) -> list[str]:
     return warnings
 
 
-def _seq_len(config: RunConfig) -> int:
+def sequence_length(config: RunConfig) -> int:
     """The data's sequence length or, if the data is not there yet, the configured one."""
     recipe = data_recipe(config)
     if manifest := config.data.main and _manifest(config.data.main, config):

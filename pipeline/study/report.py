@@ -4,22 +4,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import matplotlib
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from looped_common.charts import Charts, save_figure
 from looped_common.errors import UserError
 from looped_common.files import read_json, write_json, write_text
-from looped_common.plots import quiet_about_glyphs, save_figure
 from looped_common.progress import Progress
 from looped_common.tables import one_line, write_csv
-from pipeline.report import depth, tables
-from pipeline.report.arms import PARENT, all_measures, having, parent_score, read_arms
-from pipeline.report.contents import Chapter, chapters, leaves, warnings
+from pipeline.report import depth, tables, tidy
+from pipeline.report.arms import PARENT, having, parent_score, read_arms
+from pipeline.report.chapters import Chapter, Corrections, chapters
+from pipeline.report.contents import leaves, sections, warnings
 from pipeline.report.figures import Picture
 from pipeline.report.formats import Record, Table, as_latex, as_markdown, as_records, for_terminal
 from pipeline.report.measures import LOSS, OVERALL
 from pipeline.report.page import page_template
+from pipeline.report.pairs import all_pairs
 from pipeline.report.tuning import edge_warnings
 from pipeline.runtime.study_folder import StudyFolder
 
@@ -31,21 +32,24 @@ def write_report(study: StudyFolder) -> Path:
     """Write `study.report` from whatever the runs' folders hold now. Returns the page."""
     arms, out = read_arms(study), study.report
     found, problems = chapters(study, arms), tables.problems_table(arms)
-    parts = [*([problems] if problems.rows else []), *(part for chapter in found for part in leaves(chapter.sections))]
-    csv_only = {
-        "all_scores": tables.all_scores(arms, all_measures(arms)),
-        "all_differences": [
-            row | ({"question": chapter.question.name} if chapter.question else {})
-            for chapter in found
-            for row in tables.all_differences(chapter.comparisons)
-        ],
-    }
+    contents = [(chapter, sections(study, chapter)) for chapter in found]
+    parts = [*([problems] if problems.rows else []), *(part for _, each in contents for part in leaves(each))]
+    csv_only = {"all_scores": tidy.all_scores(arms), "all_differences": tidy.all_differences(found)}
     try:
-        files = _save_pictures([part for part in parts if isinstance(part, Picture)], out)
+        drawn = _save_pictures([part for part in parts if isinstance(part, Picture)], out)
+        csv_only |= {f"{name}_numbers": each.figure.numbers for name, each in drawn.items()}
+        files = [f"{name}.{suffix}" for name in drawn for suffix in ("png", "pdf")]
         files += _save_tables([part for part in parts if isinstance(part, Table)], csv_only, out)
-        cautions = list(dict.fromkeys(warnings(study, arms, found)))
         page = page_template(out).render(
-            study=study, arms=arms, chapters=found, warnings=cautions, problems=problems, files=set(files)
+            study=study,
+            arms=arms,
+            contents=contents,
+            introductions=[] if study.questions else list(map(depth.introduce, depth.generated_tasks(arms))),
+            warnings=list(dict.fromkeys(warnings(study, arms, found))),
+            problems=problems,
+            files=set(files),
+            drawn=drawn,
+            pairs=all_pairs(arms, Corrections(found)),
         )
         write_text(out / PAGE, page)
         _remove_leftovers(out, {*files, PAGE})
@@ -72,20 +76,14 @@ def read_answers(study: StudyFolder) -> list[str]:
     return read_json(study.report / RECORD, FORMAT_VERSION).get("answers", [])
 
 
-def _save_pictures(pictures: Sequence[Picture], out: Path) -> list[str]:
-    # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
-    with (
-        matplotlib.rc_context({"pdf.fonttype": 42}),
-        quiet_about_glyphs(),
-        Progress("Figures drawn", len(pictures)) as progress,
-    ):
+def _save_pictures(pictures: Sequence[Picture], out: Path) -> dict[str, Charts]:
+    drawn = {}
+    with Progress("Figures drawn", len(pictures)) as progress:
         for picture in pictures:
-            figure = picture.draw()
-            save_figure(figure, out / f"{picture.name}.png")
-            figure.set_layout_engine("none")  # laying it out again would take as long as drawing it
-            save_figure(figure, out / f"{picture.name}.pdf")
+            paths = (out / f"{picture.name}.{suffix}" for suffix in ("png", "pdf"))
+            drawn[picture.name] = save_figure(picture.draw(), *paths)
             progress.advance()
-    return [f"{picture.name}.{suffix}" for picture in pictures for suffix in ("png", "pdf")]
+    return drawn
 
 
 def _save_tables(shown: Sequence[Table], csv_only: Mapping[str, list[Record]], out: Path) -> list[str]:

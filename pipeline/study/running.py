@@ -1,37 +1,28 @@
 """A study from data to report, here or as Slurm jobs. Either way only what is missing or out of date is done."""
 
 import os
-import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
-import torch
 from pydantic import TypeAdapter
 
 import data_prep
-from data_prep.manifest import MANIFEST
-from looped_common.errors import UserError
 from looped_common.files import read_json, write_json
 from looped_common.lock import WriterLock
 from looped_common.progress import note, warn
-from pipeline import analyze, evaluate
+from pipeline import evaluate
 from pipeline.execute import jobs
 from pipeline.execute.jobs import Submission, snapshot_tasks
-from pipeline.execute.launch import Placement, check_job, launch
+from pipeline.execute.launch import Placement
 from pipeline.execute.profile import Profile
-from pipeline.model import ModelError
-from pipeline.model.errors import ChangedCode
 from pipeline.report.tuning import edge_warnings
-from pipeline.runtime.devices import process_count, run_on_ranks
-from pipeline.runtime.results import Status
 from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.arms import Study
 from pipeline.study.pending import (
     PendingWork,
-    Request,
     RunWork,
     check_study,
     check_training,
@@ -40,86 +31,61 @@ from pipeline.study.pending import (
     open_study_parent,
     requests_of,
 )
-from pipeline.train.job import Job, OtherRun, check_held_out, preflight, with_absolute_paths
-from pipeline.train.migrations import recount_flops
+from pipeline.study.report import write_report
+from pipeline.study.sharing import choose_sharing
+from pipeline.study.stages import (
+    EXPECTED,
+    needs_training,
+    record_failure,
+    refuse_if_diverged,
+    run_here,
+    run_request,
+    try_stage,
+)
+from pipeline.study.workers import Workers
+from pipeline.tracking import mirroring_study
+from pipeline.train.job import OtherRun, preflight, with_absolute_paths
 from pipeline.train.plugins import load_plugins
 
-_EXPECTED = (UserError, ModelError, OSError)
 _WAITING = "waiting.json"  # in the study's folder: what the job that follows the trials is to submit
 
 
-def run_study(study: Study, placement: Placement) -> StudyFolder:
-    """Everything but the report. A run that fails is recorded with its reason, and the rest go on."""
-    pending = _checked_work(study, placement.ranks)
-    with WriterLock(pending.earlier.lock):
+def run_study(study: Study, jobs: int | None = None, nproc: int | None = None) -> StudyFolder:
+    """From the data to the report. A run that fails is recorded with its reason, and the rest go on."""
+    sharing = choose_sharing(study, jobs, nproc)
+    pending = _checked_work(study, sharing.nproc)
+    with WriterLock(pending.earlier.lock), closing(Workers(sharing)) as workers:
         _fetch_inputs(study)
+        workers.start()  # their imports overlap the packing of the data
         for recipe in data_recipes(study):
             data_prep.prepare(recipe)
         pending.list_trials()
         if request := pending.parent_request():
             note("== the untouched parent")
-            _run_request(request, placement.nproc)
-        if pending.trials:
-            _mark_stale(pending.trials, placement.ranks)
-            _find_members(pending, placement.ranks).write()
-            _run_each(pending, pending.trials, placement)
-        _find_members(pending, placement.ranks).write()
-        _warn_of_changes(pending)
-        _run_each(pending, pending.members, placement)
-    return pending.record()
+            run_request(request, sharing.nproc)
+        with mirroring_study(study.folder):
+            trials = pending.trials[:]
+            while trials:
+                _mark_stale(trials, sharing.nproc)
+                _find_members(pending, sharing.nproc).write()
+                _run_each(pending, trials, workers)
+                trials = pending.extend_trials()
+            _find_members(pending, sharing.nproc).write()
+            _warn_of_changes(pending)
+            _run_each(pending, pending.members, workers)
+            workers.close()
+            write_report(folder := pending.record())
+    return folder
 
 
-def _run_each(pending: PendingWork, runs: Sequence[RunWork], placement: Placement) -> None:
-    for number, run_work in enumerate(runs, 1):
-        note(f"== {run_work.member.label} ({number} of {len(runs)}{' trials' if runs is pending.trials else ''})")
-        before = run_work.member
-        _attempt(run_work, partial(_run_here, run_work, placement))
-        if run_work.member != before:
-            pending.record().write()
-
-
-def _run_here(run_work: RunWork, placement: Placement) -> None:
-    _refuse_if_diverged(run_work)
-    job = check_job(run_work.config, placement.ranks)
-    if _needs_training(job, run_work):
-        attempt = launch(job, placement)
-        if attempt.outcome == "stopped":
-            note(f"{attempt.reason}; the same command goes on from there")
-            raise KeyboardInterrupt
-        if attempt.outcome != "finished":
-            raise UserError(f"{attempt.outcome}: {attempt.reason}")
-    elif not run_work.pending():
-        note("up to date")
-    for request in run_work.pending():
-        _run_request(request, placement.nproc)
-    run_work.mark_results()
-
-
-def _needs_training(job: Job, run_work: RunWork) -> bool:
-    """Whether the run needs training. First restore its final weights, unless deleted and needed by no result."""
-    run = job.run
-    run.restore_changed_model()
-    recount_flops(run, job.describe)
-    if run.has_lost_weights() and not run_work.pending():
-        return False
-    run.restore_deleted_model()
-    if job.is_done and run.has_lost_weights():
-        raise UserError(f"{run.path}: has results to make, but {run.why_weights_are_gone()}")
-    scored = {data for request in run_work.requests for data in request.sources if (data / MANIFEST).is_file()}
-    check_held_out(job, sorted(scored))
-    return not job.is_done
-
-
-def _run_request(request: Request, nproc: int) -> None:
-    if (gpus := min(nproc, process_count(None))) > 1:
-        if code := run_on_ranks(gpus, arguments := request.arguments()):
-            raise UserError(f"`looped {arguments[0]}` failed with exit code {code}")
-        return
-    if isinstance(request, evaluate.EvalRequest):
-        evaluate.evaluate(request)
-    else:
-        analyze.analyze(request)
-    torch.cuda.empty_cache()  # the next run trains in other processes
+def _run_each(pending: PendingWork, runs: Sequence[RunWork], workers: Workers) -> None:
+    done = [run_work.run.is_finished() and not run_work.pending() for run_work in runs]
+    for run_work in compress(runs, done):  # these are only checked, which is not worth a worker
+        note(f"== {run_work.member.label}")
+        try_stage(run_work, partial(run_here, run_work, Placement(workers.sharing.nproc)))
+    pending.record().write()
+    for _ in workers.run([run_work for run_work, is_done in zip(runs, done, strict=True) if not is_done]):
+        pending.record().write()
 
 
 def submit_study(study: Study, submission: Submission) -> StudyFolder:
@@ -140,16 +106,15 @@ def submit_study(study: Study, submission: Submission) -> StudyFolder:
             write_json(study.folder / _WAITING, waiting, private=True)  # a profile's `setup` may hold a key
         member_jobs = _submit_members(pending, submission, data_jobs)
         _warn_of_changes(pending)
-        if awaited:
-            arguments = ["after-trials", str(study.folder)]
-            submission.job("tune", study.folder, arguments, "cpu", "relay", after=awaited, even_if_failed=True)
-        else:
-            _submit_report(study, submission, member_jobs)
+        _submit_next(study, submission, awaited, member_jobs)
     return pending.record()
 
 
 def submit_after_trials(folder: Path) -> StudyFolder:
-    """The work of the job that follows the trials. It never repeats a trial, as a failing one would loop for ever."""
+    """The work of the job that follows the trials. It never repeats a trial, as a failing one would loop for ever.
+
+    If a best value lies at the edge of its list, it submits the trials beyond, and another such job.
+    """
     with WriterLock(StudyFolder.open(folder).lock, wait=True):
         waiting = read_json(folder / _WAITING)
         os.chdir(waiting["folder"])
@@ -159,7 +124,10 @@ def submit_after_trials(folder: Path) -> StudyFolder:
         pending, submission = PendingWork(study), Submission(Profile(**waiting["profile"]), study.root)
         pending.list_trials()
         _mark_stale(pending.trials, submission.profile.ranks)
-        _submit_report(study, submission, _submit_members(pending, submission, {}))
+        submitted = {trial.run.path for trial in pending.earlier.trials}
+        beyond = [run_work for run_work in pending.trials if run_work.run.path.resolve() not in submitted]
+        awaited = _submit_each(beyond, submission, {})
+        _submit_next(study, submission, awaited, _submit_members(pending, submission, {}))
     return pending.record()
 
 
@@ -177,29 +145,34 @@ def _submit_each(runs: Sequence[RunWork], submission: Submission, data_jobs: Map
     submitted: list[str] = []
 
     def submit(run_work: RunWork) -> None:
-        _refuse_if_diverged(run_work)
-        training, needs_training = None, not run_work.run.is_finished()
+        refuse_if_diverged(run_work)
+        training, is_to_train = None, not run_work.run.is_finished()
         if not (data_job := data_jobs.get(Path(str(run_work.config.data.path)))):
             job = preflight(run_work.config, submission.profile.ranks)
             if not submission.dry_run:
                 run_work.mark_results()
-                needs_training = _needs_training(job, run_work)
+                is_to_train = needs_training(job, run_work)
         elif run_work.run.has_progress():
             raise OtherRun(
                 f"{run_work.run.path}: its data is being made again, and may differ; submit again after that"
             )
-        if needs_training:
+        if is_to_train:
             submitted.append(training := jobs.submit_training(submission, run_work.config, [data_job]))
         for request in run_work.pending():
             submitted.append(jobs.submit_on_ranks(submission, request.arguments(), request.out, [data_job, training]))
 
     for run_work in runs:
-        _attempt(run_work, partial(submit, run_work))
+        try_stage(run_work, partial(submit, run_work))
     return submitted
 
 
-def _submit_report(study: Study, submission: Submission, after: Sequence[str]) -> None:
-    submission.job("report", study.folder, ["report", str(study.folder)], "cpu", after=after, even_if_failed=True)
+def _submit_next(study: Study, submission: Submission, trials: Sequence[str], members: Sequence[str]) -> None:
+    """The job that follows the trials or, if none is awaited, the report."""
+    folder = study.folder
+    if trials:
+        submission.job("tune", folder, ["after-trials", str(folder)], "cpu", "relay", after=trials, even_if_failed=True)
+    else:
+        submission.job("report", folder, ["report", str(folder)], "cpu", after=members, even_if_failed=True)
 
 
 def _checked_work(study: Study, ranks: int) -> PendingWork:
@@ -221,35 +194,8 @@ def _mark_stale(runs: Sequence[RunWork], ranks: int) -> None:
             if run_work.run.has_progress():
                 run_work.mark_results()
                 preflight(run_work.config, ranks)
-        except _EXPECTED as error:
-            _record_failure(run_work, error)
-
-
-def _attempt(run_work: RunWork, do: Callable[[], None]) -> None:
-    run_work.member = replace(run_work.member, error=None, is_other_run=False)
-    try:
-        do()
-    except Exception as error:
-        if not isinstance(error, _EXPECTED):
-            traceback.print_exc()
-        _record_failure(run_work, error)
-        warn(f"{run_work.member.label}: {run_work.member.error}")
-
-
-def _record_failure(run_work: RunWork, error: Exception) -> None:
-    reason = str(error) if isinstance(error, _EXPECTED) else repr(error)
-    run_work.member = replace(run_work.member, error=reason, is_other_run=isinstance(error, OtherRun))
-    if isinstance(error, ChangedCode):
-        run_work.mark_results(Status("out of date", "was made before Looped's code for this model was edited"))
-
-
-def _refuse_if_diverged(run_work: RunWork) -> None:
-    """The same seed and data would only diverge again."""
-    run = run_work.run
-    if run.state() == "diverged":
-        raise UserError(
-            f"diverged: {run.attempts()[-1].reason}; to try again, `looped train {run.path / 'config.yaml'}`"
-        )
+        except EXPECTED as error:
+            record_failure(run_work, error)
 
 
 def _warn_of_changes(pending: PendingWork) -> None:

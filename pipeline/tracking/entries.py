@@ -68,6 +68,7 @@ class Entry:
     datasets: list[Dataset] = field(default_factory=list)
     artifacts: dict[str, bytes] = field(default_factory=dict)
     members: dict[Source, tuple[str, str]] = field(default_factory=dict)  # a study's, with their arms and baselines
+    trial_losses: dict[Source, float | None] = field(default_factory=dict)  # by which a study judged them
 
     def curves(self, first_step: int = 0) -> Iterator[Point]:
         """The training metrics, read lazily. Each step's loss comes last, so it marks the step as fully logged."""
@@ -332,6 +333,7 @@ def _describe_study(folder: Path) -> Entry:
     entry.artifacts = _read_files(study.report, report, "report/")
     entry.members = {("run", run.path): ("", "") for run in study.runs}  # these may still be tagged as its arms
     entry.members |= {source: (each.title, each.baseline or "") for source, each in parts_of(study).items()}
+    entry.trial_losses = {("run", trial.run.path): trial.loss for trial in study.trials}
     return entry
 
 

@@ -5,6 +5,7 @@ store holds, so the next sync finishes one that was cut short anywhere.
 """
 
 import json
+import math
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -126,12 +127,24 @@ class Mirror:
         for place in members.keys() - {run.data.tags["looped.place"] for run in runs}:
             runs += self.runs.search("looped.place", place)
         mlflow_id = cache(self.runs.mlflow_id)
+        losses = {place_of(*source): loss for source, loss in study.trial_losses.items()}
         for run in runs:
             arm, baseline = members.get(run.data.tags["looped.place"], ("", ""))
             tags = {f"study.{name}": arm, f"baseline.{name}": baseline, f"study_id.{name}": study.id if arm else ""}
             if (after := run.data.tags | tags)["looped.kind"] == "run":
                 tags[PARENT] = mlflow_id(after.get(f"study_id.{first_study(after)}", ""))
             self.runs.set_tags(run, tags)
+            self._log_trial_loss(run, f"tuning_loss/{name}", losses.get(run.data.tags["looped.place"]), study)
+
+    def _log_trial_loss(self, run: Run, key: str, loss: float | None, study: Entry) -> None:
+        """MLflow sorts by a metric's last step, so a new judgement takes the next, and a withdrawn one is NaN."""
+        held = next((metric for metric in run.data.to_proto().metrics if metric.key == key), None)
+        if loss != (None if held is None or math.isnan(held.value) else held.value):
+            self.runs.changed.add(study.id)
+            step = 0 if held is None else held.step + 1
+            self._client.log_metric(
+                run.info.run_id, key, math.nan if loss is None else loss, step=step, synchronous=True
+            )
 
     def _new_scores(self, run: Run, entry: Entry) -> list[Point] | None:
         """The scores that the run lacks, or None if it holds a score that the files do not."""

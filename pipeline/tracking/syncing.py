@@ -5,12 +5,12 @@ import select
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from looped_common.errors import UserError
-from looped_common.processes import collect_garbage_rarely
+from looped_common.processes import collect_garbage_rarely, die_with_parent
 from looped_common.progress import warn
 from pipeline.runtime.finder import MARKS, Kind, find_folders, kind_of
 from pipeline.runtime.provenance import SOURCE
@@ -178,7 +178,16 @@ def mirroring(run_dir: Path, interval: float = INTERVAL_SECONDS) -> Iterator[Non
 
 
 @contextmanager
-def _child(folder: Path, interval: float, server_wait: float, file_wait: float) -> Iterator[None]:
+def mirroring_study(folder: Path) -> Iterator[None]:
+    """The same for a study and all its runs. If this process is killed, there is no last sync."""
+    with _child(folder, INTERVAL_SECONDS, server_wait=60, file_wait=180, before=die_with_parent):
+        yield
+
+
+@contextmanager
+def _child(
+    folder: Path, interval: float, server_wait: float, file_wait: float, before: Callable[[], None] | None = None
+) -> Iterator[None]:
     """Sync in a child process, since only a process can be stopped in the middle of a call to MLflow."""
     is_file = isinstance(find_store(folder), EmbeddedStore)
     if is_file and os.environ.get("SLURM_JOB_ID"):  # jobs end on many nodes at once, which SQLite cannot handle
@@ -190,7 +199,14 @@ def _child(folder: Path, interval: float, server_wait: float, file_wait: float) 
     pipe, log = subprocess.PIPE, None if os.environ.get("LOOPED_DEBUG") else subprocess.DEVNULL
     # The child gets its own process session, so that Ctrl-C reaches only us.
     with subprocess.Popen(
-        list(map(str, command)), env=environment, stdin=pipe, stdout=pipe, stderr=log, text=True, start_new_session=True
+        list(map(str, command)),
+        env=environment,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=log,
+        text=True,
+        start_new_session=True,
+        preexec_fn=before,
     ) as child:
         try:
             yield

@@ -94,12 +94,15 @@ class Paths:
 
 
 def draw_paths(model: ModelConfig, train: TrainSettings, steps: Iterable[int], last_step: int) -> Iterator[Paths]:
+    return draw_loops(model.shape.loops, train, steps, last_step, model.part("variant").trains_short_path)
+
+
+def draw_loops(
+    horizon: int, train: TrainSettings, steps: Iterable[int], last_step: int, with_shortcut: bool = False
+) -> Iterator[Paths]:
+    """Without the model, whose plugins may not be loaded."""
     random = np.random.RandomState()  # RandomState's streams are frozen; Generator's may change with NumPy
-    horizon, ramp, with_shortcut = (
-        model.shape.loops,
-        math.ceil(train.loop_ramp * last_step),
-        model.part("variant").trains_short_path,
-    )
+    ramp = math.ceil(train.loop_ramp * last_step)
     for step in steps:
         random.seed(divmod(_hash("paths", train.seed, step), 2**32))
         mean = horizon if step > ramp else max(math.ceil(horizon * (step - 1) / ramp), 1)

@@ -1,10 +1,10 @@
-import io
 import shutil
 
 import pytest
 from pytest import approx
 from safetensors.numpy import load_file, save_file
 
+from looped_common.charts import Charts
 from looped_common.errors import UserError
 from pipeline.analyze import differences, open_analyses, overlay_figures
 from tests.analyze.helpers import analysed, rows
@@ -36,16 +36,17 @@ def test_pictures_hold_every_model_under_its_name(base, stronger, data, tmp_path
     plain = analysed(byte_model(layout="3x1"), data, tmp_path / "plain", loops=1, sequences=1)
     figures = overlay_figures({"NonLoop": plain, "base": base, r"$\x$ arm": stronger})
     assert list(figures) == ["geometry", "interaction", "lags", "pairings"]
-    curves = figures["lags"].axes[0].lines
-    assert [curve.get_label()[:31] for curve in curves] == ["base", r"\$\x\$ arm: +18.6% over lags 1–"]
-    assert curves[0].get_ydata() == approx([row["c"] for row in rows(base / "lags.csv")])
-    assert figures["geometry"].axes[3].lines[1].get_ydata() == approx(
-        [r["val_loss"] for r in rows(base / "geometry.csv")]
-    )
-    cells = figures["interaction"].axes[1].images[0].get_array()
-    assert cells.compressed() == approx([row["c"] for row in rows(base / "interaction.csv")])
-    for figure in figures.values():
-        figure.savefig(io.BytesIO(), dpi=20)
+
+    def of_base(figure, key, **wanted):
+        return [row[key] for row in figures[figure].numbers if ({"arm": "base"} | wanted).items() <= row.items()]
+
+    assert of_base("lags", "value", measure="Interaction C") == approx([row["c"] for row in rows(base / "lags.csv")])
+    losses = of_base("geometry", "value", measure="Loss on these sequences (nats)")
+    assert losses == approx([row["val_loss"] for row in rows(base / "geometry.csv")])
+    assert of_base("interaction", "c") == approx([row["c"] for row in rows(base / "interaction.csv")])
+    assert r"C of $\x$ arm, as a change from that of base: +18.6% over lags 1–" in figures["lags"].notes[0]
+    assert "A percentage is the change from the same cell of base." in figures["pairings"].notes
+    assert all(r"$\x$ arm" in Charts(figure).svg for figure in figures.values())
     assert list(overlay_figures({"NonLoop": plain})) == ["geometry", "interaction"]
 
 

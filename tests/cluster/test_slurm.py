@@ -11,6 +11,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -200,6 +201,18 @@ def test_a_tuned_study_completes_in_a_container_though_one_arm_diverges(slurm, h
     page = (folder.report / "index.html").read_text()
     assert "explodes" in page and "diverged" in page
     assert {each.name.partition("-")[0] for each in home.glob("runs/jobs/*/*.log")} >= {"data", "tune", "report"}
+
+
+def test_a_study_in_one_allocation_runs_on_both_its_nodes(slurm, home):
+    arms = [{"name": "one"}, {"name": "other", "model.layout": "1x2"}]
+    study = {"base": tiny_run("source/data"), "arms": arms, "evaluate": {"tasks": "none", "loops": 2}, "analyze": False}
+    (home / "beside.yaml").write_text(json.dumps(study))
+    command = f"--wrap={sys.executable} -m pipeline study beside.yaml --jobs=2"
+    slurm.run("sbatch", "--wait", "--nodes=2", "--output=beside.log", command, cwd=home, check=False)
+    folder = StudyFolder.open(home / "runs/studies/beside")
+    hosts = [attempt.host for member in folder.members for attempt in member.run.attempts()]
+    assert hosts == ["n1", "n2"], (home / "beside.log").read_text()
+    assert set(pd.read_csv(folder.report / "all_scores.csv").arm) == {"one", "other"}
 
 
 def test_cancel_stops_a_studys_jobs_and_no_others(slurm, home):

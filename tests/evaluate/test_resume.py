@@ -6,10 +6,10 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
+from looped_common.charts import save_figure
 from looped_common.errors import UserError
 from pipeline.evaluate import EvalRequest, evaluate, is_up_to_date, read_record
 from pipeline.evaluate.answers import answer
-from pipeline.evaluate.figures import draw_checkpoints
 from pipeline.evaluate.scorer import Scorer
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.runtime.scores import read_checkpoint_scores
@@ -206,7 +206,7 @@ def test_every_kept_checkpoint_is_scored(options, save_model, shards, scored, tm
     save(folder.checkpoint(30), 30)
     expected[30, 3000] = alone(save(folder.model, 30))
     assert not is_up_to_date(EvalRequest(**options))
-    monkeypatch.setattr("pipeline.evaluate.run.draw_checkpoints", draw_checkpoints)
+    monkeypatch.setattr("pipeline.evaluate.figures.save_figure", save_figure)
     run(options, model=folder.model)
     assert (curve(), len(scored)) == (pytest.approx(expected), 3)
     assert read_record(options["out"])["lineage"]["step"] == 30

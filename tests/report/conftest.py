@@ -33,5 +33,5 @@ def _parsed(text):
 @pytest.fixture
 def report(monkeypatch):
     """Writes a study's report but for its pictures, which take most of the time."""
-    monkeypatch.setattr("pipeline.study.report._save_pictures", lambda *_: [])
+    monkeypatch.setattr("pipeline.study.report._save_pictures", lambda *_: {})
     return Report

@@ -72,6 +72,8 @@ def test_a_known_saturation_is_recovered():
         (3 + 0.02 * (LOOPS - 4) ** 2, "rises again", False),
         (3 + 0.01 * LOOPS, "does not fall", False),
         (3 - 0.02 * LOOPS, "still falling", False),
+        (np.maximum(1.6 * np.exp(-0.1 * LOOPS) - 0.5, 0), "still falling", False),  # its fit ends below zero
+        (3 + np.exp(-0.15 * LOOPS) + 0.05 * (LOOPS == 12), "rises again", False),
         (3.0 + (LOOPS < 6), "irregular", False),
         (np.where(LOOPS < 9, 3, np.inf), "irregular", False),
         (3.0 + (LOOPS < 2), "saturates", True),  # at once, so at any high rate

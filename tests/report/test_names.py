@@ -32,7 +32,8 @@ def made(tmp_path, report):
 
 def test_html_markdown_and_csv(made):
     page = Cells(made.page)
-    assert set(ODD_NAMES) <= set(page.texts) and "script" not in page.tags
+    assert set(ODD_NAMES) <= set(page.texts)
+    assert made.page.count("<script") == made.page.count("</script>") == 2, "the pairs' numbers, and the page's own"
 
     table = Cells(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(made.text("arms.md")))
     assert {" ".join(name.split()) for name in ODD_NAMES} <= set(table.texts)

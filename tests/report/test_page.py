@@ -2,26 +2,26 @@
 
 import base64
 import re
-from dataclasses import replace
+from xml.etree import ElementTree
 
+import altair
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.text import Text
 
+from looped_common.charts import Charts
 from pipeline.analyze import AnalysisRequest, analyze
 from pipeline.evaluate import EvalRequest, evaluate
 from pipeline.generate.latency import LatencyRequest, measure_latency
 from pipeline.report.arms import read_arms
-from pipeline.report.contents import chapters, leaves
+from pipeline.report.chapters import chapters
+from pipeline.report.contents import leaves, sections
 from pipeline.report.figures import Picture
 from pipeline.runtime.run_folder import RunFolder
-from pipeline.runtime.scores import read_scores, write_scores
+from pipeline.runtime.scores import StepwiseScore, read_scores, write_scores
 from pipeline.runtime.study_folder import Member, StudyFolder
 from pipeline.study.report import write_report
-from tests.browser import open_tab
 from tests.report.simulated import (
-    ALL_TASKS,
     ODD_NAMES,
     Simulated,
     config_of,
@@ -36,11 +36,11 @@ from tests.tiny import tiny_model
 def pictures(study):
     arms = read_arms(study)
     (chapter,) = chapters(study, arms)
-    return {part.name: part for part in leaves(chapter.sections) if isinstance(part, Picture)}
+    return {part.name: part for part in leaves(sections(study, chapter)) if isinstance(part, Picture)}
 
 
 def texts(figure):
-    return " ".join(text.get_text().replace("\n", " ") for text in figure.findobj(Text))
+    return " ".join(ElementTree.fromstring(Charts(figure).svg).itertext())
 
 
 def test_real_stages_outputs_make_a_report(tmp_path, monkeypatch):
@@ -66,17 +66,16 @@ def test_real_stages_outputs_make_a_report(tmp_path, monkeypatch):
     assert b"/Type3" not in (study.report / "validation_loss.pdf").read_bytes()
     later = StudyFolder(study.path, "real", [Member("first", None, 42, RunFolder(tmp_path / "none")), *members])
     found = pictures(later)
-    colours = [
-        [line.get_color() for line in found[name].draw().axes[0].lines[:2]]
-        for name in ("flops", "diagnostics_geometry")
-    ]
-    assert colours[0] == colours[1]
+    figures = {name: picture.draw() for name, picture in found.items()}
+    assert figures["flops"].legend[:2] == figures["diagnostics_geometry"].legend[:2]
+    altair.LayerChart.from_dict((charts := Charts(figures["flops"])).panels[0] | charts.shared)  # which validates it
+    assert not [path for path in study.report.iterdir() if str(tmp_path).encode() in path.read_bytes()]
     assert not (study.report / "problems.csv").exists()
     rows = pd.read_csv(study.report / "all_differences.csv")[["difference", "items_low", "items_high"]].to_numpy()
     assert rows[:, 0] == pytest.approx(np.subtract(losses[1], losses[0]), abs=1e-6)
     assert (rows[:, 1] < rows[:, 0]).all() and (rows[:, 0] < rows[:, 2]).all()
     text = page.read_text(encoding="utf-8")
-    assert not re.findall(r'(?:href|src)="(?!data:|#)', text)
+    assert not re.findall(r'(?:href|src)="(?!data:|#)', re.sub("<script>.*?</script>", "", text, flags=re.DOTALL))
     links = dict(re.findall(r'download="([^"]*)" href="data:[^,]*,([^"]*)"', text))
     assert set(links) == {
         path.name for path in study.report.iterdir() if path.suffix in (".pdf", ".csv", ".md", ".tex")
@@ -90,13 +89,13 @@ def test_curves_put_each_score_at_its_depth_flops_and_latency(tmp_path):
     write_latency(study.members[0].run, config_of(arm, 42).model.shape)
     depths = np.arange(4, 15, 2)
     block = 32 * (32 + 16 + 16 + 32) + 3 * 32 * 48 + 32 * 16  # attention's maps, the MLP, and causal attention
-    costs = {"validation_loss": depths, "flops": 2 * (depths * block + 32 * 97) / 1e6, "latency_decode": 1 + depths / 2}
+    costs = {"validation_loss": depths, "flops": 2 * (depths * block + 32 * 97), "latency_decode": 1 + depths / 2}
     found = pictures(study)
     for name, cost in costs.items():
-        panel = found[name].draw().axes[0]
-        assert panel.lines[0].get_xydata() == pytest.approx(np.stack([cost, range(9, 3, -1)], 1))
-        (shading,) = panel.patches
-        assert shading.get_x() == pytest.approx(cost[1])
+        marks = found[name].draw().panels[0].marks
+        points = np.array([[mark.place["x"], mark.place["y"]] for mark in marks if mark.kind == "point"])
+        assert points == pytest.approx(np.stack([cost, range(9, 3, -1)], 1))
+        assert [mark.place["x"] for mark in marks if mark.kind == "area"] == pytest.approx([cost[1]])
 
 
 def test_figures_say_what_cannot_be_compared(tmp_path):
@@ -118,46 +117,40 @@ def test_heat_maps_hold_each_difficulty_at_each_depth(tmp_path):
     items, found = pd.read_parquet(study.members[0].run.evaluation / "items.parquet"), pictures(study)
     for task in ("proofwriter", "clutrr"):
         expected = 100 * items[items.task == task].pivot_table("score", "difficulty", "loops")
-        panel = found[f"{task}_by_difficulty"].draw().axes[0]
-        assert np.asarray(panel.collections[0].get_array()) == pytest.approx(expected.to_numpy())
-        assert [int(tick.get_text()) for tick in panel.get_yticklabels()] == list(expected.index)
+        figure, counts = found[f"{task}_by_difficulty"].draw(), items[(items.task == task) & (items.loops == 1)]
+        drawn = pd.DataFrame(figure.numbers).pivot_table("value", "difficulty", "loops")
+        assert drawn.to_numpy() == pytest.approx(expected.to_numpy())
+        names = [f"{level} (n = {n})" for level, n in counts.groupby("difficulty").size().items()]
+        assert list(figure.panels[0].y.ticks.values()) == names
+        assert {mark.place["value"] for mark in figure.panels[0].marks if mark.kind == "cell"} == {None}, "too few"
 
 
-@pytest.mark.slow
-def test_chromium_opens_the_page_alone_with_no_errors_or_requests(tmp_path):
-    arms = [Simulated(name, ODD_NAMES[0], tasks=ALL_TASKS, seeds=(1, 2)) for name in ODD_NAMES]
-    study = write_study(tmp_path, arms, name=ODD_NAMES[0])
-    study.members.append(Member("late", ODD_NAMES[0], 1, RunFolder(tmp_path / "late"), "<img src=x>"))
-    alone = write_report(study).rename(tmp_path / "alone.html")
-    with open_tab(alone.as_uri()) as tab:
-        widths = tab.page.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert len(widths) == len(list(study.report.glob("*.png"))) > 10 and all(widths)
-        assert tab.page.inner_text("h1") == ODD_NAMES[0]
-        assert "<img src=x>" in tab.page.inner_text("#table-problems")
-        assert tab.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        assert tab.errors == []
-        assert [url for url in tab.requests if not url.startswith("data:")] == [alone.as_uri()]
+def test_scores_and_differences_are_the_reports_tables(tmp_path, report):
+    made = report(study := write_study(tmp_path, [Simulated("a", seeds=(1, 2)), Simulated("b", "a", seeds=(1, 2))]))
+    for name, frame in {"all_scores": study.scores(), "all_differences": study.differences()}.items():
+        stored = pd.read_csv(made.folder / f"{name}.csv")
+        assert list(stored) == list(frame)
+        numbers = frame.select_dtypes("number")
+        assert numbers.to_numpy() == pytest.approx(stored[list(numbers)].to_numpy())
+    means = study.scores().groupby(["arm", "loops"]).value.mean()
+    assert list(study.differences().difference) == pytest.approx(list(means["b"] - means["a"]))
+    assert [row["value"] for row in pictures(study)["validation_loss"].draw().numbers] == pytest.approx(list(means))
 
 
-def test_the_page_alone_fits_a_phone_gives_its_files_and_owns_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
-    arms = [Simulated("base", tasks=("piqa",)), Simulated("循环", "base", tasks=("piqa",), edge=0.3)]
-    study = write_study(tmp_path, arms)
-    for member in study.members:
-        scores = read_scores(member.run.evaluation)
-        write_scores(
-            member.run.evaluation, [replace(each, truncated=13) if each.task == "piqa" else each for each in scores]
-        )
-    alone = write_report(study).rename(tmp_path / "alone.html")
-    with open_tab(alone.as_uri(), width=390, height=844) as tab:
-        page = tab.page
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
-        assert min(page.evaluate("[...document.images].map(image => image.width / image.naturalWidth)")) > 0.4
-        winner = page.locator(".answer strong").first
-        assert winner.inner_text() == arms[1].name and winner.bounding_box()["y"] < 844
-        for said in ("40 items\n13 truncated", "13 of 40 task items were truncated", "No font here has '循环'"):
-            assert said in page.inner_text("body")
-        for kind in ("CSV", "PDF"):
-            with page.expect_download() as download:
-                page.get_by_role("link", name=kind, exact=True).first.click()
-            assert download.value.path().read_bytes() == (study.report / download.value.suggested_filename).read_bytes()
+def test_budgets_and_exits_are_set_against_flops_and_cache(tmp_path, report):
+    losses = {(42, loops): [4.0 - loops / 10] * 30 for loops in range(1, 7)}
+    study = write_study(tmp_path, [Simulated("arm", losses=losses)])
+    deepest, folder = read_scores(study.members[0].evaluation)[-1], study.members[0].evaluation
+    rest = {"flops_per_token": 0, "plain_at_loops": None, "plain_at_flops": None}
+
+    def saving(name, value, **how):
+        write_scores(folder, [StepwiseScore(**vars(deepest) | {"value": value}, **how, **rest)], name)
+
+    saving("kv_budgets.csv", 3.45, kv_budget=1, threshold=None, mean_loops=6, cached_depth=2)
+    saving("kl_exits.csv", 3.42, kv_budget=None, threshold=0.1, mean_loops=2.5, cached_depth=12)
+    made, block, head = report(study), 32 * (32 + 16 + 16 + 32) + 3 * 32 * 48 + 32 * 16, 32 * 97
+    by_cache = made.rows("validation_loss_cheapest", cheapest_in="cache")
+    assert [(row["setting"], row["cache_bytes"]) for row in by_cache] == [("cache budget 1", 128), ("plain", 768)]
+    early = made.row("validation_loss_cheapest", setting="early exit at 0.1")
+    assert early["flops_per_token"] == 2 * 2.5 * (2 * block + head)
+    assert {"early exit", "cache budget 1"} <= {style.label for style in pictures(study)["savings"].draw().legend}

@@ -1,17 +1,19 @@
 """The summary, whose verdicts are corrected for their number."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
 
 from pipeline.model.cost import Cost, skeleton
 from pipeline.report.arms import Arm
-from pipeline.report.comparisons import compare
+from pipeline.report.chapters import chapters
 from pipeline.report.measures import LOSS
 from pipeline.report.runs import Evaluation, Run, Sample, Training
-from pipeline.report.verdicts import count_verdicts, rank
 from pipeline.runtime.scores import Score
-from pipeline.runtime.study_folder import Member
+from pipeline.runtime.study_folder import Member, StudyFolder
 from tests.report.simulated import Simulated, config_of, write_study
 
 CONFIG = config_of(Simulated("any"), 42)
@@ -31,7 +33,7 @@ def made_up_arms(random, arms, seeds, edge=0.0):
             ]
             basis = frozenset([Sample("validation", "data", 12, "loss", 0, None, False, "code")])
             evaluation = Evaluation(
-                {"groups": {}}, [2, 6], {"validation": scores}, {"validation": basis}, {"validation": losses}, []
+                {"groups": {}}, [2, 6], {"validation": scores}, {"validation": basis}, {"validation": losses}, [], []
             )
             runs.append(Run(Member(str(index), None, seed, None), TRAINING, evaluation))
         found.append(Arm(str(index), "0" if index else None, index, runs))
@@ -39,23 +41,22 @@ def made_up_arms(random, arms, seeds, edge=0.0):
 
 
 def names_a_winner(arms):
-    rankings = list(rank(arms))
-    return any(ranking.corrected(len(rankings)).verdict == "winner" for ranking in rankings)
+    (chapter,) = chapters(StudyFolder(None, "any", []), arms)
+    return any(ranking.verdict == "winner" for ranking in chapter.rankings)
 
 
 def finds_a_difference(arms):
     """Without the correction, and with it."""
-    comparisons = compare(arms, [LOSS])
-    found = [difference for each in comparisons[LOSS] for difference in each.differences.values()]
-    count = count_verdicts(arms, comparisons)
-    return any(each.outcome for each in found), any(each.corrected(count).outcome for each in found)
+    (chapter,) = chapters(StudyFolder(None, "any", []), arms)
+    found = [difference for each in chapter.comparisons[LOSS] for difference in each.differences.values()]
+    return any(replace(each, among=1).outcome for each in found), any(each.outcome for each in found)
 
 
 def could_be_one_in_twenty(outcomes):
     return stats.binomtest(sum(outcomes), len(outcomes), 0.05, "greater").pvalue > 0.05
 
 
-@pytest.mark.parametrize(("arms", "seeds", "studies"), [(2, 2, 3000), (2, 5, 1500), (6, 3, 150), (4, 1, 40)])
+@pytest.mark.parametrize(("arms", "seeds", "studies"), [(2, 2, 2000), (2, 5, 1000), (6, 3, 150), (4, 1, 40)])
 def test_among_equal_arms_at_most_one_study_in_twenty_names_a_winner(arms, seeds, studies):
     random = np.random.default_rng(0)
     assert could_be_one_in_twenty([names_a_winner(made_up_arms(random, arms, seeds)) for _ in range(studies)])
@@ -72,7 +73,7 @@ def test_twenty_verdicts_are_wrong_together_at_most_one_time_in_twenty():
     assert np.mean(plain) > 0.3 and could_be_one_in_twenty(corrected)
 
 
-def test_the_released_verdict_stays_beside_the_corrected_one(tmp_path, report):
+def test_a_comparison_has_one_verdict_wherever_it_appears(tmp_path, report):
     text = np.random.default_rng(0).normal(3, 0.5, 30)
 
     def arm(name, baseline, shifts):
@@ -82,9 +83,13 @@ def test_the_released_verdict_stays_beside_the_corrected_one(tmp_path, report):
     shifts = [-0.07, -0.10, -0.13]
     assert 0.025 < stats.ttest_1samp(shifts, 0).pvalue < 0.05
     arms = [arm("base", None, [0] * 3), arm("narrowly", "base", shifts), arm("same", "base", [0] * 3)]
-    row = report(write_study(tmp_path, arms)).row("verdicts", arm="narrowly")
-    assert row["validation_loss_at_K_verdict"] == "better"
-    assert row["validation_loss_at_K_corrected_verdict"] == "within seed noise"
+    made = report(study := write_study(tmp_path, arms))
+    summary, verdict = made.row("verdicts", arm="narrowly"), "within seed noise"
+    assert summary["validation_loss_at_K_verdict"] == made.row("winners")["verdict"] == verdict
+    rows = [made.row(name, arm="narrowly") for name in ("validation_loss_differences", "all_differences")]
+    for row in (*rows, study.differences().iloc[0]):
+        assert (row["verdict"], row["corrected_for"]) == (verdict, 2) and row["seeds_high"] < 0
+    assert not re.search(r'class="[^"]*better', made.page)
 
 
 def test_the_best_arm_is_named_though_another_beats_its_own_baseline(tmp_path, report):

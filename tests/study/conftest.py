@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -23,19 +24,18 @@ def write_study(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def without_pictures(monkeypatch):
+def without_pictures(monkeypatch, no_pictures):
     """Nor MLflow. Together they take most of a tiny study's time, and have tests of their own."""
-    monkeypatch.setattr("pipeline.study.report._save_pictures", lambda *_: [])
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
+    monkeypatch.setattr("pipeline.study.running.mirroring_study", nullcontext)
     monkeypatch.setattr("pipeline.tracking.try_sync", lambda _: None)
 
 
 @pytest.fixture
-def trained(monkeypatch, without_pictures):
+def trained(monkeypatch, in_this_process, without_pictures):
     """The configs that studies train, in order. The plain trainer does it, as a launch takes longer than a tiny run."""
     configs = []
 
-    def launch(job, _):
+    def launch(job, *_, **__):
         config, run, steps = job.config, job.run, job.steps
         configs.append(config)
         run.create({"id": run.path.name, **job.describe()}, json.loads((job.data / "manifest.json").read_text()))
@@ -47,5 +47,5 @@ def trained(monkeypatch, without_pictures):
         run.end_attempt(attempt, outcome, "")
         return SimpleNamespace(outcome=outcome, reason="")
 
-    monkeypatch.setattr("pipeline.study.running.launch", launch)
+    monkeypatch.setattr("pipeline.study.stages.launch", launch)
     return configs

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 from pipeline import load_model
 from pipeline.report.arms import PARENT, read_arms
-from pipeline.report.contents import chapters, leaves
+from pipeline.report.chapters import chapters
+from pipeline.report.contents import leaves, sections
 from pipeline.report.figures import Picture
 from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.arms import load_study
@@ -55,11 +56,15 @@ def test_each_arm_is_set_against_its_control_and_the_untouched_parent(tmp_path, 
     assert "Looped or Control" in read_answers(study)[0]
 
     (chapter,) = chapters(study, read_arms(study))
-    figures = {each.name: each.draw() for each in leaves(chapter.sections) if isinstance(each, Picture)}
+    figures = {each.name: each.draw() for each in leaves(sections(study, chapter)) if isinstance(each, Picture)}
     for name in ("validation_loss", "flops"):
-        assert PARENT in [text.get_text() for text in figures[name].legends[0].get_texts()]
-        assert any(line.get_ydata()[0] == pytest.approx(parent, abs=1e-5) for line in figures[name].axes[0].lines)
-    marks = [line.get_xdata()[0] for line in figures["validation_loss_differences"].axes[0].lines]
+        assert PARENT in [style.label for style in figures[name].legend]
+        assert [row["value"] for row in figures[name].numbers if row["arm"] == PARENT] == pytest.approx(
+            [parent], abs=1e-5
+        )
+    marks = [
+        mark.place["x"] for mark in figures["validation_loss_differences"].panels[0].marks if mark.style.label == PARENT
+    ]
     assert pytest.approx(parent - losses["Control"], abs=1e-5) in marks
 
     scored_at = (study.parent_evaluation / "scores.csv").stat().st_mtime_ns

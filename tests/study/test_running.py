@@ -1,7 +1,6 @@
 """A study on this machine. tests/test_install.py runs the demo, and tests/cluster a study on Slurm."""
 
 import os
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pandas as pd
@@ -10,7 +9,6 @@ import pytest
 from looped_common.lock import WriterLock
 from pipeline.cli.main import main
 from pipeline.evaluate import read_scores
-from pipeline.execute.launch import Placement
 from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.arms import load_study
 from pipeline.study.pending import PendingWork
@@ -21,9 +19,8 @@ from tests.tiny import WIDTHS
 
 
 def test_a_failed_arm_stops_nothing_and_only_what_is_missing_is_done_again(
-    tmp_path, write_study, without_pictures, monkeypatch, capsys
+    tmp_path, write_study, without_pictures, capsys
 ):
-    monkeypatch.setattr("pipeline.execute.launch.mirroring", nullcontext)
     write_study(arms=[{"name": "narrow", "model.vocab_size": 50}, {"name": "good"}])
     assert looped("study", "mine.yaml") == 1
     assert "1 of 2 runs could not be done; the first is narrow" in capsys.readouterr().err
@@ -59,14 +56,14 @@ def test_a_mistake_in_a_late_stage_shows_before_anything_is_trained(tmp_path, wr
     assert not (tmp_path / "shards").exists()
 
 
-def test_nproc_bounds_the_gpus_that_evaluate(write_study, monkeypatch):
+def test_nproc_bounds_the_gpus_that_evaluate(write_study, in_this_process, without_pictures, monkeypatch):
     """Eight GPUs are pretended, and the ranks that would start on them are counted."""
     write_study(arms=[{}])
     started = []
-    monkeypatch.setattr("pipeline.study.running.process_count", lambda _: 8)
-    monkeypatch.setattr("pipeline.study.running.launch", lambda *_: SimpleNamespace(outcome="finished"))
-    monkeypatch.setattr("pipeline.study.running.run_on_ranks", lambda ranks, _: started.append(ranks))
-    run_study(load_study("mine.yaml"), Placement(2))
+    monkeypatch.setattr("pipeline.study.stages.process_count", lambda _: 8)
+    monkeypatch.setattr("pipeline.study.stages.launch", lambda *_, **__: SimpleNamespace(outcome="finished"))
+    monkeypatch.setattr("pipeline.study.stages.run_on_ranks", lambda ranks, _: started.append(ranks))
+    run_study(load_study("mine.yaml"), nproc=2)
     assert started == [2]
 
 

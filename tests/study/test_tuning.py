@@ -1,16 +1,20 @@
 """tests/cluster tunes a study on a real Slurm."""
 
 import json
+import math
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch.nn.functional as F
 
-from pipeline import load_model
+from pipeline import load_model, run_study
+from pipeline.execute.jobs import Submission
+from pipeline.runtime.run_folder import RunFolder
 from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.arms import load_study
 from pipeline.study.pending import PendingWork
+from pipeline.study.tuning import beyond_the_edge
 from pipeline.train.reference import read_split
 from tests.commands import looped
 
@@ -54,10 +58,72 @@ def test_a_tuned_study_names_its_planted_winner(write_study, trained, capsys):
 def test_equal_arms_give_no_winner_and_a_best_rate_at_the_edge_is_warned_of(write_study, trained, capsys):
     arms = [SMALL | {"name": f"arm{at}", "model.noise_seed": at} for at in range(2)]  # no noise is drawn
     write_study(arms=arms, seeds=[1, 2], tune={"optim.lr": [1e-4, 3e-3]}, evaluate={"tasks": "none", "loops": 2})
-    assert looped("study", "mine.yaml") == 0
+    assert looped("study", "mine.yaml", "extend_tuning=0") == 0
     assert list(pd.read_csv(FOLDER / "report/winners.csv").verdict) == ["within noise"]
     warning = "arm0: its best optim.lr, 0.003, is at the edge, the highest tried"
     assert warning in capsys.readouterr().err and warning in (FOLDER / "report/index.html").read_text()
+
+
+def test_a_list_is_extended_until_its_best_lies_inside_or_the_bound_is_reached(write_study, trained, capsys):
+    arm = SMALL | {"train.steps": 20}
+    write_study(arms=[arm], seeds=[1, 2], tune={"optim.lr": [1e-5, 1e-4]}, evaluate={"tasks": "none", "loops": 2})
+    assert looped("study", "mine.yaml", "extend_tuning=1") == 0
+    assert [config.optim.lr for config in trained] == [1e-5, 1e-4, 1e-3, 1e-3] and "edge" in capsys.readouterr().err
+
+    record = json.loads((FOLDER / "study.json").read_text())
+    del record["extends_tuning"]  # as a release wrote it
+    (FOLDER / "study.json").write_text(json.dumps(record))
+    for _ in range(2):
+        assert looped("study", "mine.yaml", "tune.optim.lr=[1e-5,1e-4,1e-3]") == 0 and len(trained) == 4
+    capsys.readouterr()
+
+    study = run_study("mine.yaml", {"extend_tuning": 9})
+    rates, found = zip(*((trial.settings["optim.lr"], trial.loss or math.inf) for trial in study.trials), strict=True)
+    assert rates == pytest.approx([1e-5 * 10**power for power in range(len(rates))])
+    assert found.index(min(found)) == len(rates) - 2 and "edge" not in capsys.readouterr().err
+    assert set(study.scores().lr) == {rates[-2]} and set(study.scores().seed) == {1, 2}
+
+
+@pytest.mark.parametrize(
+    ("values", "losses", "further"),
+    [
+        ([3e-3, 6e-3, 1.2e-2], [3, 2, 1], [2.4e-2]),
+        ([1e-3, 3e-3], [1, math.inf], [0.000333333]),
+        ([1, 2, 4], [3, 2, 1], [8]),
+        ([1, 2], [1, 2], []),
+        ([0, 0.1], [1, 2], []),
+        ([0, 0.1], [2, 1], [0.2]),
+        ([1.0, 2.0], [1, 1], []),
+        ([1.0, 2.0], [math.inf, math.inf], []),
+        ([False, True], [2, 1], []),
+        (["a", 1], [2, 1], []),
+    ],
+)
+def test_the_value_beyond_an_edge(values, losses, further):
+    points = [{"key": value, "other": other} for other in "ab" for value in values]
+    found = beyond_the_edge(points, list(zip(points, losses + [loss + 9 for loss in losses], strict=True)), 3)
+    assert list(found) == [[{"key": value, "other": other} for other in "ab"] for value in further]
+
+
+def test_on_slurm_the_job_after_the_trials_submits_those_beyond_and_another_such_job(write_study, trained, monkeypatch):
+    write_study(
+        arms=[SMALL | {"train.global_batch": 16}],
+        seeds=[1, 2],
+        tune={"optim.lr": [1e-5, 1e-4]},
+        evaluate={"tasks": "none", "loops": 2},
+    )
+    submitted = []
+    monkeypatch.setattr(Submission, "job", lambda _, stage, *__, **keys: submitted.append((stage, keys)) or "1")
+    monkeypatch.setattr(Submission, "queued", lambda *_: None)
+    run_study("mine.yaml", {"extend_tuning": 0, "seeds": [1], "name": "local"})
+    with monkeypatch.context() as patch:  # as if those two trials were still to run
+        patch.setattr(RunFolder, "is_finished", lambda _: False)
+        assert looped("study", "mine.yaml", "--cluster=example") == 0
+    for expected in (["train", "eval", "tune"], ["report"]):  # a trial that then fails is not tried for ever
+        submitted.clear()
+        assert looped("after-trials", FOLDER.absolute()) == 0
+        assert [stage.partition("-")[0] for stage, _ in submitted] == expected
+        assert expected == ["report"] or submitted[0][1]["settings"]["optim"]["lr"] == 1e-3
 
 
 def test_no_seed_is_spent_while_a_trial_is_missing_or_none_worked(write_study, trained, capsys):
@@ -87,6 +153,8 @@ def test_the_bill_counts_the_best_trial_once(capsys):
     plain, tuned = bill(), bill("tune.optim.lr=[1e-3,2e-3,4e-3]", "seeds=[1,2]")
     assert (tuned["runs"], tuned["trials"]) == (5 * 4, 5 * 3)
     assert tuned["gpu_hours"] == pytest.approx(4 * plain["gpu_hours"])
+    assert (tuned["most_extra_trials"], plain["most_extra_trials"]) == (5 * 3, 0)
+    assert tuned["most_extra_gpu_hours"] == pytest.approx(3 * plain["gpu_hours"])
 
 
 def test_trials_scored_on_other_data_keep_their_own_scores(write_study):

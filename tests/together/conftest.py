@@ -18,10 +18,10 @@ def standing_trainers(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def trainers(standing_trainers, tmp_path, monkeypatch, no_pictures):
+def trainers(standing_trainers, tmp_path, monkeypatch, no_pictures, in_this_process):
     """Pictures are left out, and MLflow is synced only on request. They take most of a tiny study's time."""
     monkeypatch.chdir(tmp_path)
-    for module in ("study.running", "execute.launch"):
+    for module in ("study.stages", "execute.launch"):
         monkeypatch.setattr(f"pipeline.{module}.launch", standing_trainers.launch)
     monkeypatch.setattr("pipeline.tracking.try_sync", lambda _: None)
     standing_trainers.steps, standing_trainers.kill_after = [], None

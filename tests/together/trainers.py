@@ -21,7 +21,7 @@ class Trainers:
         self._folder, self._groups = folder, {}
         self.steps, self.kill_after = [], None
 
-    def launch(self, job, placement):
+    def launch(self, job, placement, mirror=False):
         inbox = self._folder / str(placement.ranks)
         if inbox not in self._groups:
             inbox.mkdir()

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from looped_common.files import write_text
 from pipeline.runtime.run_folder import RunFolder
-from pipeline.runtime.study_folder import Trial
+from pipeline.runtime.study_folder import StudyFolder, Trial
 from pipeline.tracking import sync
 from tests.tracking.folders import (
     evaluate_run,
@@ -118,3 +118,19 @@ def test_a_run_that_a_study_dropped_as_it_moved_is_no_longer_its_arm(runs, store
     sync(moved)
     [arm] = Reader(moved / "mlflow.db").runs("tags.`study.s` != ''")
     assert arm.data.tags["looped.folder"] == str(moved / "new")
+
+
+def test_trials_can_be_sorted_by_the_loss_that_judged_them(runs, store, data):
+    tried = [finished_run(runs / name, data) for name in "abc"]
+
+    def ranked(*losses):
+        pairs = enumerate(zip(tried, losses, strict=True))
+        trials = [Trial("arm", None, 42, run, settings={"optim.lr": at}, loss=loss) for at, (run, loss) in pairs]
+        StudyFolder(runs / "studies/tuned", "tuned", [], trials).write()
+        sync(runs)
+        assert "nothing had changed" in sync(runs)
+        key, experiment = "metrics.`tuning_loss/tuned`", store.run("tuned").info.experiment_id
+        return [run.data.tags["arm"] for run in store.client.search_runs([experiment], f"{key} > 0", order_by=[key])]
+
+    assert ranked(2.5, 1.5, None) == ["arm lr=1", "arm lr=0"]
+    assert ranked(None, 1.5, 1.2) == ["arm lr=2", "arm lr=1"]

@@ -13,6 +13,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,7 @@ from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.task_requests import HarnessRequests
 from pipeline.evaluate.tasks import load_tasks
 from pipeline.evaluate.work import Store, complete
+from pipeline.generate.casting import join_projections
 from pipeline.runtime.devices import Ranks
 from tests.evaluate.samples import read_rows, short_gsm8k, write_rows
 from tests.evaluate.stock import stock_results, stock_tasks, unrolled_lm
@@ -126,7 +128,8 @@ class Contest:
         return seconds, results if self.generates else [logprob for logprob, _ in results]
 
     def looped(self, model: LoopedLM, loop_counts: Sequence[int]) -> list[list[Any]]:
-        asked, scorer = [HarnessRequests(task, self.encoder) for task in self.tasks], Scorer(model, "fp32")
+        asked = [HarnessRequests(task, self.encoder) for task in self.tasks]
+        scorer = Scorer(join_projections(deepcopy(model), "fp32"), "fp32")  # as `looped eval` does
         store = Store(Path(tempfile.mkdtemp(dir=self.scratch)), "")
         results = complete([unit for each in asked for unit in each.work(scorer)], loop_counts, store, Ranks.join())
         graded = [[each.grade(results, loops).columns for each in asked] for loops in loop_counts]

@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
     @classmethod
     def of(cls, start: float, times: list[float], tokens: list[list[int]]) -> "Run":
-        return cls(1000 * (times[0] - start), 1000 * float(np.median(np.diff(times))), tokens)
+        return cls(1000 * (times[0] - start), 1000 * float(np.mean(np.diff(times))), tokens)
 
 
 class Stopwatch(BaseStreamer):

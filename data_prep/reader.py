@@ -19,6 +19,7 @@ from looped_common.progress import Progress, format_bytes
 
 REMEDY = "restore it, or delete it and run the same `looped data prepare` again"
 _SAMPLE_TOKENS = 128
+_READ_BYTES = 2**24
 _READS_AT_ONCE = 64  # a busy parallel file system takes tens of milliseconds for each read, however small
 
 
@@ -79,15 +80,21 @@ class ShardReader:
                 own = rows[owners[rows] == owner]
                 sequences[own] = self._read_shard(self._shards[owner], (wanted[own] - self._starts[owner]).tolist())
 
+        order = np.argsort(wanted)
+        stretches = 1 + int(np.count_nonzero(np.diff(wanted[order]) != 1))  # neighbours come in one read
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            list(pool.map(read, np.array_split(np.argsort(wanted), np.clip(len(wanted), 1, _READS_AT_ONCE))))
+            list(pool.map(read, np.array_split(order, min(stretches, _READS_AT_ONCE))))
         return sequences
 
     def _read_shard(self, shard: Shard, positions: list[int]) -> list[np.ndarray]:
         path, size = self.folder / shard.path, self._record.size
+        count, records = _READ_BYTES // size or 1, []
+        count = count if positions == [*range(positions[0], positions[0] + len(positions))] else 1
         try:
             with path.open("rb", buffering=0) as file:
-                records = [os.pread(file.fileno(), size, position * size) for position in positions]
+                for some in (positions[at : at + count] for at in range(0, len(positions), count)):
+                    content = os.pread(file.fileno(), size * len(some), some[0] * size)
+                    records += [content[at * size : (at + 1) * size] for at in range(len(some))]
         except OSError as error:
             raise UserError(f"{path}: cannot be read ({error.strerror}); {REMEDY}") from error
         sequences = []

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from pipeline.model.block import MLP, Attention, Linear, Mask, Window, whole_mask
+from pipeline.model.block import MLP, Attention, Linear, Mask, Window, is_patched, whole_mask
 from pipeline.model.looped_lm import LoopedLM
 from pipeline.model.state import Context, Site
 
@@ -91,8 +91,7 @@ def keep_from_vllm(model: LoopedLM) -> None:
     """
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
-            is_patched = child._forward_hooks or child._forward_pre_hooks or "forward" in vars(child)
-            is_projection = type(parent) in (Attention, MLP) and type(child) is Linear and not is_patched
+            is_projection = type(parent) in (Attention, MLP) and type(child) is Linear and not is_patched(child)
             takes_one_input = len(inspect.signature(child.forward).parameters) == 1 and not [*child.children()]
             is_replaced = isinstance(child, nn.Linear) or (takes_one_input and type(child).forward != nn.Module.forward)
             if is_replaced and not is_projection and child is not model.embed_tokens:

@@ -32,6 +32,7 @@ from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.task_requests import GeneratedRequests, HarnessRequests, Results, TaskRequests, TextRequests
 from pipeline.evaluate.validation import Validation
 from pipeline.evaluate.work import Store, complete
+from pipeline.generate.casting import join_projections
 from pipeline.generate.decoding import NO_EARLY_EXIT
 from pipeline.inference.depths import Exit, Stepwise, default_loop_counts
 from pipeline.inference.loading import load_measured, open_heldout, open_model, open_vocabulary, why_no_exits
@@ -194,7 +195,9 @@ def _score(
         change = ranks.from_main(partial(_change_since_first_scored, model, work / f"{key[:32]}.json"))
     store = Store(work, sha256_json([key, change]) if change else key, request.force)
 
-    scorer = Scorer(model.to(ranks.device), request.precision, request.batch_tokens)
+    scorer = Scorer(
+        join_projections(model.to(ranks.device), request.precision), request.precision, request.batch_tokens
+    )
     units = [unit for each in plan.tasks for unit in each.work(scorer)]
     units += plan.validation.work(scorer) if plan.validation else []
     depths = dict.fromkeys([*plan.loop_counts, *plan.exits, *depths_of([*plan.budgets, *plan.kl_exits])])

@@ -1,5 +1,6 @@
 """Computing the next token's logits with a key/value cache, for generation and for an evaluation's answers."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,11 +13,13 @@ from torch import Tensor
 
 from pipeline.inference.depths import Depth, ReadOut, Stepwise, read_outs
 from pipeline.model import Context, Layout, LoopedLM, Site
+from pipeline.model.block import Mask, Window, attend_with
 from pipeline.model.cost import as_run
 from pipeline.model.state import Part
 
 Tokens = Sequence[Sequence[int]]  # a row for each prompt
 MaskRows = Callable[[int], Tensor]  # for a column, the columns up to it that it attends to: bool [batch, column + 1]
+_MOST_GROUPS, _FEWEST_ROWS = 4, 12
 
 
 class Cache:
@@ -220,10 +223,29 @@ class Decoder:
         positions = self._upload(starts)[:, None] + torch.arange(length, device=self.device)
         self.cache.aim(positions, seen, rows)
         mask = torch.arange(seen, device=self.device) <= positions[:, None, :, None]
+        if self.device.type == "cpu" and not self.model.config.plugins:  # a plugin may expect a tensor
+            ends = [start + length for start in starts]
+            return Context(positions=positions, mask=_in_groups(mask, positions, ends), cache=self.cache)
         return Context(positions=positions, mask=mask, cache=self.cache)
 
     def _upload(self, numbers: Sequence[Any]) -> Tensor:
         return torch.tensor(numbers).to(self.device, non_blocking=True)  # a plain copy would wait for the GPU
+
+
+def _in_groups(mask: Tensor, positions: Tensor, ends: Sequence[int]) -> Mask:
+    """Attention for a few rows at a time, each group only as far as it reaches. A CPU's time goes to reading keys."""
+    size = max(math.ceil(len(ends) / _MOST_GROUPS), _FEWEST_ROWS)
+    groups = [(slice(first, first + size), max(ends[first : first + size])) for first in range(0, len(ends), size)]
+    masks = [mask[rows, :, :, :end].float().log() for rows, end in groups]  # or each call would convert its own
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+        parts = []
+        for (rows, end), own in zip(groups, masks, strict=True):
+            reach = Window(window, positions[rows], None) if window else None
+            parts.append(attend_with(q[rows], k[rows, :, :end], v[rows, :, :end], own.to(q.dtype), reach))
+        return torch.cat(parts)
+
+    return attend
 
 
 def divergence(logits: Tensor, previous: Tensor) -> Tensor:

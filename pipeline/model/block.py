@@ -27,6 +27,11 @@ def draw_normal(weights: Tensor, std: float) -> Tensor:
     return weights if weights.is_meta else nn.init.normal_(weights, std=std)
 
 
+def is_patched(module: nn.Module) -> bool:
+    """Whether a hook, or a `forward` of its own, makes `module` compute something else than its class does."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 class Linear(nn.Linear):
     """Starts at N(0, std²) with a zero bias, and takes input of any float type."""
 

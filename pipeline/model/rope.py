@@ -82,8 +82,8 @@ def rotation(rates: tuple[float, ...], scaling: Scaling, positions: Tensor) -> t
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+    swapped = heads.roll(heads.shape[-1] // 2, -1)  # whole rows are faster than their halves, above all backwards
+    return heads * torch.cat((cos, cos), -1) + swapped * torch.cat((-sin, sin), -1)
 
 
 def _yarn_size(scaling: Mapping[str, Any]) -> float:

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,7 @@ def _live(charts: Charts) -> dict[str, Any]:
     return {"shared": charts.shared, "panels": charts.panels, "keys": list(keys), "facts": facts}
 
 
+@cache
 def _vega() -> str:
     import vl_convert
 

@@ -22,7 +22,14 @@ from looped_common.processes import collect_garbage_rarely, die_with_parent, exi
 STOP, RESULT = b"stop\n", "\x1e"  # on the input; before the line of the output that ends a run
 _STOPPED = 130
 # What a run would otherwise import late.
-_PRELOADED = ("pipeline.study.stages", "pipeline.evaluate.run", "pipeline.analyze.run", "scipy.stats", "altair")
+_PRELOADED: tuple[str, ...] = (
+    "pipeline.study.stages",
+    "pipeline.evaluate.run",
+    "pipeline.analyze.run",
+    "torch._dynamo",
+    "transformers",
+)
+_PRELOADED += ("altair", "pandas", "scipy.stats")
 
 
 def encode(message: Any) -> bytes:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from pipeline.runtime.devices import Ranks
 from pipeline.train.draws import Blend, noise_key, sequence_at
 from pipeline.train.profiling import phase
 from pipeline.train.settings import DataSettings, TrainSettings
+
+_TOKENS_AT_ONCE, _STEPS_AT_ONCE = 2**15, 64
 
 
 @dataclass(frozen=True)
@@ -116,12 +119,15 @@ class Stream:
         return MicroBatch(samples[0], samples[1], samples[2] if self.mask_documents else None, noise_keys, is_padding)
 
     def batches(self, shape: BatchShape, seed: int, ranks: Ranks, steps: range) -> Iterator[list[MicroBatch]]:
-        """This rank's micro-batches for each step. The next step's are read while this one trains."""
+        """This rank's micro-batches for each step. The next steps' are read while these train."""
         readers = [source.reader("train") for source in self.sources]
+        # Starting a read's threads costs as much as a tiny step, so small steps are read several at a time.
+        at_once = min(max(_TOKENS_AT_ONCE // (shape.per_rank * self.sources[0].manifest.seq_len), 1), _STEPS_AT_ONCE)
 
-        def read(step: int) -> list[Tensor]:
-            first = ((step - 1) * shape.ranks + ranks.rank) * shape.per_rank
-            positions = range(first, first + shape.per_rank)
+        def read(start: int) -> list[Tensor]:
+            some = range(start, min(start + at_once, steps.stop))
+            firsts = (((step - 1) * shape.ranks + ranks.rank) * shape.per_rank for step in some)
+            positions = [first + offset for first in firsts for offset in range(shape.per_rank)]
             numbers, indices = np.array([self.locate(position, seed) for position in positions]).T
             samples = np.empty((3, len(positions), self.sources[0].manifest.seq_len), np.int64)
 
@@ -137,13 +143,15 @@ class Stream:
 
         with ThreadPoolExecutor(1) as background:
             upcoming = background.submit(read, steps.start)
-            for step in steps:
+            for start in steps[::at_once]:
                 with phase("waiting for data"):
                     samples, *by_row = (tensor.to(ranks.device, non_blocking=True) for tensor in upcoming.result())
-                if step + 1 in steps:
-                    upcoming = background.submit(read, step + 1)
+                if start + at_once in steps:
+                    upcoming = background.submit(read, start + at_once)
                 size = shape.micro_batch
-                yield list(map(self.micro_batch, samples.split(size, 1), *(each.split(size) for each in by_row)))
+                parts = zip(samples.split(size, 1), *(each.split(size) for each in by_row), strict=True)
+                while batches := list(starmap(self.micro_batch, islice(parts, shape.accumulation))):
+                    yield batches
 
     def _index(self, number: int, position: int) -> int:
         before = self._stopped.get(self.sources[number].manifest.fingerprint, 0)

@@ -139,7 +139,8 @@ class Engine:
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum over all ranks."""
-        dist.all_reduce(values)
+        if self.ranks.size > 1:
+            dist.all_reduce(values)
         return values
 
     def _measure(self, model: LoopedLM, batch: MicroBatch, paths: Paths, targets: Tensor) -> Losses:

@@ -212,11 +212,21 @@ def test_the_exit_gate_matches_a_plain_loop_over_tokens(scheme):
     assert used == {1, 2, 3, 4}
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_preparing_for_fp32_decoding_changes_no_bit(scheme):
-    model, ids = tiny_model(**SCHEMES[scheme]), random_ids()
+WIDE = {"hidden_size": 128, "intermediate_size": 512, "vocab_size": 1024, "qkv_bias": True}  # for oneDNN's products
+
+
+@pytest.mark.parametrize("settings", [*(SCHEMES | FIELD | RECENT).values(), WIDE])
+def test_preparing_for_fp32_decoding_changes_only_rounding(settings):
+    model, ids = tiny_model(**settings), random_ids()
     expected = model(ids).logits
-    assert torch.equal(cast_for_decoding(model, "fp32")(ids).logits, expected)
+    assert_close(cast_for_decoding(model, "fp32")(ids).logits, expected)
+
+
+def test_preparing_for_decoding_keeps_a_hook():
+    model, ids = tiny_model(), random_ids()
+    model.core[0].mlp.down_proj.register_forward_hook(lambda module, inputs, output: 2 * output)
+    expected = model(ids).logits
+    assert_close(cast_for_decoding(model, "fp32")(ids).logits, expected)
 
 
 @pytest.mark.parametrize("scheme", ["i-h-adaln", "huginn"])
@@ -242,3 +252,9 @@ def test_a_diverged_model_is_an_error_not_a_token(temperature):
     model.norm.weight[0] = torch.nan
     with pytest.raises(UserError, match="not finite"):
         tokens(model, PROMPTS, temperature=temperature)
+
+
+@pytest.mark.parametrize("scheme", ["base", "window"])
+def test_each_row_of_a_large_batch_gets_what_it_gets_alone(scheme):
+    model, prompts = lively(scheme), [random_ids(1, 1 + 7 * at % 11, seed=at)[0].tolist() for at in range(30)]
+    assert tokens(model, prompts, max_new_tokens=3) == [tokens(model, [each], max_new_tokens=3)[0] for each in prompts]

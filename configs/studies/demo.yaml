@@ -15,7 +15,7 @@ base:
       tokenizer: runs/demo/text/data-tokenizer.json
       seq_len: 128
       val_fraction: 0.05
-  train: {steps: 150, global_batch: 16, allow_repeats: true, compile: false, validate_every: 50, validate_sequences: 16}
+  train: {steps: 150, global_batch: 8, allow_repeats: true, compile: false, validate_every: 50, validate_sequences: 16}
   optim: {lr: 1e-2, decay: 0.4}
   run: {root: runs/demo}
 arms:

@@ -24,7 +24,7 @@ from looped_common.yaml_files import dump_yaml
 from pipeline.execute.forked import ForkedRanks
 from pipeline.execute.slurm import first_node_address
 from pipeline.runtime.devices import free_port, one_node_environment, process_count
-from pipeline.runtime.provenance import SOURCE
+from pipeline.runtime.provenance import with_our_code
 from pipeline.runtime.run_folder import Attempt, RunFolder
 from pipeline.tracking import mirroring
 from pipeline.train.config import RunConfig
@@ -79,10 +79,9 @@ class Placement:
             environment["NODE_RANK"] = str(self.node or 0)
             if not torch.cuda.is_available():
                 environment["DS_ACCELERATOR"] = "cpu"
-        return environment | {
+        # accelerate adds the working directory to the path, which may hold other code under our names.
+        return with_our_code(environment) | {
             "PYTHON": sys.executable,
-            # accelerate adds the working directory, which may hold other code under our names.
-            "PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), os.environ.get("PYTHONPATH")))),
             "NODES": str(self.nodes or 1),
             "NPROC": str(self.nproc),
             "MAIN_HOST": os.environ.get("MAIN_HOST") or first_node_address() if several_nodes else "127.0.0.1",

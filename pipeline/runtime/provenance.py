@@ -1,8 +1,10 @@
 """Which code ran."""
 
 import json
+import os
 import re
 import subprocess
+from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +15,11 @@ from looped_common.files import read_json
 SOURCE = Path(__file__).resolve().parents[2]
 PACKAGES = ("data_prep", "looped_common", "pipeline")
 FROZEN_STATE = "code.json"
+
+
+def with_our_code(environment: Mapping[str, str]) -> dict[str, str]:
+    """For a child Python, which must import this very code, installed or not."""
+    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), environment.get("PYTHONPATH"))))}
 
 
 @cache

@@ -1,12 +1,20 @@
-"""The demo: the study `demo` on text from this machine, and then one model of the study `depth`."""
+"""The demo: the study `demo` on text from this machine, and beside it one model of the study `depth`."""
 
 import ast
 import json
+import os
 import pydoc_data.topics
+import signal
+import subprocess
+import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -14,14 +22,17 @@ import torch
 from data_prep.tokenizer import train_tokenizer
 from looped_common.errors import UserError
 from looped_common.files import sha256_json, write_text
+from looped_common.processes import die_with_parent
 from looped_common.progress import note
 from looped_common.settings import CONFIGS, Tree, flatten, merge, read_tree
+from pipeline.runtime.provenance import with_our_code
 from pipeline.runtime.study_folder import StudyFolder
-from pipeline.study.arms import Study, load_study
+from pipeline.study.arms import load_study
 from pipeline.study.running import run_study
 
 _TASK_ITEMS = 16
 _DEPTH = "depth"  # overrides under this key go to the study `depth`
+_DEPTH_STUDY = CONFIGS / "studies" / "depth.yaml"
 _NOT_DOCUMENTATION = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings"}
 
 
@@ -40,7 +51,7 @@ def run_demo(inputs: Sequence[str], task_data: Path | None, out: Path, overrides
     if task_data:
         changes["evaluate"] = {"tasks": "all", "task_data": str(task_data), "limit": _TASK_ITEMS}
     study = load_study(CONFIGS / "studies" / "demo.yaml", changes | for_text)
-    depth = _depth_study(study.root, merge({_DEPTH: {}}, for_depth)[_DEPTH])
+    depth = _depth_overrides(study.root, merge({_DEPTH: {}}, for_depth)[_DEPTH])
 
     if not patterns and not text.is_file():
         note("Collecting Python's documentation strings")
@@ -48,22 +59,54 @@ def run_demo(inputs: Sequence[str], task_data: Path | None, out: Path, overrides
     if not tokenizer.is_file():
         note("Training a tokenizer")
         train_tokenizer(patterns or [text], study.arms[0].config.model.vocab_size, tokenizer)
-    yield run_study(study, nproc=1 if torch.cuda.device_count() == 1 else 2)
+    with _in_the_background(depth) as log:
+        yield run_study(study, nproc=1 if torch.cuda.device_count() == 1 else 2)
     if depth:
-        yield run_study(depth, nproc=1)  # the model is too small to gain from a second rank
+        note("".join(log).rstrip())
+        yield StudyFolder.open(load_study(_DEPTH_STUDY, depth).folder)
 
 
-def _depth_study(root: Path, overrides: Any) -> Study | None:
-    """The last arm and the first seed of the study `depth`, untuned."""
+@contextmanager
+def _in_the_background(depth: Tree | None) -> Iterator[list[str]]:
+    """Run the depth study on one thread beside the block, and wait for it. The list then holds its output."""
+    log: list[str] = []
+    if not depth:
+        yield log
+        return
+    keys = [f"{key}={json.dumps(value)}" for key, value in depth.items()]
+    command = [sys.executable, "-P", "-m", "pipeline", "study", str(_DEPTH_STUDY), "--nproc=1", *keys]
+    environment = with_our_code(os.environ | {"OMP_NUM_THREADS": "1"})
+    orphaned = partial(die_with_parent, signal.SIGTERM)
+    with (
+        TemporaryFile("w+", encoding="utf-8") as output,
+        subprocess.Popen(command, env=environment, stdout=DEVNULL, stderr=output, preexec_fn=orphaned) as process,
+    ):
+        try:
+            yield log
+        except BaseException:
+            process.terminate()
+            raise
+        note("Waiting for the depth model, which has been training meanwhile")
+        code = process.wait()
+        output.seek(0)
+        log += output
+    if code:
+        raise UserError(f"the depth model could not be done:\n{''.join(log[-10:]).rstrip()}")
+
+
+def _depth_overrides(root: Path, overrides: Any) -> Tree | None:
+    """What leaves the last arm and the first seed of the study `depth`, untuned."""
     if overrides is False:
         return None
     if not isinstance(overrides, dict):
         raise UserError(f"{_DEPTH}: takes false, to leave that model out, or keys such as {_DEPTH}.train.steps=2000")
-    whole = read_tree(path := CONFIGS / "studies" / "depth.yaml")
+    whole = read_tree(_DEPTH_STUDY)
     arm = whole["arms"][-1] | {"tune": {}}
     part = {"name": "demo-depth", "arms": [arm], "seeds": whole["seeds"][:1], "baseline": None}
     data = whole["base"]["data"] | {"path": str(root / "chain")}  # a new path alone would drop the recipe
-    return load_study(path, part | flatten({"run.root": str(root), "data": data}) | flatten(overrides))
+    changes = part | flatten({"run.root": str(root), "data": data}) | flatten(overrides)
+    load_study(_DEPTH_STUDY, changes)  # so that a mistake shows now
+    return changes
 
 
 def _python_documentation() -> Iterator[str]:

@@ -21,7 +21,7 @@ from looped_common.files import NFS_DELAY, is_visible
 from looped_common.progress import INTERVAL, note
 from looped_common.tables import one_line
 from pipeline.execute.launch import STOP_SIGNALS
-from pipeline.runtime.provenance import SOURCE
+from pipeline.runtime.provenance import with_our_code
 from pipeline.runtime.scores import RECORD
 from pipeline.study import worker
 from pipeline.study.pending import RunWork
@@ -110,8 +110,7 @@ class Workers:
         if sharing.nodes > 1:
             whole = ["--overlap", f"--cpus-per-task={os.environ['SLURM_CPUS_ON_NODE']}", "--export=ALL"]
             command = ["srun", "--nodes=1", "--ntasks=1", f"--relative={node}", *whole, *command]
-        environment = {"GOMP_SPINCOUNT": "1000", **os.environ, "OMP_NUM_THREADS": str(sharing.threads)}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(SOURCE), os.environ.get("PYTHONPATH"))))
+        environment = with_our_code({"GOMP_SPINCOUNT": "1000", **os.environ, "OMP_NUM_THREADS": str(sharing.threads)})
         environment |= {INTERVAL: "0.5"} if sys.stderr.isatty() else {}
         # A worker gets its own process session, so that Ctrl-C reaches only us.
         process = self._processes[slot] = subprocess.Popen(

@@ -13,7 +13,7 @@ from looped_common.errors import UserError
 from looped_common.processes import collect_garbage_rarely, die_with_parent
 from looped_common.progress import warn
 from pipeline.runtime.finder import MARKS, Kind, find_folders, kind_of
-from pipeline.runtime.provenance import SOURCE
+from pipeline.runtime.provenance import with_our_code
 from pipeline.runtime.run_folder import RunFolder
 from pipeline.runtime.scores import read_record
 from pipeline.runtime.study_folder import StudyFolder
@@ -195,12 +195,11 @@ def _child(
         return
     # -P, since the working directory may hold other code under our names.
     command = [sys.executable, "-P", "-c", f"from {__name__} import _follow; _follow()", folder.absolute(), interval]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), os.getenv("PYTHONPATH"))))}
     pipe, log = subprocess.PIPE, None if os.environ.get("LOOPED_DEBUG") else subprocess.DEVNULL
     # The child gets its own process session, so that Ctrl-C reaches only us.
     with subprocess.Popen(
         list(map(str, command)),
-        env=environment,
+        env=with_our_code(os.environ),
         stdin=pipe,
         stdout=pipe,
         stderr=log,

@@ -27,7 +27,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev,bench]'
 	touch $@
 
-demo: setup ## Train and compare tiny models, offline, in a few minutes
+demo: setup ## Train and compare tiny models, offline, in minutes
 	$(BIN)/looped demo $(ARGS)
 
 data: setup ## Fetch and pack RECIPE [CLUSTER]

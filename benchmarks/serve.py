@@ -34,7 +34,7 @@ from vllm import LLM, SamplingParams
 folder, options, new_tokens = json.loads(sys.argv[1])
 llm = LLM(folder, trust_remote_code=True, skip_tokenizer_init=True, enable_prefix_caching=False, **options)
 def count(model):
-    layers = [each for each in model.modules() if hasattr(each, "output_size_per_partition")]
+    layers = [each for each in model.modules() if hasattr(each, "input_size") and hasattr(each, "output_size")]
     repacked = sum(each.input_size * each.output_size for each in layers if not each.weight.numel())
     return repacked + sum({each.data_ptr(): each.numel() for each in model.parameters()}.values())
 sampling = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True, detokenize=False)

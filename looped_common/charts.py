@@ -3,7 +3,6 @@
 Users' names reach a spec only as data or as literal titles, never inside an expression.
 """
 
-import json
 import math
 import shutil
 import subprocess
@@ -27,7 +26,7 @@ _CONFIG = {
     "title": {"fontSize": 12, "fontWeight": "normal", "anchor": "start", "frame": "group"},
     "legend": {"gradientThickness": 9, "titleOrient": "right", "titleAnchor": "middle", "titleLimit": 0, "offset": 8},
     "style": {"guide-title": {"fontSize": 11.5, "fontWeight": "normal"}},
-    "scale": {"invalid": {"color": {"value": "#f0f0f0"}, "stroke": {"value": "white"}}},
+    "scale": {"invalid": {"fill": {"value": "#f0f0f0"}, "stroke": {"value": "white"}}},
     "aria": False,
 }
 _SEEN = "(picked && styles[datum.s].series && styles[datum.s].series != picked ? 0.1 : 1)"
@@ -46,6 +45,7 @@ class Charts:
         self._alt: Any = altair
         self.figure, self._styles = figure, dict[Style, int]()
         self.facts: list[Any] = []
+        self._ticks: list[list[list[str]]] = []  # each axis's labels, in lines
         with altair.utils.schemapi.debug_mode(False):  # validating each part takes longer than drawing it
             self.panels = [self._panel(panel) for panel in figure.panels]
             self._legend = self._draw_legend(figure.legend)
@@ -54,7 +54,8 @@ class Charts:
     def shared(self) -> Spec:
         """What goes at the top of a spec, be it one panel's or the whole figure's."""
         styles = [vars(style) | {"shape": SHAPES[style.shape or "circle"]} for style in self._styles]
-        return {"config": _CONFIG, "params": [{"name": "styles", "value": styles}, {"name": "picked", "value": ""}]}
+        values = {"styles": styles, "ticks": self._ticks, "picked": ""}
+        return {"config": _CONFIG, "params": [{"name": name, "value": value} for name, value in values.items()]}
 
     @cached_property
     def svg(self) -> str:
@@ -72,7 +73,7 @@ class Charts:
             for panel in self.panels
         ]
         grid: Spec = {"concat": seen, "columns": across, "spacing": 22}
-        grid["resolve"] = {"scale": {"color": "independent", "stroke": "independent"}}
+        grid["resolve"] = {"scale": {"fill": "independent", "stroke": "independent"}}
         if figure.title:
             grid["title"] = {"text": _wrap(figure.title, letters), "fontSize": 13, "offset": 12, "frame": "bounds"}
         spec = {"hconcat": [grid, *self._legend], "padding": 10, "background": "white", **self.shared}
@@ -88,7 +89,7 @@ class Charts:
         layers = [self._layer(marks, x, y, panel.colours, is_clipped) for marks in by_kind.values() if marks]
         spec: Spec = {"layer": layers or [{"mark": {"type": "point"}, "data": {"values": []}}]}
         spec |= {"width": panel.size[0], "height": panel.size[1]}
-        spec |= {"resolve": {"legend": {"color": "independent", "stroke": "independent"}}} if panel.colours else {}
+        spec |= {"resolve": {"legend": {"fill": "independent", "stroke": "independent"}}} if panel.colours else {}
         return spec | ({"title": _wrap(panel.title, int(panel.size[0] / _LETTER) + 6)} if panel.title else {})
 
     def _axis(self, axis: Axis, channel: str, panel: Panel) -> Any:
@@ -102,7 +103,8 @@ class Charts:
             values = list(map(float, axis.ticks))
             labels = [[one_line(line) for line in label.split("\n")] for label in axis.ticks.values()]
             look |= {"values": values, "labelOverlap": channel == "x", "tickCount": len(values)}
-            look["labelExpr"] = f"{json.dumps(labels)}[indexof({json.dumps(values)}, datum.value)]"  # as literals
+            look["labelExpr"] = f"ticks[{len(self._ticks)}][indexof({values}, datum.value)]"
+            self._ticks.append(labels)
         title = _wrap(axis.title, int(panel.size[channel == "y"] / _LETTER) + 8) or None
         return getattr(self._alt, channel.upper())(f"{channel}:Q", scale=scale, axis=look | {"title": title})
 
@@ -129,8 +131,9 @@ class Charts:
                     "nice": False,
                 }
                 scale |= {"type": "log" if colours.is_log else "linear", "reverse": colours.low_is_bright}
-                bar = {"title": colours.title, "format": ".3~g", "gradientLength": 120}
-                fill = alt.Color("value:Q", scale=scale, legend=bar)
+                bar = {"type": "gradient", "title": colours.title, "format": ".3~g", "gradientLength": 120}
+                bar["gradientOpacity"] = 1  # or it would inherit the cells' expression
+                fill = alt.Fill("value:Q", scale=scale, legend=bar)
                 edge = alt.Stroke("value:Q", scale=scale, legend=None)  # or a hairline shows between the cells
                 chart = chart.mark_rect(**styled(opacity=_SEEN), strokeWidth=0.6, invalid="show").encode(
                     x, y, fill, edge, **ends

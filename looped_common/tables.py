@@ -29,11 +29,13 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], floats: str = ".9g"
 
     def cell(value: Any) -> Any:
         if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-            return f"'{value}"  # otherwise a spreadsheet would run the text as a formula
+            value = f"'{value}"  # otherwise a spreadsheet would run the text as a formula
         return format(value, floats) if isinstance(value, float) else value
 
     with atomic_file(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        # Before Python 3.13, csv quotes only the line ends that it writes itself.
+        has_return = any(isinstance(value, str) and "\r" in value for row in rows for value in row.values())
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\r\n" if has_return else "\n")
         writer.writeheader()
         writer.writerows({key: cell(value) for key, value in row.items()} for row in rows)
 

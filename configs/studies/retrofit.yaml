@@ -32,11 +32,12 @@ arms:
   - name: Control, adapters
     model: {layout: 18+4x1+8, variant: loop_lora, options: {rank: 64}}
     train.trainable: [variant.*]
+    optim.groups: [{match: variant.*, lr_scale: 0.2}] # they write straight into the stream, and the full rate did harm
   - name: Lossless, adapters
     baseline: Control, adapters
     model: {variant: loop_lora, options: {rank: 64}}
     train.trainable: [variant.*, loop_mix.*]
-    optim.groups: [{match: loop_mix.*, lr_scale: 30}]
+    optim.groups: [{match: variant.*, lr_scale: 0.2}, {match: loop_mix.*, lr_scale: 30}]
   - {name: "Control, all layers", model: {layout: 30x1, loop_mix: false}, train.init_from: models/retrofit/parent}
   - name: Cut, all layers # as retrofit/smollm2, after McLeish et al.
     baseline: Control, all layers

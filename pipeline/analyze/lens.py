@@ -157,6 +157,8 @@ class _Names:
     def _added(self, start: int, tokens: Sequence[int]) -> str:
         """What `tokens` add to the text before `start`."""
         before = self._ids[max(start - _CONTEXT, 0) : start] if self._is_text else []
+        while before and self._tokenizer.decode(before, False).startswith(_BROKEN):
+            before = before[1:]  # a decoder with byte fallback would spoil the whole run of bytes
         shorter, longer = (self._tokenizer.decode(each, False) for each in (before, [*before, *tokens]))
         added = longer[len(commonprefix([shorter, longer])) :]  # noqa: RUF071
         return added or (_BROKEN if longer.endswith(_BROKEN) else "")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from rich.cells import cell_len
 from rich.table import Table
 
 from looped_common.plots import Axis, Cell, Colours, Figure, Panel
@@ -11,7 +12,7 @@ from looped_common.tables import Bold, terminal_table
 from pipeline.analyze.lens import TABLE, Prediction
 
 _MOST_ROWS, _MOST_COLUMNS = 64, 16
-_LONGEST_NAME, _CELL_WIDTH = 12, 21
+_LONGEST_NAME = 12
 _WORST_RANK = 1000  # later ranks share one colour
 _SPACE = "·"
 
@@ -32,7 +33,9 @@ def _grid(found: Sequence[Prediction], columns: int) -> tuple[list[list[Predicti
         rows[each.position].append(each)
     kept = np.unique(np.linspace(0, found[-1].loops - 1, max(columns, 2)).round().astype(int))
     grid = [[row[index] for index in kept] for row in [*rows.values()][-_MOST_ROWS:]]
-    return grid, "" if len(grid) * len(kept) == len(found) else f" Some positions or loops are only in {TABLE}."
+    return grid, "" if len(grid) * len(kept) == len(
+        found
+    ) else f" Some positions or loops are only in {TABLE}, which --out writes."
 
 
 def _percent(each: Prediction) -> str:
@@ -41,7 +44,9 @@ def _percent(each: Prediction) -> str:
 
 def lens_table(found: Sequence[Prediction], width: int) -> tuple[Table, str]:
     """The table, and how to read it."""
-    grid, cut = _grid(found, (width - 2 * _LONGEST_NAME - 10) // _CELL_WIDTH)
+    names = sum(max(6, *(cell_len(visible(getattr(each, key))) for each in found)) for key in ("token", "target_token"))
+    cell = 2 + max(7, *(cell_len(f"{visible(each.top_token)} {_percent(each)}") for each in found))
+    grid, cut = _grid(found, (width - names - 8) // cell)
     rows = []
     for row in grid:
         cells = [
@@ -56,7 +61,8 @@ def draw_lens(found: Sequence[Prediction], horizon: int) -> Figure:
     grid, cut = _grid(found, _MOST_COLUMNS)
     width = max(58, 12 + 6 * max(len(visible(each.top_token)) for row in grid for each in row))
     counts = [f"{each.loops} (K)" if each.loops == horizon else str(each.loops) for each in grid[0]]
-    tokens = [" → ".join(map(visible, filter(None, (row[0].token, row[0].target_token)))) for row in grid]
+    # On two lines, so that right-to-left text cannot swap them.
+    tokens = ["\n→ ".join(map(visible, filter(None, (row[0].token, row[0].target_token)))) for row in grid]
     x = Axis("Loops", (-0.5, len(counts) - 0.5), ticks=dict(enumerate(counts)))
     y = Axis("Token → target", (-0.5, len(grid) - 0.5), is_reversed=True, ticks=dict(enumerate(tokens)))
     panel, cells = Panel(x, y, size=(width * len(counts), 40 * len(grid))), []
@@ -65,6 +71,11 @@ def draw_lens(found: Sequence[Prediction], horizon: int) -> Figure:
             lines = [visible(each.top_token), _percent(each), "" if each.kl is None else f"Δ {each.kl:.2f}"]
             cells.append(Cell((column - 0.49, column + 0.49), (at - 0.48, at + 0.48), each.target_rank, {}, lines))
     worst = min(max(5, *(cell.value or 1 for cell in cells)), _WORST_RANK)
-    panel.cells(cells, Colours("The target's rank", 1, worst, is_log=True, low_is_bright=True))
+    if 2 * sum(row[0].target_rank is not None for row in grid) >= len(grid):
+        panel.cells(cells, Colours("The target's rank", 1, worst, is_log=True, low_is_bright=True))
+    else:  # a generated item may have a label only at its end
+        sure = (100 * each.top_probability for row in grid for each in row)
+        cells = [cell._replace(value=value) for cell, value in zip(cells, sure, strict=True)]
+        panel.cells(cells, Colours("The top token's probability (%)", 0, 100, "blues"))
     legend = "A cell has the top token, its probability, the target's rank (#),"
     return Figure([panel], notes=[f"{legend} and the KL divergence from one loop before (Δ).{cut}"])

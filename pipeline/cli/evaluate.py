@@ -60,6 +60,7 @@ def evaluate_model(
     exit_kl: Annotated[
         str | None, typer.Option(help="Also score early exit at these KL thresholds, such as 0.1,0.01.")
     ] = None,
+    exit_min_loops: Annotated[int | None, typer.Option(help="With --exit-kl: the fewest loops. Default: 2.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Score everything again, and reuse nothing.")] = False,
     sequences: Annotated[int | None, typer.Option(help="Validation sequences. Default: --limit, or all.")] = None,
     bbh_subtasks: Annotated[str | None, typer.Option(help="Names, or all. Default: the study's 14.")] = None,

@@ -107,7 +107,7 @@ def _show_study(study: "Plan") -> None:
     if more := study["most_extra_trials"]:
         print(
             f"Where a best value lies at the edge, that list is extended by at most {study['extend_tuning']} values: "
-            f"up to {more} more trials, and {study['most_extra_gpu_hours']:,.1f} more GPU-hours."
+            f"up to {more} more trials, and {study['most_extra_gpu_hours']:,.1f} more GPU-hours at the first's price."
         )
     print(f"Memory is for each of {first['gpus']} GPUs. `looped plan ARM` gives a built-in arm in full.")
 

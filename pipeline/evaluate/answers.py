@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from pipeline.evaluate.scorer import Scorer, in_passes
+from pipeline.evaluate.scorer import Scorer
 from pipeline.evaluate.work import ByDepth
 from pipeline.generate.decoder import Decoder, bring_forward, steps_between_reads
-from pipeline.inference.depths import Depth, Exit, Stepwise, counts_loops
+from pipeline.inference.depths import Depth, Exit, Stepwise, counts_loops, in_passes
 from pipeline.runtime.devices import autocast
 
 Prompt = tuple[int, ...]

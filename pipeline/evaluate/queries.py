@@ -57,7 +57,7 @@ def _cost(nodes: int) -> float:
     return nodes * (1 + nodes / _ATTENTION_PARITY)
 
 
-def grow_trees(queries: Iterable[Query]) -> list[Tree]:
+def grow_trees(queries: Iterable[Query], most_nodes: int = _MAX_NODES) -> list[Tree]:
     """The distinct queries as trees, longest first.
 
     Sorting brings an item's choices together, and also items that begin alike, such as questions on one theory.
@@ -71,7 +71,7 @@ def grow_trees(queries: Iterable[Query]) -> list[Tree]:
         joined = len(tree) + len(inputs) - shared
         if (
             not shared
-            or joined > max(_MAX_NODES, 2 * len(inputs))
+            or joined > max(most_nodes, 2 * len(inputs))
             or _cost(joined) > _cost(len(tree)) + _cost(len(inputs))
         ):
             tree, shared = Tree(), 0

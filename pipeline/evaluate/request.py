@@ -54,6 +54,7 @@ class EvalRequest(ModelRequest):
     checkpoints: bool = False
     exit_thresholds: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = Field(None, max_length=MAX_LOOPS)
     kv_budget: tuple[int, ...] | None = None
+    exit_min_loops: int | None = Field(None, ge=2, le=MAX_LOOPS)
     exit_kl: tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...] | None = Field(None, max_length=MAX_LOOPS)
     force: bool = False
 
@@ -205,6 +206,7 @@ def _recorded_inputs(request: EvalRequest, record: Mapping[str, Any]) -> dict[st
         "mask_documents": masked and bool(len(heldout)),
     }
     expected |= {"kv_budgets": list(request.kv_budget or ()), "kl_thresholds": list(request.exit_kl or ())}
+    expected["exit_min_loops"] = request.exit_min_loops
     if definitions and request.task_data:
         from pipeline.evaluate.sources import read_split
 
@@ -228,7 +230,7 @@ def hash_inputs(request: EvalRequest, model_hashes: list[str], shots: Mapping[st
     files = [data / MANIFEST for data in request.sources]
     settings = request.model_dump(include={"loops", "limit", "sequences", "headline", "precision"})
     settings |= request.model_dump(
-        include={"exit_thresholds", "mask_documents", "kv_budget", "exit_kl"}, exclude_none=True
+        include={"exit_thresholds", "mask_documents", "kv_budget", "exit_kl", "exit_min_loops"}, exclude_none=True
     )
     if len(request.sources) > 1:
         settings["mix"] = [[data.name, weight] for data, weight in request.sources.items()]

@@ -158,7 +158,7 @@ def with_loops(
 ) -> list[tuple[Score, float]]:
     """Each score with its mean loops, of at most `loops`. Items' loops are averaged just as their scores are."""
     costs = [
-        replace(results, metrics=dict.fromkeys(results.metrics, Metric.mean(taken)))
+        replace(results, metrics=dict.fromkeys(results.metrics, Metric.ratio(taken.prod(1), taken[:, 1])))
         for results, taken in zip(graded, loops_taken, strict=True)
     ]
     means = (cost.value for cost in summarize(costs, loops, layout))

@@ -114,7 +114,10 @@ def make_plan(request: EvalRequest, requests: list[EvalRequest] | None = None) -
 
     if request.exit_kl and skeleton(model.config).is_time_conditioned:
         raise UserError(f"--exit-kl: {NO_EARLY_EXIT}")
-    plan.kl_exits = [Stepwise(plan.loop_counts[-1], threshold=each) for each in request.exit_kl or ()]
+    if request.exit_min_loops and not request.exit_kl:
+        raise UserError("--exit-min-loops: applies to early exit; also give --exit-kl")
+    fewest = request.exit_min_loops or Stepwise.min_loops
+    plan.kl_exits = [Stepwise(plan.loop_counts[-1], None, each, fewest) for each in request.exit_kl or ()]
     plan.budgets = [Stepwise(loops, budget) for budget in request.kv_budget or () for loops in plan.loop_counts]
     thresholds = EXIT_THRESHOLDS if request.exit_thresholds is None else request.exit_thresholds
     if not (reason := why_no_exits(model)):
@@ -236,6 +239,7 @@ def _describe(request: EvalRequest, model: ModelFolder, plan: Plan, precision: s
         "exit_thresholds": [each.threshold for each in plan.exits],
         "kv_budgets": list(request.kv_budget or ()),
         "kl_thresholds": list(request.exit_kl or ()),
+        "exit_min_loops": request.exit_min_loops,
         "limit": request.limit,
         "sequences": len(heldout) if heldout else None,
         "headline": request.headline,

@@ -69,11 +69,11 @@ class SavingsWriter:
         taken = [
             asked.loops_taken(self.results, depth)
             if counts_loops(depth)
-            else np.full(len(asked.task.items), 1.0 * loops)
+            else np.full((len(asked.task.items), 2), (1.0 * loops, 1))
             for asked in self.tasks
         ]
         for task, own in zip(graded, taken, strict=True):
-            table = task.table(loops, self.schema).append_column("mean_loops", pa.array(own))
+            table = task.table(loops, self.schema).append_column("mean_loops", pa.array(own[:, 0]))
             tables += [table.append_column(name, pa.repeat(value, len(own))) for name, value in label.items()]
         return found + with_loops(graded, taken, loops, self.layout)
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.evaluate.queries import Tree, in_batches
+from pipeline.evaluate.queries import Tree, grow_trees, in_batches
 from pipeline.evaluate.work import UNIT_TOKENS, ByDepth
 from pipeline.generate.decoder import Decoder, MaskRows
 from pipeline.inference.batches import MicroBatch
-from pipeline.inference.depths import Depth, ReadOut, Stepwise, counts_loops, read_outs
+from pipeline.inference.depths import Depth, ReadOut, Stepwise, counts_loops, in_passes, read_outs
 from pipeline.inference.heldout import HeldOut, log_probabilities, losses_of
 from pipeline.model import Context, LoopedLM
 from pipeline.model.cost import as_run
@@ -18,6 +18,7 @@ from pipeline.runtime.devices import Precision, autocast, chunk_rows, expect_cha
 
 _CPU_BATCH_TOKENS = 1024
 _CPU_CACHE_BYTES = 2**31
+_STEPWISE_ROWS = 512
 
 
 class Scorer:
@@ -67,13 +68,23 @@ class Scorer:
         """
         found: ByDepth = {}
         for together in in_passes(depths):
-            tokens, padding = self.batch_tokens, self.batch_tokens // 32
-            if isinstance(together[0], Stepwise):  # each pass takes one token a row, so it needs many rows
-                tokens = self.rows_in_cache(together, len(trees[0])) * len(trees[0])
-                padding = min(tokens, sum(map(len, trees))) // 4
-            parts = [self._score_batch(batch, together, greedy) for batch in in_batches(trees, tokens, padding)]
+            if isinstance(together[0], Stepwise):
+                found[together[0]] = self._stepwise_logprobs(trees, together[0], greedy)
+                continue
+            batches = in_batches(trees, self.batch_tokens, self.batch_tokens // 32)
+            parts = [self._score_batch(batch, together, greedy) for batch in batches]
             found |= {depth: np.concatenate([part[depth] for part in parts]) for depth in together}
         return found
+
+    def _stepwise_logprobs(self, trees: Sequence[Tree], depth: Stepwise, greedy: bool) -> np.ndarray:
+        """Each pass takes one token a row, so large trees are cut into many rows."""
+        queries = [query for tree in trees for query in tree.queries]
+        rows = grow_trees(queries, sum(map(len, trees)) // _STEPWISE_ROWS)
+        tokens = self.rows_in_cache([depth], len(rows[0])) * len(rows[0])
+        batches = in_batches(rows, tokens, min(tokens, sum(map(len, rows))) // 4)
+        scores = np.concatenate([self._score_batch(batch, [depth], greedy)[depth] for batch in batches])
+        places = {query: at for at, query in enumerate(query for row in rows for query in row.queries)}
+        return scores[[places[query] for query in queries]]
 
     def _read_outs(
         self, input_ids: Tensor, depths: Sequence[Depth], context: Context, mask: MaskRows | None
@@ -100,12 +111,6 @@ class Scorer:
         # Copy only now, so that a GPU does not have to synchronise at every loop count.
         measured = zip(depths, results.cpu().split(sizes), strict=True)
         return {depth: targets.sum_by_query(rows.numpy()) for depth, rows in measured}
-
-
-def in_passes(depths: Sequence[Depth]) -> list[list[Depth]]:
-    """The depths that one pass can serve together. Each `Stepwise` one needs its own."""
-    together: list[Depth] = [depth for depth in depths if not isinstance(depth, Stepwise)]
-    return [*filter(None, [together]), *([depth] for depth in depths if depth not in together)]
 
 
 def _within_documents(batch: MicroBatch) -> MaskRows | None:

@@ -40,7 +40,7 @@ class TaskRequests(Protocol):
     def grade(self, results: Results, depth: Depth) -> TaskResults: ...
 
     def loops_taken(self, results: Results, depth: Depth) -> np.ndarray:
-        """Each item's mean loops over the tokens that it scores or generates."""
+        """[items, 2]: the mean loops over the tokens that an item scores or generates, and its weight."""
 
 
 class _Likelihoods:
@@ -199,7 +199,9 @@ class HarnessRequests:
         counts[~self._generates] = np.c_[self._likelihoods.loops(results, depth), self._likelihoods.tokens]
         counts[self._generates] = self._answers.loops_and_tokens(results, depth)
         loops, tokens = (np.bincount(self._items, each, len(self.task.items)) for each in counts.T)
-        return np.where(tokens > 0, loops, loops.sum()) / np.where(tokens > 0, tokens, tokens.sum())
+        means = np.where(tokens > 0, loops, loops.sum()) / np.where(tokens > 0, tokens, tokens.sum())
+        is_text = all(request.request_type == "loglikelihood_rolling" for request in self._requests)
+        return np.c_[means, tokens if is_text else np.ones(len(means))]
 
     def _in_any(self, requests: np.ndarray) -> np.ndarray:
         """For each item, whether `requests` is true for any of the item's requests."""
@@ -233,7 +235,8 @@ class TextRequests:
         return TaskResults(self.task, metrics, columns | {"non_finite": ~np.isfinite(logprobs)})
 
     def loops_taken(self, results: Results, depth: Depth) -> np.ndarray:
-        return self._likelihoods.loops(results, depth) / self._likelihoods.tokens.clip(min=1)
+        tokens = self._likelihoods.tokens
+        return np.c_[self._likelihoods.loops(results, depth) / tokens.clip(min=1), tokens]
 
 
 class GeneratedRequests:
@@ -262,7 +265,8 @@ class GeneratedRequests:
         return TaskResults(self.task, {"acc": Metric.mean((is_solved & np.isfinite(logprobs)).astype(float))}, columns)
 
     def loops_taken(self, results: Results, depth: Depth) -> np.ndarray:
-        return self._likelihoods.loops(results, depth) / self._likelihoods.tokens
+        means = self._likelihoods.loops(results, depth) / self._likelihoods.tokens
+        return np.c_[means, np.ones(len(means))]
 
 
 def _as_json(grades: Mapping[str, Mapping[int, Any]], count: int) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from looped_common.errors import UserError
 from looped_common.files import atomic_file, sha256_json
 from looped_common.progress import Progress, note
-from pipeline.inference.depths import Depth, Exit, Stepwise
+from pipeline.inference.depths import Depth, Exit, Stepwise, in_passes
 from pipeline.runtime.devices import Ranks
 
 # The most work that an interruption loses on each rank. A fixed size lets the batch size and rank count change.
@@ -93,7 +93,8 @@ def complete(units: Sequence[WorkUnit], depths: Sequence[Depth], store: Store, r
     with Progress(label, sum(unit.tokens for unit in mine), quiet=not (ranks.is_main and mine)) as progress:
         for unit in mine:
             known = results[unit.content]
-            known |= unit.score(unit.lacks(depths, known))
-            store.write(unit, known)
-            progress.advance(unit.tokens)
+            for done, together in enumerate(passes := in_passes(unit.lacks(depths, known))):
+                known |= unit.score(together)
+                store.write(unit, known)
+                progress.advance((unit.tokens + done) // len(passes))
     return results | shared({unit.content: results[unit.content] for unit in mine})

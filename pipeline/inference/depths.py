@@ -46,6 +46,12 @@ def within_budget(loops: int, kv_budget: int | None) -> int | Stepwise:
     return loops if kv_budget is None or loops <= kv_budget else Stepwise(loops, kv_budget)
 
 
+def in_passes(depths: Sequence[Depth]) -> list[list[Depth]]:
+    """The depths that one pass can serve together. Each `Stepwise` one needs its own."""
+    together: list[Depth] = [depth for depth in depths if not isinstance(depth, Stepwise)]
+    return [*filter(None, [together]), *([depth] for depth in depths if depth not in together)]
+
+
 class ReadOut(NamedTuple):
     depth: Depth
     hidden: Tensor  # for `lm_head`, [batch, length, width]

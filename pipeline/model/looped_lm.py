@@ -103,7 +103,9 @@ class LoopedLM(nn.Module):
         hidden = self.variant.first_state(self.config, anchor, noise, self.training)
         anchor = hidden if self.config.noise_in_injection else anchor
         hidden = hidden if self.initial is None else self.initial.first_state(hidden, noise)
-        state = replace(state, hidden=hidden, anchor=anchor, depth=len(self.prelude))
+        return self._with_first_carries(replace(state, hidden=hidden, anchor=anchor, depth=len(self.prelude)))
+
+    def _with_first_carries(self, state: LoopState) -> LoopState:
         carries = {name: part.first_carry(self._seen_by(name, state, {})) for name, part in self._loop_parts.items()}
         return replace(state, carries=carries)
 
@@ -144,7 +146,7 @@ class LoopedLM(nn.Module):
         state = self.embed(input_ids, counts[-1], context)
         for count in counts:
             if self.is_time_conditioned:
-                yield self.unroll(replace(state, path=(1,) * count), watch=watch)
+                yield self.unroll(self._with_first_carries(replace(state, path=(1,) * count)), watch=watch)
             else:
                 state = self.unroll(state, count, watch)
                 yield state

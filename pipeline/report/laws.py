@@ -50,7 +50,8 @@ def saturation_table(arms: Sequence[Arm]) -> Table:
         fit, cells = fits.fit_saturation(np.array(arm.loops), losses), [Cell()] * 3
         if fit.shape in ("saturates", "still falling"):
             cells = [_cell(fit.limit, 5), _cell(fit.size), _cell(fit.rate)]
-        lowest = arm.loops[int(np.nan_to_num(losses.mean(0), nan=np.inf).argmin())]
+        means = np.where(np.isfinite(losses).all(0), losses.mean(0), np.inf)
+        lowest = arm.loops[int(means.argmin())] if np.isfinite(means).any() else None
         rows.append([*map(Cell.of, (caveats.label(arm), fit.shape, lowest)), *cells])
     columns = [ARM, Column("With more loops, the loss", ("shape",), False), Column("Lowest at r", ("lowest_at",))]
     columns += [_column("Limit L∞", "limit"), _column("Z", "size"), _column("Rate z", "rate")]

@@ -32,7 +32,7 @@ async function draw(live) {
 
 async function drawAll() {
   for (const live of all(".live")) {
-    await draw(live);
+    await draw(live).catch((error) => (live.classList.remove("drawn"), console.error(error))); // its picture stays
     await new Promise((resolve) => setTimeout(resolve)); // so that the page can be read meanwhile
   }
   document.body.dataset.drawn = "";

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from looped_common.errors import some_of
 from pipeline.report.arms import Arm, Caveats, commonest, having, item_counts, summary_measures
 from pipeline.report.comparisons import ONE_SEED, Comparison, Difference, differences, footing
-from pipeline.report.formats import ARM, BASELINE, BUDGET, VERDICT, Cell, Column, Table, interval_cell
+from pipeline.report.formats import ARM, BASELINE, BUDGET, Cell, Column, Table, interval_cell
 from pipeline.report.measures import Measure
 
 Comparisons = Mapping[Measure, Sequence[Comparison]]
@@ -43,12 +43,12 @@ class Ranking:
 
     @property
     def verdict(self) -> str:
-        if rival := self._unbeaten_rival:
+        if rival := self.unbeaten_rival:
             return "within noise" if rival[1].outcome else rival[1].verdict.replace("no interval", "too few items")
         return WINNER if all(lead.over_seeds for lead in self.leads) else ONE_SEED_ONLY
 
     @property
-    def _unbeaten_rival(self) -> tuple[Entry, Difference] | None:
+    def unbeaten_rival(self) -> tuple[Entry, Difference] | None:
         """The nearest rival that is not clearly beaten."""
         return next((pair for pair in zip(self.entries[1:], self.leads, strict=True) if pair[1].outcome < 1), None)
 
@@ -63,7 +63,7 @@ class Ranking:
         measure, (best, second, *_) = self.measure, self.entries
         lead = f"{measure.format(abs(self.leads[0].value))} {measure.difference_unit}"
         parts = [f"It scores {measure.format(best.value)}, and leads {second.arm.name} by {lead}."]
-        if rival := self._unbeaten_rival:
+        if rival := self.unbeaten_rival:
             whose = "That lead" if rival[0] is second else f"Its lead over {rival[0].arm.name}"
             is_judged = self.verdict != "too few items"
             parts.append(f"{whose} is {self.verdict}." if is_judged else "There are too few items to judge that.")
@@ -133,6 +133,7 @@ def winners_table(arms: Sequence[Arm], rankings: Sequence[Ranking]) -> Table:
                 Cell(measure.format(lead.value, signed=True), (lead.value,)),
                 *(interval_cell(measure, interval) for interval in (lead.over_items, lead.over_seeds)),
                 Cell(ranking.verdict, (ranking.verdict,), int(ranking.verdict == WINNER)),
+                Cell.of(rival[0].arm.name if (rival := ranking.unbeaten_rival) else None),
                 Cell.of(best.arm.budget_against(second.arm)),
             ]
         )
@@ -144,7 +145,8 @@ def winners_table(arms: Sequence[Arm], rankings: Sequence[Ranking]) -> Table:
         Column("Difference", ("difference",)),
         Column("Interval over items", ("items_low", "items_high")),
         Column("Interval over seeds", ("seeds_low", "seeds_high")),
-        VERDICT,
+        Column("Against all arms", ("verdict",), is_numeric=False),
+        Column.of_text("Not clearly beaten"),
         BUDGET,
     ]
     levels = dict.fromkeys(f"{ranking.leads[0].judged.confidence:.2%}" for ranking in rankings)

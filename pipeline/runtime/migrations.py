@@ -143,7 +143,7 @@ def upgrade_result(record: Record, kind: str, folder: Path) -> Record:
     added |= {"sources": {}, "mask_documents": False, "files": []}
     if kind == "evaluation":
         added |= {"groups": {}, "hardest_trained": {}, "exit_thresholds": [], "model_hashes": None}
-        added |= {"chat": False, "system": None, "kv_budgets": [], "kl_thresholds": []}
+        added |= {"chat": False, "system": None, "kv_budgets": [], "kl_thresholds": [], "exit_min_loops": None}
         # 0.1.0 scored every task zero-shot, whatever its definition said.
         added |= {"shots": dict.fromkeys(record.get("tasks", []), 0), "ignored_shots": "shots" not in record}
     record = added | record

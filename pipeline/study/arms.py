@@ -29,7 +29,14 @@ _CONDITIONING_OPTIONS = {
     for key in ("injection_order", "loop_gate_base", "noise_at_inference", "noise_in_injection")
 } | {"optim.muon_adapters": OptimSettings().muon_adapters}
 _ANY_RATE = {"optim.lr": 1.0}
-_SHARED_BY_QUESTIONS = {"seeds", "evaluate", "analyze", "imports", "parent"}  # in a study with questions
+_SHARED_BY_QUESTIONS = {
+    "seeds",
+    "evaluate",
+    "analyze",
+    "imports",
+    "parent",
+    "extend_tuning",
+}  # in a study with questions
 
 
 class StudySettings(Settings):

@@ -25,13 +25,21 @@ from pipeline.runtime.study_folder import RECORD, Member, StudyFolder, Trial
 from pipeline.study.arms import Arm, Study
 from pipeline.study.tuning import EXTENSIONS, beyond_the_edge
 from pipeline.train.config import RunConfig
-from pipeline.train.job import check_gradients, check_one_edition, check_settings, run_dir, with_absolute_paths
+from pipeline.train.job import (
+    check_gradients,
+    check_one_edition,
+    check_settings,
+    preflight,
+    run_dir,
+    with_absolute_paths,
+)
 from pipeline.train.settings import DataSettings
 
 Request = evaluate.EvalRequest | analyze.AnalysisRequest
 _TUNING = "eval-tuning"
 _VALIDATION_DATA = "validation-data"  # a folder beside the runs
 _REPORTED_SHARE = 0.75  # of each source's validation sequences in a tuned study; the rest choose among its trials
+_NO_EXIT = {"exit_kl": None, "exit_min_loops": None}
 _HELD_OUT_KEYS = ("data", "mix")
 
 
@@ -96,7 +104,7 @@ class PendingWork:
         assert isinstance(like, evaluate.EvalRequest)
         own = {"model": folder.path.absolute(), "out": self.earlier.parent_evaluation}
         changes: Tree = own | {"loops": (folder.config.shape.loops,), "checkpoints": False, "exit_thresholds": ()}
-        changes |= {"kv_budget": None, "exit_kl": None}
+        changes |= {"kv_budget": None, **_NO_EXIT}
         changes["mask_documents"] = config.data.mask_documents if like.mask_documents is None else like.mask_documents
         request = like.model_copy(update=changes)
         request.result.mark(status := request.status())
@@ -125,9 +133,11 @@ class PendingWork:
         return added
 
     def _valid(self, arm: Arm, points: list[Tree], trials: list[RunWork]) -> list[RunWork]:
-        """The trials at these points. None if the value is beyond what its key allows, or changes nothing."""
+        """The trials at these points. None if the key or the data do not allow the value, or it changes nothing."""
         try:
             new = [_trial(self.study, arm, point, self.study.trial(arm, point)) for point in points]
+            for each in (each for each in new if not each.run.has_progress()):
+                preflight(each.config, 1)
         except (UserError, ModelError):
             return []
         return [each for each in new if each.run not in [trial.run for trial in trials]]
@@ -149,8 +159,12 @@ class PendingWork:
     def _choose(self) -> dict[str, Tree]:
         """Each arm's best settings, once every trial of it has a loss or has diverged."""
         by_arm: dict[str, list[RunWork]] = {}
+        listed = {arm.name: arm.tune for arm in self.study.arms}
         for run_work in self.trials:
-            by_arm.setdefault(run_work.member.arm, []).append(run_work)
+            trial: Any = run_work.member
+            # The user did not ask for a trial beyond the edge, so its failure must not cost the arm.
+            if trial.settings in listed[trial.arm] or not trial.error or run_work.run.state() == "diverged":
+                by_arm.setdefault(trial.arm, []).append(run_work)
         chosen = {}
         for arm, trials in by_arm.items():
             losses = [self._loss(run_work) for run_work in trials]
@@ -306,9 +320,9 @@ def requests_of(study: Study, config: RunConfig) -> list[Request]:
             chosen["task_data"] = Path(config.run.root) / TASK_DATA
         if chosen.get("tasks") in ("none", []):
             chosen |= {"tasks": None, "task_data": None}
-        chosen |= {} if is_looped else {"loops": 1, "kv_budget": None, "exit_kl": None}
+        chosen |= {} if is_looped else {"loops": 1, "kv_budget": None, **_NO_EXIT}
         if chosen.get("exit_kl") is not None and config.skeleton().is_time_conditioned:
-            chosen["exit_kl"] = None  # all arms get the same options, and this one cannot exit early
+            chosen |= _NO_EXIT  # all arms get the same options, and this one cannot exit early
         chosen |= {"share": _REPORTED_SHARE} if study.is_tuned else {}
         requests.append(_request(evaluate.EvalRequest, "evaluate", chosen, ours(settings, run.evaluation), study))
     if (settings := study.settings.analyze) is not False and is_looped:

@@ -32,8 +32,9 @@ class Sharing:
     jobs: int  # runs at once, over all nodes
     nproc: int  # ranks of each run
     threads: int  # of each rank
-    nodes: int = 1
-    is_needed: bool = True  # false if every run is trained already
+    gpus: int  # of a node
+    nodes: int
+    is_needed: bool  # false if every run is trained already
 
     def __str__(self) -> str:
         where = f" on {self.nodes} nodes" if self.nodes > 1 else ""
@@ -58,7 +59,7 @@ def choose_sharing(study: Study, jobs: int | None, nproc: int | None) -> Sharing
         beside = math.ceil(count / used)
         ranks = nproc or next((n for n in range(gpus // beside, 1, -1) if _divides(study, n)), 1)
         own = int(threads) if threads.isdigit() and int(threads) else max(core_count() // (beside * ranks), 1)
-        return Sharing(count, ranks, own, used, bool(left))
+        return Sharing(count, ranks, own, gpus, used, bool(left))
 
     if jobs:
         return with_jobs(jobs)

@@ -1,4 +1,4 @@
-"""A process that does a study's runs one by one: `python -m pipeline.study.worker PLACE NPROC THREADS`.
+"""A process that does a study's runs: `python -m pipeline.study.worker PLACE NPROC THREADS GPUS`.
 
 It imports everything once, and forks for each run, so that no run pays for a start or inherits another's state. Runs
 arrive on its input, and its output has their lines. That also works through srun.
@@ -37,7 +37,7 @@ def encode(message: Any) -> bytes:
     return base64.b64encode(pickle.dumps(message)) + b"\n"
 
 
-def main(place: int, nproc: int, threads: int) -> NoReturn:
+def main(place: int, nproc: int, threads: int, gpus: int) -> NoReturn:
     """`place` numbers the workers of this node."""
     die_with_parent()
     collect_garbage_rarely()
@@ -45,8 +45,8 @@ def main(place: int, nproc: int, threads: int) -> NoReturn:
         signal.signal(number, lambda *_: None)  # the study says when to stop
     import torch
 
-    if has_gpus := torch.cuda.device_count():  # which does not start CUDA, as a fork could not use it then
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(has_gpus)))
+    if gpus:  # not asked of torch, since a fork cannot use CUDA once that has started
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[place * nproc : (place + 1) * nproc])
     else:
         torch.set_num_threads(1)
@@ -60,7 +60,7 @@ def main(place: int, nproc: int, threads: int) -> NoReturn:
 
     code_state(), package_versions()  # of what was imported, whatever is edited later
     gc.freeze()
-    placement = Placement(nproc, threads=None if has_gpus else threads)
+    placement = Placement(nproc, threads=None if gpus else threads)
     with os.fdopen(0, "rb", buffering=0) as orders:  # unbuffered, so that `select` sees every line
         for order in orders:
             if order != STOP:
@@ -71,11 +71,13 @@ def main(place: int, nproc: int, threads: int) -> NoReturn:
 def _supervise(run: Any, orders: Any) -> str:
     """Do `run` in a fork, pass on an order to stop, and return how it ended."""
     reader, writer = os.pipe()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # an order to stop waits until the fork can take it
     if not (child := os.fork()):
         die_with_parent()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             os.write(writer, json.dumps(run()).encode())
         except KeyboardInterrupt:
             exit_at_once(_STOPPED)

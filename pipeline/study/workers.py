@@ -105,12 +105,13 @@ class Workers:
             "-u",
             "-m",
             worker.__name__,
-            *map(str, (place, sharing.nproc, sharing.threads)),
+            *map(str, (place, sharing.nproc, sharing.threads, sharing.gpus)),
         ]
         if sharing.nodes > 1:
             whole = ["--overlap", f"--cpus-per-task={os.environ['SLURM_CPUS_ON_NODE']}", "--export=ALL"]
             command = ["srun", "--nodes=1", "--ntasks=1", f"--relative={node}", *whole, *command]
         environment = with_our_code({"GOMP_SPINCOUNT": "1000", **os.environ, "OMP_NUM_THREADS": str(sharing.threads)})
+        environment.pop("MAIN_PORT", None)  # each run finds a free one
         environment |= {INTERVAL: "0.5"} if sys.stderr.isatty() else {}
         # A worker gets its own process session, so that Ctrl-C reaches only us.
         process = self._processes[slot] = subprocess.Popen(

@@ -13,13 +13,8 @@ from pipeline.model.rope import frequencies, rotation
 @torch.no_grad()
 def run(model, ids, loops, skip=None):
     """The states h₀ … h_r, every executed block's update, and the loss. Knows channel I and H, and LG."""
-    inputs = AttentionInputs(
-        *rotation(
-            frequencies(model.config.head_dim, model.config.rope_theta, None), None, torch.arange(ids.shape[1])[None]
-        ),
-        None,
-        None,
-    )
+    rates = frequencies(model.config.head_dim, model.config.rope_theta, scaling := model.config.rope_scaling)
+    inputs = AttentionInputs(*rotation(rates, scaling, torch.arange(ids.shape[1])[None]), None, None)
     updates, is_normed = [], model.config.loop_norm or model.config.variant == "ouro"
 
     def through(blocks, x):

@@ -6,8 +6,23 @@ import torch
 from data_prep import IGNORE, Recipe, load_tokenizer, prepare, read_manifest, read_task
 from looped_common.errors import UserError
 from pipeline.analyze.lens import LensRequest, look
+from pipeline.model.registry import load_plugin
 from tests.convert.samples import byte_model, looped, save
 from tests.tiny import FIELD, RECENT, SCHEMES, tiny_model
+
+TIMED = """
+from pipeline.extend import *
+
+@VARIANTS.add("timed")
+class Timed(Variant):
+    is_time_conditioned = True
+
+    def first_carry(self, state):
+        return state.hidden * state.clock[1]
+
+    def loop(self, x, state, core):
+        return core(x + state.carry)
+"""
 
 
 @pytest.mark.parametrize("scheme", ["history-channel", "i-h-adaln", "loopformer", "huginn", "ouro", "lanes"])
@@ -30,13 +45,23 @@ def test_each_cell_is_the_models_own_output(scheme, tmp_path):
 
 def test_any_script_is_readable_and_markup_stays_text(tmp_path):
     model = save(byte_model(), tmp_path / "model")
-    printed = looped("lens", model, "--prompt", "=水é$\x1b[b]", "--loops=2", "--out", tmp_path).stdout
+    printed = looped("lens", model, "--prompt", "=水é$\x1b\r[b]", "--loops=2", "--out", tmp_path).stdout
     with (tmp_path / "lens.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
+    assert len(rows) == 2 * 12 and rows[16]["token"] == "'\r"
     assert list(rows[0])[:5] == ["position", "token", "loops", "top_id", "top_token"]
     assert [row["token"] for row in rows[:12:2]] == ["'=", "水 (1/3)", "水 (2/3)", "水 (3/3)", "é (1/2)", "é (2/2)"]
     assert "水 (2/3)" in printed and "\x1b" not in printed and "\N{REPLACEMENT CHARACTER}" not in printed
     assert (tmp_path / "lens.png").read_bytes().startswith(b"\x89PNG")
+
+
+@torch.no_grad()
+def test_a_carry_that_starts_from_the_planned_loops_is_made_for_each_count(tmp_path):
+    (tmp_path / "idea.py").write_text(TIMED)
+    model = byte_model(variant="timed", plugins=[load_plugin(tmp_path / "idea.py")])
+    found, _ = look(LensRequest(model=save(model, tmp_path / "model"), prompt="!", loops=3, trust_code=True))
+    expected = [model(torch.tensor([[0]]), loops).logits.softmax(-1).max().item() for loops in (1, 2, 3)]
+    assert [each.top_probability for each in found] == pytest.approx(expected, abs=1e-6)
 
 
 @torch.no_grad()

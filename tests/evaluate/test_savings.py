@@ -1,6 +1,7 @@
 """Scores under a cache budget and an early exit, against transformers' Dory and against generation."""
 
 import csv
+import json
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -19,7 +20,7 @@ from pipeline.inference.depths import Stepwise
 from pipeline.model import Context
 from tests.convert.samples import load, looped
 from tests.convert.test_import import pretrained
-from tests.evaluate.samples import read_rows
+from tests.evaluate.samples import EOS, read_rows
 from tests.evaluate.test_scorer import letters, plain_logprob, random_queries, score
 from tests.tiny import FIELD, RECENT, SCHEMES, tiny_model
 
@@ -141,6 +142,18 @@ def test_masked_documents_stay_apart(model_folder, shards, tmp_path, no_pictures
     (stepwise,) = read_stepwise_scores(tmp_path)
     (plain,) = evaluate(EvalRequest(model=model_folder, out=tmp_path, **options | {"mask_documents": False}))
     assert stepwise.value == pytest.approx(masked.value, abs=1e-5) and abs(plain.value - masked.value) > 1e-4
+
+
+def test_a_texts_mean_loops_are_over_its_tokens_and_never_below_the_fewest(model_folder, tmp_path, no_pictures):
+    texts = ["the", "the cold river moves under a red stone and the cold river moves"]
+    (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    options = {"text": tmp_path / "text.jsonl", "loops": 6, "exit_kl": 0.006, "exit_min_loops": 3, "precision": "fp32"}
+    evaluate(EvalRequest(model=model_folder, out=tmp_path / "out", **options))
+    model, tokenizer = load_model(model_folder), load_tokenizer(model_folder)
+    fed = [[tokenizer.token_to_id(EOS), *tokenizer.encode(text).ids[:-1]] for text in texts]
+    loops = torch.cat([as_generated(model, ids, Stepwise(6, None, 0.006, 3))[1] for ids in fed])
+    assert 3 == loops.min() < loops.max()
+    assert read_stepwise_scores(tmp_path / "out")[0].mean_loops == pytest.approx(loops.mean().item())
 
 
 def test_a_time_conditioned_model_has_no_early_exit(save_model, shards, tmp_path):

@@ -112,6 +112,11 @@ def test_figures_say_what_cannot_be_compared(tmp_path):
     assert "another CPU" in second and "odd" in second
 
 
+def test_a_name_that_means_something_to_vega_is_only_a_name(tmp_path):
+    study = write_study(tmp_path, [Simulated("a"), Simulated("if", "a"), Simulated("constructor", "a")])
+    assert {"if", "constructor"} <= set(texts(pictures(study)["validation_loss_differences"].draw()).split())
+
+
 def test_heat_maps_hold_each_difficulty_at_each_depth(tmp_path):
     study = write_study(tmp_path, [Simulated("arm", tasks=("proofwriter", "clutrr"), sequences=0)])
     items, found = pd.read_parquet(study.members[0].run.evaluation / "items.parquet"), pictures(study)

@@ -1,6 +1,5 @@
 """The summary, whose verdicts are corrected for their number."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -83,13 +82,15 @@ def test_a_comparison_has_one_verdict_wherever_it_appears(tmp_path, report):
     shifts = [-0.07, -0.10, -0.13]
     assert 0.025 < stats.ttest_1samp(shifts, 0).pvalue < 0.05
     arms = [arm("base", None, [0] * 3), arm("narrowly", "base", shifts), arm("same", "base", [0] * 3)]
+    arms.append(arm("far ahead", "base", [-1] * 3))
     made = report(study := write_study(tmp_path, arms))
     summary, verdict = made.row("verdicts", arm="narrowly"), "within seed noise"
-    assert summary["validation_loss_at_K_verdict"] == made.row("winners")["verdict"] == verdict
+    assert summary["validation_loss_at_K_verdict"] == verdict
     rows = [made.row(name, arm="narrowly") for name in ("validation_loss_differences", "all_differences")]
     for row in (*rows, study.differences().iloc[0]):
-        assert (row["verdict"], row["corrected_for"]) == (verdict, 2) and row["seeds_high"] < 0
-    assert not re.search(r'class="[^"]*better', made.page)
+        assert (row["verdict"], row["corrected_for"]) == (verdict, 3) and row["seeds_high"] < 0
+    assert made.row("winners")["verdict"] == "winner"
+    assert made.row("verdicts", arm="far ahead")["validation_loss_at_K_verdict"] == "better"
 
 
 def test_the_best_arm_is_named_though_another_beats_its_own_baseline(tmp_path, report):
@@ -110,7 +111,10 @@ def test_the_best_must_beat_every_arm_and_only_comparable_ones_are_ranked(tmp_pa
     arms += [Simulated("erratic", "best", seed_noise=0.5, edge=-0.4, **same)]
     arms += [Simulated("odd", "best", edge=2, data="other", **same)]
     made = report(write_study(tmp_path, arms))
-    assert made.row("winners", best="best", runner_up="second")["verdict"] == "within seed noise"
+    assert (
+        made.row("winners", best="best", runner_up="second", not_clearly_beaten="erratic")["verdict"]
+        == "within seed noise"
+    )
     assert "Its lead over erratic is within seed noise. Not ranked: odd." in made.page
 
 

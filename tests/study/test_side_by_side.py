@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from looped_common.errors import UserError
-from pipeline.runtime.provenance import SOURCE
+from pipeline.runtime.provenance import with_our_code
 from pipeline.runtime.study_folder import StudyFolder
 from pipeline.study.arms import load_study
 from pipeline.study.sharing import choose_sharing
@@ -53,7 +53,7 @@ def test_an_interrupted_and_a_killed_study_go_on_to_the_weights_of_looped_train(
     for how in (signal.SIGINT, signal.SIGKILL):
         before = steps() or [0, 0]
         command = ["env", "--default-signal=INT", *LOOPED, "study", "mine.yaml", "--jobs=2"]
-        with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(SOURCE)}) as study:
+        with subprocess.Popen(command, env=with_our_code(os.environ)) as study:
             wait_until(lambda: (len(steps()) == 2 and min(steps()) > max(before)) or study.poll() is not None)  # noqa: B023
             family = psutil.Process(study.pid).children(recursive=True)
             study.send_signal(how)
@@ -74,6 +74,16 @@ def test_an_interrupted_and_a_killed_study_go_on_to_the_weights_of_looped_train(
     assert looped("train", "alone.yaml") == 0
     ours, alone = (load_file(path / "model/model.safetensors") for path in (b.run.path, tmp_path / "alone"))
     assert all(torch.equal(ours[name], alone[name]) for name in alone)
+
+
+def test_a_stop_that_comes_while_the_workers_start_is_not_lost(write_study, tmp_path):
+    write_study(arms=[{}])
+    command, environment = [*LOOPED, "study", "mine.yaml"], with_our_code(os.environ)
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as study:
+        next(line for line in study.stderr if line.startswith("=="))
+        study.terminate()
+        study.communicate()
+    assert study.returncode and not [*tmp_path.glob("runs/*/metrics.jsonl")]
 
 
 def shared(monkeypatch, name, cores=2, gpus=0, memory=64e9, jobs=None, nproc=None, **changes):

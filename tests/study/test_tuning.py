@@ -84,6 +84,12 @@ def test_a_list_is_extended_until_its_best_lies_inside_or_the_bound_is_reached(w
     assert set(study.scores().lr) == {rates[-2]} and set(study.scores().seed) == {1, 2}
 
 
+def test_a_value_beyond_the_edge_that_the_data_cannot_give_is_not_tried(write_study, trained, capsys):
+    write_study(arms=[{"model.layout": "1x2"}], tune={"train.steps": [1, 30]}, evaluate={"tasks": "none", "loops": 2})
+    assert looped("study", "mine.yaml") == 0
+    assert [config.train.steps for config in trained] == [1, 30] and "edge" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("values", "losses", "further"),
     [

@@ -26,7 +26,7 @@ _CONFIG = {
     "title": {"fontSize": 12, "fontWeight": "normal", "anchor": "start", "frame": "group"},
     "legend": {"gradientThickness": 9, "titleOrient": "right", "titleAnchor": "middle", "titleLimit": 0, "offset": 8},
     "style": {"guide-title": {"fontSize": 11.5, "fontWeight": "normal"}},
-    "scale": {"invalid": {"fill": {"value": "#f0f0f0"}, "stroke": {"value": "white"}}},
+    "scale": {"invalid": {"fill": {"value": "#f0f0f0"}}},
     "aria": False,
 }
 _SEEN = "(picked && styles[datum.s].series && styles[datum.s].series != picked ? 0.1 : 1)"
@@ -73,7 +73,7 @@ class Charts:
             for panel in self.panels
         ]
         grid: Spec = {"concat": seen, "columns": across, "spacing": 22}
-        grid["resolve"] = {"scale": {"fill": "independent", "stroke": "independent"}}
+        grid["resolve"] = {"scale": {"fill": "independent"}}
         if figure.title:
             grid["title"] = {"text": _wrap(figure.title, letters), "fontSize": 13, "offset": 12, "frame": "bounds"}
         spec = {"hconcat": [grid, *self._legend], "padding": 10, "background": "white", **self.shared}
@@ -84,12 +84,8 @@ class Charts:
 
     def _panel(self, panel: Panel) -> Spec:
         x, y = self._axis(panel.x, "x", panel), self._axis(panel.y, "y", panel)
-        is_clipped = bool(panel.y.domain and not panel.colours)
-        by_kind = {kind: [mark for mark in panel.marks if mark.kind == kind] for kind in get_args(Kind)}
-        layers = [self._layer(marks, x, y, panel.colours, is_clipped) for marks in by_kind.values() if marks]
-        spec: Spec = {"layer": layers or [{"mark": {"type": "point"}, "data": {"values": []}}]}
+        spec: Spec = {"layer": self._layers(panel, x, y) or [{"mark": {"type": "point"}, "data": {"values": []}}]}
         spec |= {"width": panel.size[0], "height": panel.size[1]}
-        spec |= {"resolve": {"legend": {"fill": "independent", "stroke": "independent"}}} if panel.colours else {}
         return spec | ({"title": _wrap(panel.title, int(panel.size[0] / _LETTER) + 6)} if panel.title else {})
 
     def _axis(self, axis: Axis, channel: str, panel: Panel) -> Any:
@@ -97,7 +93,11 @@ class Charts:
         scale |= {"domain": list(axis.domain)} if axis.domain else {"padding": 9}
         scale |= {} if axis.is_log else {"zero": False}
         look: Spec = {"grid": not panel.colours, "tickCount": 5, "labelFlush": False, "labelOverlap": True}
-        look |= {"tickMinStep": 1, "format": "d"} if axis.is_integer else {}
+        if axis.is_integer:
+            places = axis.domain or [mark.place[channel] for mark in panel.marks if channel in mark.place]
+            known = [*filter(math.isfinite, places)] or [0]
+            whole = range(math.ceil(min(known)), math.floor(max(known)) + 1)
+            look |= {"format": "d"} | ({"values": list(whole)} if len(whole) < 8 else {})  # or halves would get ticks
         look |= {"format": axis.format or "~g"} if axis.format or axis.is_log else {}
         if axis.ticks is not None:
             values = list(map(float, axis.ticks))
@@ -108,8 +108,12 @@ class Charts:
         title = _wrap(axis.title, int(panel.size[channel == "y"] / _LETTER) + 8) or None
         return getattr(self._alt, channel.upper())(f"{channel}:Q", scale=scale, axis=look | {"title": title})
 
-    def _layer(self, marks: list[Mark], x: Any, y: Any, colours: Colours | None = None, clip: bool = False) -> Spec:
-        alt, kind = self._alt, marks[0].kind
+    def _layers(self, panel: Panel, x: Any, y: Any) -> list[Spec]:
+        by_kind = ([mark for mark in panel.marks if mark.kind == kind] for kind in get_args(Kind))
+        return [self._layer(panel, marks, x, y) for marks in by_kind if marks]
+
+    def _layer(self, panel: Panel, marks: list[Mark], x: Any, y: Any) -> Spec:
+        alt, kind, clip = self._alt, marks[0].kind, bool(panel.y.domain and not panel.colours)
 
         def styled(**expressions: str) -> Spec:
             return {key: alt.ExprRef(text.replace("$", "styles[datum.s].")) for key, text in expressions.items()}
@@ -123,21 +127,9 @@ class Charts:
             case "band":
                 chart = chart.mark_area(**tint, clip=clip).encode(x, y, y2="y2:Q", detail="trace:N")
             case "cell":
-                assert colours
-                scale: Spec = {
-                    "domain": [colours.low, colours.high],
-                    "scheme": colours.scheme,
-                    "clamp": True,
-                    "nice": False,
-                }
-                scale |= {"type": "log" if colours.is_log else "linear", "reverse": colours.low_is_bright}
-                bar = {"type": "gradient", "title": colours.title, "format": ".3~g", "gradientLength": 120}
-                bar["gradientOpacity"] = 1  # or it would inherit the cells' expression
-                fill = alt.Fill("value:Q", scale=scale, legend=bar)
-                edge = alt.Stroke("value:Q", scale=scale, legend=None)  # or a hairline shows between the cells
-                chart = chart.mark_rect(**styled(opacity=_SEEN), strokeWidth=0.6, invalid="show").encode(
-                    x, y, fill, edge, **ends
-                )
+                up = 0.3 if panel.y.is_reversed else -0.3  # cells overlap a little, or a hairline shows between them
+                look = styled(opacity=_SEEN) | {"xOffset": -0.3, "x2Offset": 0.3, "yOffset": -up, "y2Offset": up}
+                chart = chart.mark_rect(**look, invalid="show").encode(x, y, self._fill(panel.colours), **ends)
             case "across" | "upright":
                 chart = chart.mark_rule(**stroke, clip=True).encode(y if kind == "across" else x)
             case "segment":
@@ -155,6 +147,14 @@ class Charts:
                 chart = chart.mark_text(**look).encode(x, y, text="text:N")
         spec = chart.to_dict(validate=False, context={"top_level": False})
         return spec | {"data": {"values": [self._row(mark) for mark in marks]}}
+
+    def _fill(self, colours: Colours | None) -> Any:
+        assert colours
+        scale: Spec = {"domain": [colours.low, colours.high], "scheme": colours.scheme, "clamp": True, "nice": False}
+        scale |= {"type": "log" if colours.is_log else "linear", "reverse": colours.low_is_bright}
+        bar = {"title": colours.title, "format": ".3~g", "gradientOpacity": 1}
+        bar["gradientLength"] = max(120, 6 * len(colours.title))
+        return self._alt.Fill("value:Q", scale=scale, legend=bar)
 
     def _row(self, mark: Mark) -> Spec:
         row = {key: plain(value, 7) for key, value in mark.place.items()}
@@ -179,8 +179,7 @@ class Charts:
                 top += _ROW
             top += 3
         x, y = (getattr(self._alt, name)(f"{name.lower()}:Q", scale=None, axis=None) for name in "XY")
-        by_kind = ([mark for mark in panel.marks if mark.kind == kind] for kind in get_args(Kind))
-        layers = [self._layer(marks, x, y) for marks in by_kind if marks]
+        layers = self._layers(panel, x, y)
         return [{"layer": layers, "width": 30, "height": top}] if layers else []
 
 

@@ -46,6 +46,7 @@ def test_pictures_hold_every_model_under_its_name(base, stronger, data, tmp_path
     assert of_base("interaction", "c") == approx([row["c"] for row in rows(base / "interaction.csv")])
     assert r"C of $\x$ arm, as a change from that of base: +18.6% over lags 1–" in figures["lags"].notes[0]
     assert "A percentage is the change from the same cell of base." in figures["pairings"].notes
+    assert "role-legend-gradient" in Charts(figures["interaction"]).svg
     assert all(r"$\x$ arm" in Charts(figure).svg for figure in figures.values())
     assert list(overlay_figures({"NonLoop": plain})) == ["geometry", "interaction"]
 

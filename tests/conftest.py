@@ -43,7 +43,6 @@ def in_this_process(monkeypatch):
             yield each
 
     monkeypatch.setattr(Workers, "run", run)
-    monkeypatch.setattr(Workers, "_start", lambda *_: None)
     monkeypatch.setattr("pipeline.study.running.mirroring_study", nullcontext)
 
 

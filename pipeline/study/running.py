@@ -56,7 +56,6 @@ def run_study(study: Study, jobs: int | None = None, nproc: int | None = None) -
     pending = _checked_work(study, sharing.nproc)
     with WriterLock(pending.earlier.lock), closing(Workers(sharing)) as workers:
         _fetch_inputs(study)
-        workers.start()  # their imports overlap the packing of the data
         for recipe in data_recipes(study):
             data_prep.prepare(recipe)
         pending.list_trials()

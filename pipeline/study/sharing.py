@@ -34,7 +34,6 @@ class Sharing:
     threads: int  # of each rank
     gpus: int  # of a node
     nodes: int
-    is_needed: bool  # false if every run is trained already
 
     def __str__(self) -> str:
         where = f" on {self.nodes} nodes" if self.nodes > 1 else ""
@@ -59,7 +58,7 @@ def choose_sharing(study: Study, jobs: int | None, nproc: int | None) -> Sharing
         beside = math.ceil(count / used)
         ranks = nproc or next((n for n in range(gpus // beside, 1, -1) if _divides(study, n)), 1)
         own = int(threads) if threads.isdigit() and int(threads) else max(core_count() // (beside * ranks), 1)
-        return Sharing(count, ranks, own, gpus, used, bool(left))
+        return Sharing(count, ranks, own, gpus, used)
 
     if jobs:
         return with_jobs(jobs)

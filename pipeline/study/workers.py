@@ -38,11 +38,6 @@ class Workers:
         self._lines: SimpleQueue[tuple[int, str | None]] = SimpleQueue()  # None once a worker has ended
         self._is_stopping = False
 
-    def start(self) -> None:
-        """Start the workers ahead. Otherwise each starts when it gets its first run."""
-        for slot in range(self.sharing.jobs if self.sharing.is_needed else 0):
-            self._start(slot)
-
     def close(self) -> None:
         """A worker ends with its input, and its processes end with it."""
         for process in self._processes.values():

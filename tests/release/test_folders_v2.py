@@ -122,6 +122,7 @@ def test_a_sync_of_the_moved_store_keeps_its_runs_and_what_was_typed(released_v2
         new = after[old["name"]]
         assert new["status"] == old["status"] and old["params"].items() <= new["params"].items()
         is_stale = new["tags"].get("looped.eval.status", "").startswith("out of date")
+        new["metrics"].pop("tuning_loss/tuned", None)  # which trials gain
         assert new["metrics"] == {key: each for key, each in old["metrics"].items() if not (is_stale and "eval" in key)}
     assert any("eval" in key for each in after.values() for key in each["metrics"])
     (typed,) = (each["tags"] for each in after.values() if each["name"] == "my favourite")

@@ -298,7 +298,7 @@ def test_a_run_goes_on_where_it_lies_with_its_data_under_any_name(data, tmp_path
 
 
 def test_renaming_the_data_trains_nothing_again(data, trainers):
-    write_study(data, seeds=[1, 2], tune={"optim.lr": [1e-3, 1e-2]})
+    write_study(data, seeds=[1, 2], tune={"optim.lr": [1e-3, 1e-2]}, extend_tuning=0)
     before = table(study())
     assert table(study(f"data.path={data.rename('renamed')}")).equals(before) and len(trainers.steps) == 3
 

@@ -81,9 +81,9 @@ class ShardReader:
                 sequences[own] = self._read_shard(self._shards[owner], (wanted[own] - self._starts[owner]).tolist())
 
         order = np.argsort(wanted)
-        stretches = 1 + int(np.count_nonzero(np.diff(wanted[order]) != 1))  # neighbours come in one read
+        gaps = 1 + np.flatnonzero(np.diff(wanted[order]) != 1)  # neighbours come in one read
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            list(pool.map(read, np.array_split(order, min(stretches, _READS_AT_ONCE))))
+            list(pool.map(read, np.array_split(order, gaps if len(gaps) < _READS_AT_ONCE else _READS_AT_ONCE)))
         return sequences
 
     def _read_shard(self, shard: Shard, positions: list[int]) -> list[np.ndarray]:

@@ -14,6 +14,12 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 LONGEST = ("tests/cluster/", "tests/test_install.py", "tests/train/test_engine.py", "tests/cli/", "tests/release/")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def separate_stores(tmp_path_factory):
+    """With the sticky bit, an MLflow store that one test leaves beside its folder does not claim later tests' runs."""
+    tmp_path_factory.getbasetemp().chmod(0o1700)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder with real FineWeb-Edu text (corpus/) and the tasks (tasks/)."""

@@ -78,6 +78,7 @@ def test_a_library_has_one_owner(library, owner):
 def test_every_library_is_a_declared_dependency():
     requirements = tomllib.loads((SOURCE / "pyproject.toml").read_text())["project"]["dependencies"]
     declared = {re.split("[<>=]", each)[0].replace("-", "_").replace("pyyaml", "yaml") for each in requirements}
+    declared = {each.removesuffix("_python") for each in declared}
     declared -= {"backports.zstd", "lz4"}  # fsspec imports these codecs
     assert {module.partition(".")[0] for _, module in imports()} - {*sys.stdlib_module_names, *PACKAGES} == declared
 

@@ -72,7 +72,7 @@ def _trained_on(lineage: Mapping[str, Any], model: Path, at_hand: Sequence[Path]
         yield {"name": name, "fingerprint": fingerprint, "val_fraction": 0, "unit": None, "hashes": place}
         if manifest := copies.get(fingerprint):
             yield describe_training_data(name, manifest, None) | _task_of(manifest)
-        for folder in [*at_hand, *([] if is_url(location) else [Path(location)])]:
+        for folder in [*at_hand, *([] if is_url(location) else [Path(location).absolute()])]:
             with suppress(UserError):
                 if (manifest := read_manifest(folder)).fingerprint == fingerprint:
                     yield describe_training_data(name, manifest, ShardReader(folder, "train"))

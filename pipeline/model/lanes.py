@@ -39,8 +39,12 @@ class Lanes(Extension):
         """What acts on the state between loops would not reach the streams."""
         refuse_conditioning(config, "model.lanes", loop_norm=False, state_noise=config.state_noise, time=config.time)
         variant = config.part("variant")
-        if config.time == "loop_gate" or variant.norm_after_loop or variant.initial is not Variant.initial:
-            other = "model.time loop_gate" if config.time == "loop_gate" else f"model.variant {config.variant}"
+        others = {
+            "model.time loop_gate": config.time == "loop_gate",
+            "model.loop_mix": "loop_mix" in config.extensions,
+            f"model.variant {config.variant}": variant.norm_after_loop or variant.initial is not Variant.initial,
+        }
+        for other in filter(others.get, others):
             raise ModelError(f"model.lanes: cannot be combined with {other}; remove one of them")
 
     def __init__(self, config: ModelConfig) -> None:

@@ -28,7 +28,6 @@ class LoopMix(Extension):
         """These change the state outside the mix, so a loop with m = 0 would be no no-op."""
         others = {
             "model.loop_norm": config.loop_norm,
-            "model.lanes": "lanes" in config.extensions,
             f"model.variant {config.variant}": config.part("variant").norm_after_loop,
         }
         for other in filter(others.get, others):

@@ -29,6 +29,7 @@ from pipeline.study.sharing import Sharing
 
 _PROGRESS = re.compile(r"[\w ]+ ([\d,]+)/([\d,]+)(  .*)?")
 _GRACE_SECONDS = 2
+_SIGNAL = -1  # in place of a slot
 
 
 class Workers:
@@ -68,6 +69,9 @@ class Workers:
                             slot, worker.encode((run_work.member, run_work.config.model_dump(), run_work.requests))
                         )
                 slot, line = self._lines.get()
+                if slot == _SIGNAL:  # here and not in the handler, which may run between a worker's start and its order
+                    for each in busy:
+                        self._send(each, worker.STOP)
                 if line is None:
                     ended = self._processes.pop(slot).wait()
                     line = worker.RESULT + json.dumps({"error": f"its worker ended with code {ended}; see above"})
@@ -135,9 +139,8 @@ class Workers:
             if self._is_stopping and number == signal.SIGINT:
                 raise KeyboardInterrupt
             self._is_stopping = True
-            self._lines.put((-1, "stopping (Ctrl-C again to quit now)" if number == signal.SIGINT else "stopping"))
-            for slot in self._processes:
-                self._send(slot, worker.STOP)
+            hint = " (Ctrl-C again to quit now)" if number == signal.SIGINT else ""
+            self._lines.put((_SIGNAL, f"stopping{hint}"))
 
         can_handle = threading.current_thread() is threading.main_thread()
         previous = {number: signal.signal(number, ask_to_stop) for number in STOP_SIGNALS if can_handle}

@@ -208,10 +208,12 @@ def test_a_study_in_one_allocation_runs_on_both_its_nodes(slurm, home):
     study = {"base": tiny_run("source/data"), "arms": arms, "evaluate": {"tasks": "none", "loops": 2}, "analyze": False}
     (home / "beside.yaml").write_text(json.dumps(study))
     command = f"--wrap={sys.executable} -m pipeline study beside.yaml --jobs=2"
-    slurm.run("sbatch", "--wait", "--nodes=2", "--output=beside.log", command, cwd=home, check=False)
+    log = home.parent / "beside.log"  # Slurm would expand the % in `home`
+    slurm.run("sbatch", "--wait", "--nodes=2", f"--output={log}", command, cwd=home, check=False)
+    assert "2 runs at once on 2 nodes" in log.read_text()
     folder = StudyFolder.open(home / "runs/studies/beside")
     hosts = [attempt.host for member in folder.members for attempt in member.run.attempts()]
-    assert hosts == ["n1", "n2"], (home / "beside.log").read_text()
+    assert hosts == ["n1", "n2"], log.read_text()
     assert set(pd.read_csv(folder.report / "all_scores.csv").arm) == {"one", "other"}
 
 

@@ -39,7 +39,7 @@ def export(tmp_path_factory):
 @pytest.mark.parametrize("version", [None, pytest.param("5.16.0", marks=pytest.mark.slow)], ids=["tested", "oldest"])
 def test_both_kinds_work_in_a_process_that_cannot_import_looped(tmp_path, version):
     if version:
-        install = ["install", "--quiet", "--no-deps", "--no-compile", f"--target={tmp_path / 'first'}"]
+        install = ["install", "--quiet", "--no-compile", f"--target={tmp_path / 'first'}"]
         subprocess.run([sys.executable, "-m", "pip", *install, f"transformers=={version}"], check=True)
     cases = [
         ("custom", byte_model(**CONDITIONED)),

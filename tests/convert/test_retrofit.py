@@ -56,7 +56,7 @@ def test_the_mix_and_the_adapters_follow_their_equations(more, loops):
 
 @pytest.mark.parametrize("other", [{"loop_norm": True}, {"lanes": 2}, {"variant": "ouro"}], ids=str)
 def test_the_mix_is_refused_where_a_closed_loop_would_still_change_the_state(other):
-    with pytest.raises(ModelError, match="loop_mix: cannot be combined"):
+    with pytest.raises(ModelError, match=r"loop_mix: cannot be combined|combined with model\.loop_mix"):
         tiny_config(loop_mix=True, **other)
 
 

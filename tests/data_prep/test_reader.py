@@ -58,7 +58,8 @@ def test_random_access_matches_the_tar_files(folder):
 
 def test_no_read_waits_for_another(folder, monkeypatch):
     expected, all_have_begun, pread = read_all(folder), threading.Barrier(32, timeout=60), os.pread
-    reader, wanted = ShardReader(folder, "train"), random.Random(0).sample(range(len(expected)), 32)
+    reader, wanted = ShardReader(folder, "train"), random.Random(0).sample(range(4, len(expected), 2), 31)
+    wanted += [1, 0]  # neighbours share a read
     monkeypatch.setattr(os, "pread", lambda *arguments: (all_have_begun.wait(), pread(*arguments))[1])
     assert np.array_equal(reader.read(wanted), expected[wanted])
 

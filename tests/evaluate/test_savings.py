@@ -99,14 +99,14 @@ def test_answers_feed_their_prompts_one_token_at_a_time():
 
 def test_the_command_files_both_apart_from_the_plain_scores(model_folder, task_data, shards, tmp_path):
     options = {"model": model_folder, "task_data": task_data, "tasks": "piqa", "data": shards, "limit": 2}
-    options |= {"out": tmp_path, "loops": "1,2,4", "precision": "fp32"}
+    options |= {"out": (out := tmp_path / "out"), "loops": "1,2,4", "precision": "fp32"}
     request = EvalRequest(**options, kv_budget="1,2", exit_kl="0,0.05")
     printed = looped(*request.arguments(), "--nproc=1").stdout
     assert is_up_to_date(request) and not is_up_to_date(EvalRequest(**options, kv_budget="1,2"))
 
     model, sequences = load_model(model_folder), ShardReader(shards, "val").read(range(2)).tolist()
-    plain = {(s.task, s.loops): s.value for s in read_scores(tmp_path) if s.headline}
-    scores = {(s.task, s.loops, s.kv_budget, s.threshold): s for s in read_stepwise_scores(tmp_path) if s.headline}
+    plain = {(s.task, s.loops): s.value for s in read_scores(out) if s.headline}
+    scores = {(s.task, s.loops, s.kv_budget, s.threshold): s for s in read_stepwise_scores(out) if s.headline}
     shared = scores["validation", 4, 1, None]
     loss = -np.mean([of_targets(with_shared_slots(model, each[:-1], 4, 1), each) for each in sequences])
     assert shared.value == pytest.approx(loss, abs=1e-5) and abs(loss - plain["validation", 4]) > 1e-4
@@ -126,14 +126,14 @@ def test_the_command_files_both_apart_from_the_plain_scores(model_folder, task_d
     tokenizer, row = load_tokenizer(model_folder), read_rows(task_data / "piqa.jsonl")[0]
     context = f"Question: {row['goal']}\nAnswer:"
     ids, start = tokenizer.encode(f"{context} {row['sol2']}").ids, len(tokenizer.encode(context)) - 1
-    item = pq.read_table(tmp_path / "kl_exits.parquet", filters=[("threshold", "=", 0.05)]).to_pylist()[0]
+    item = pq.read_table(out / "kl_exits.parquet", filters=[("threshold", "=", 0.05)]).to_pylist()[0]
     expected = of_targets(as_generated(model, ids[:-1], depth)[0], ids)[start:].sum()
     assert item["logprobs"][1] == pytest.approx(expected, abs=1e-4)
-    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("kl_exits.png", "kv_budgets.png"))
+    assert all((out / name).read_bytes().startswith(b"\x89PNG") for name in ("kl_exits.png", "kv_budgets.png"))
 
     evaluate(EvalRequest(**options))
-    assert {(s.task, s.loops): s.value for s in read_scores(tmp_path) if s.headline} == plain
-    assert not read_stepwise_scores(tmp_path)
+    assert {(s.task, s.loops): s.value for s in read_scores(out) if s.headline} == plain
+    assert not read_stepwise_scores(out)
 
 
 def test_masked_documents_stay_apart(model_folder, shards, tmp_path, no_pictures):
@@ -147,11 +147,11 @@ def test_masked_documents_stay_apart(model_folder, shards, tmp_path, no_pictures
 def test_a_texts_mean_loops_are_over_its_tokens_and_never_below_the_fewest(model_folder, tmp_path, no_pictures):
     texts = ["the", "the cold river moves under a red stone and the cold river moves"]
     (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    options = {"text": tmp_path / "text.jsonl", "loops": 6, "exit_kl": 0.006, "exit_min_loops": 3, "precision": "fp32"}
+    options = {"text": tmp_path / "text.jsonl", "loops": 6, "exit_kl": 0.01, "exit_min_loops": 3, "precision": "fp32"}
     evaluate(EvalRequest(model=model_folder, out=tmp_path / "out", **options))
     model, tokenizer = load_model(model_folder), load_tokenizer(model_folder)
     fed = [[tokenizer.token_to_id(EOS), *tokenizer.encode(text).ids[:-1]] for text in texts]
-    loops = torch.cat([as_generated(model, ids, Stepwise(6, None, 0.006, 3))[1] for ids in fed])
+    loops = torch.cat([as_generated(model, ids, Stepwise(6, None, 0.01, 3))[1] for ids in fed])
     assert 3 == loops.min() < loops.max()
     assert read_stepwise_scores(tmp_path / "out")[0].mean_loops == pytest.approx(loops.mean().item())
 

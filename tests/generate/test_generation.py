@@ -118,7 +118,7 @@ def test_latency_times_prefill_and_decoding_apart_and_sizes_the_cache(folder, tm
     # A clock that ticks one millisecond for each token that passes a block.
     ticks = []
     monkeypatch.setattr("pipeline.generate.latency.perf_counter", lambda: sum(ticks) / 1000)
-    monkeypatch.setattr("pipeline.model.block.MLP.forward", lambda self, x: ticks.append(x.shape[1]) or x)
+    monkeypatch.setattr("pipeline.generate.casting._JoinedMLP.forward", lambda self, x: ticks.append(x.shape[1]) or x)
     # Without the probe, which would notice the clock.
     folder = shutil.copytree(folder, tmp_path / "model", ignore=shutil.ignore_patterns("checks.json"))
     options = ["--loops", "3,1", "--batch", 2, "--prompt-tokens", 7, "--new-tokens", 4, "--precision", "fp32"]

@@ -86,7 +86,7 @@ def test_on_a_laptop(made):
         for name, value in {"arm": 1, "other": 0, "depth": 4}.items():
             page.select_option(f"#compare [name={name}]", str(value))
         among = study.differences().set_index(["arm", "measure", "depth"]).corrected_for[NAMES[1], "validation_loss", 4]
-        assert among > 1 and f"It is corrected for {among} comparisons" in page.inner_text("#compare output")
+        assert among > 1 and f"It is corrected for {among:.0f} comparisons" in page.inner_text("#compare output")
 
         links = [page.locator("#table-verdicts a").first, *page.locator("#figure-proofwriter_by_difficulty a").all()]
         for link in links:

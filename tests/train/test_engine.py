@@ -87,7 +87,9 @@ RECIPES = {
         f"experts-stage{n}": stage(n, **MIXED, **(ACCUMULATE if n < 3 else {}), **{"model.experts": MANY_EXPERTS})
         for n in STAGES
     },
-    "experts-recomputed": scheme("experts", **stage(2, **{"train.recompute": "loop", "data.mask_documents": True})),
+    # On the usual seed, two experts tie within 5e-8 for one token, and rounding picks between them.
+    "experts-recomputed": scheme("experts", **stage(2, **{"train.recompute": "loop", "data.mask_documents": True}))
+    | {"train.seed": 2},
     "lanes-stage3": scheme("lanes", **stage(3)),
     "dory-stage3": scheme("dory", **stage(3, **{"data.mask_documents": True})),
     "parcae-stage3": scheme("parcae", **stage(3)),

@@ -159,7 +159,7 @@ def test_a_token_that_exits_early_gets_the_same_whatever_its_batch(uneven):
             for (logits, loops), (alone, own) in zip(together, decode([row], threshold), strict=True):
                 torch.testing.assert_close(logits[number], alone[0], atol=1e-5, rtol=0)
                 assert loops[number] == own
-                seen.add(own[0])
+                seen.add(int(own))
     assert 1 in seen and len(seen) > 2
 
 

@@ -1,5 +1,6 @@
 """Where the work runs: precision, what a device can do, and the ranks that share a job."""
 
+import atexit
 import ctypes
 import os
 import platform
@@ -127,6 +128,8 @@ class Ranks:
         if not dist.is_initialized():
             # Only results cross ranks, and a rank may wait hours for the slowest.
             dist.init_process_group("gloo", timeout=timedelta(hours=24))
+            # If gloo's threads outlive Python they can abort this rank, and the launcher then kills the writer.
+            atexit.register(dist.destroy_process_group)
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
     @property

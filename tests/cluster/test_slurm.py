@@ -74,6 +74,7 @@ def home(slurm):
     (folder / "cluster.yaml").write_text(json.dumps(PROFILE))
     yield folder
     slurm.run("scancel", "--me")
+    print(logs(folder))  # pytest shows them if the test failed
     assert not list(slurm.shared.rglob("injected"))
 
 

@@ -54,9 +54,16 @@ def test_the_mix_and_the_adapters_follow_their_equations(more, loops):
     assert_close(model(ids, loops).logits[0].double(), equations.logits(model, ids[0], loops))
 
 
-@pytest.mark.parametrize("other", [{"loop_norm": True}, {"lanes": 2}, {"variant": "ouro"}], ids=str)
-def test_the_mix_is_refused_where_a_closed_loop_would_still_change_the_state(other):
-    with pytest.raises(ModelError, match=r"loop_mix: cannot be combined|combined with model\.loop_mix"):
+@pytest.mark.parametrize(
+    ("other", "refusal"),
+    [
+        ({"loop_norm": True}, "model.loop_mix: cannot be combined with model.loop_norm"),
+        ({"lanes": 2}, "model.lanes: cannot be combined with model.loop_mix"),
+        ({"variant": "ouro"}, "model.loop_mix: cannot be combined with model.variant ouro"),
+    ],
+)
+def test_the_mix_is_refused_where_a_closed_loop_would_still_change_the_state(other, refusal):
+    with pytest.raises(ModelError, match=refusal):
         tiny_config(loop_mix=True, **other)
 
 
